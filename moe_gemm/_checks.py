@@ -1,0 +1,46 @@
+"""Argument checks whose errors name the argument, what was expected and what came."""
+
+import numbers
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+
+
+def alternatives(values: Collection[object]) -> str:
+    """'a, b or c'."""
+    *others, last = map(str, values)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def check_tensor(
+    name: str,
+    value: object,
+    dtypes: Collection[torch.dtype],
+    shape: Sequence[int] | None = None,
+    device: torch.device | None = None,
+) -> None:
+    """Checks the type, and the shape and device if given."""
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} must have dtype {alternatives(dtypes)}, got {value.dtype}")
+    if shape is not None and value.shape != tuple(shape):
+        raise ValueError(f"{name} must have shape {list(shape)}, got {list(value.shape)}")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} must be on {device}, got {value.device}")
+
+
+def check_int(name: str, value: Any, least: int) -> int:
+    """Returns a plain int."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an int, got {value!r}")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+    return int(value)
+
+
+def check_choice(name: str, value: object, allowed: Sequence[object]) -> None:
+    """Checks that the value is one of a few."""
+    if value not in allowed:
+        raise ValueError(f"{name} must be {alternatives([repr(a) for a in allowed])}, got {value!r}")

@@ -1,0 +1,72 @@
+"""The warps that prepare FC2's sum: one in FC1 clears the output, one in FC2 routes the rows."""
+
+import cutlass
+from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
+
+from moe_gemm.kernels import ptx, specs
+from moe_gemm.kernels.ring import Barriers, Ring, first_cursor
+from moe_gemm.kernels.scheduler import Work, next_work, receive_work
+from moe_gemm.kernels.specs import WARP, WORK_BYTES, Fc1Args, Fc2Args, GemmArgs
+
+
+def row_factors(slot: Int32) -> Int32:
+    """After the work in a queue slot: what each row is multiplied by."""
+    return slot + WORK_BYTES
+
+
+def row_targets(slot: Int32, token_tile: int) -> Int32:
+    """After the factors: the output row that each row goes to."""
+    return row_factors(slot) + 4 * token_tile
+
+
+@cute.jit
+def clear_output(args: GemmArgs, fc1: Fc1Args) -> None:
+    """One warp of each FC1 CTA zeroes its share while the others compute."""
+    offset = Int64(cute.arch.block_idx()[0] * WARP + cute.arch.lane_idx()) * 16
+    while offset < fc1.clear_bytes:
+        ptx.store(fc1.clear + offset, *[Int32(0)] * 4)
+        offset += cute.arch.grid_dim()[0] * WARP * 16
+    cute.arch.sync_warp()
+    with cute.arch.elect_one():
+        ptx.publish(args.counters + specs.CLEARED_CTAS)
+
+
+@cute.jit
+def route_tile(
+    args: GemmArgs,
+    fc2: Fc2Args,
+    work: Work,
+    slot: Int32,
+    token_tile: Constexpr[int],
+    scale: Constexpr[float],
+    ordered: Constexpr[bool],
+) -> None:
+    """Writes the factor and the target of each row."""
+    alpha = ptx.load(args.global_scales + Int64(work.expert) * 4, kind=Float32)[0] * scale
+    for index in cutlass.range(cute.arch.lane_idx(), work.rows, WARP, unroll=1):
+        row = work.first_row + index
+        route = ptx.load(fc2.row_routes + Int64(row) * 4)[0]
+        target = row if const_expr(ordered) else ptx.load(args.row_tokens + Int64(row) * 4)[0]
+        weight = ptx.load(fc2.route_weights + Int64(route) * 4, kind=Float32)[0]
+        ptx.store(row_factors(slot) + 4 * index, weight * alpha)
+        ptx.store(row_targets(slot, token_tile) + 4 * index, target)
+
+
+@cute.jit
+def route_rows(
+    args: GemmArgs,
+    fc2: Fc2Args,
+    queue: Ring,
+    routed: Barriers,
+    token_tile: Constexpr[int],
+    scale: Constexpr[float],
+    ordered: Constexpr[bool],
+) -> None:
+    """An FC2 warp's role. No epilogue starts before the output has been cleared."""
+    ptx.await_count(args.counters + specs.CLEARED_CTAS, fc2.fc1_ctas)
+    place = first_cursor()
+    work = receive_work(queue, place)
+    while work.rows > 0:
+        route_tile(args, fc2, work, queue.slot(place), token_tile, scale, ordered)
+        routed.arrive_for_warp(place)
+        work, place = next_work(queue, place)

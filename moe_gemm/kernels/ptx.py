@@ -1,0 +1,160 @@
+"""PTX instructions on plain addresses: Int32 for shared memory, Int64 for global memory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
+from cutlass._mlir.dialects import llvm
+
+PTX_TYPES = {"bfloat16": "bf16", "float16": "f16"}
+_CONSTRAINTS = {Int32: "r", Uint32: "r", Int64: "l", Float32: "f", Boolean: "b"}
+
+
+def asm(
+    text: str, inputs: Sequence[Any] = (), outputs: Sequence[Any] = (), *, tied: int = 0
+) -> list[Any]:
+    """Emits PTX whose operands are numbered outputs first. Calls are never reordered.
+
+    The first `tied` inputs share their registers with the outputs.
+    """
+    constraints = [f"={_CONSTRAINTS[kind]}" for kind in outputs]
+    constraints += [str(index) for index in range(tied)]
+    constraints += [_CONSTRAINTS[type(value)] for value in inputs[tied:]]
+    types = [kind.mlir_type for kind in outputs]
+    result_type = llvm.StructType.get_literal(types) if len(types) > 1 else next(iter(types), None)
+    result = llvm.inline_asm(
+        result_type,
+        [value.ir_value() for value in inputs],
+        text,
+        ",".join(constraints),
+        has_side_effects=True,
+    )
+    if len(outputs) == 1:
+        return [outputs[0](result)]
+    return [kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(outputs)]
+
+
+def operands(first: int, count: int) -> str:
+    """A vector operand."""
+    return "{" + ", ".join(f"${first + index}" for index in range(count)) + "}"
+
+
+def _vector(count: int) -> str:
+    return f".v{count}" if count > 1 else ""
+
+
+def _space(address: Int32 | Int64) -> str:
+    return "shared" if isinstance(address, Int32) else "global"
+
+
+def shared_base() -> Int32:
+    """The start of dynamic shared memory, aligned for any swizzle."""
+    base = Int32(cute.arch.get_dyn_smem(Int32, alignment=1024).toint())
+    # Left as a symbol, it would be worked out from a special register again in every loop.
+    return Int32(cute.arch.make_warp_uniform(base))
+
+
+def load(address: Int32 | Int64, count: int = 1, kind: Any = Int32) -> list[Any]:
+    """Loads 32-bit words. Global loads bypass L1, since the writer may still be running."""
+    cache = "" if isinstance(address, Int32) else ".cg"
+    text = f"ld.{_space(address)}{cache}{_vector(count)}.b32 {operands(0, count)}, [${count}];"
+    return asm(text, [address], [kind] * count)
+
+
+def load_if(wanted: Boolean, address: Int64, otherwise: Sequence[Any]) -> list[Any]:
+    """Loads words of a finished kernel's output with no branch, so that many loads overlap."""
+    count = len(otherwise)
+    text = f"@${2 * count} ld.global{_vector(count)}.b32 {operands(0, count)}, [${2 * count + 1}];"
+    return asm(text, [*otherwise, wanted, address], [type(v) for v in otherwise], tied=count)
+
+
+def store(address: Int32 | Int64, *words: Any) -> None:
+    """Stores consecutive 32-bit words."""
+    count = len(words)
+    asm(f"st.{_space(address)}{_vector(count)}.b32 [$0], {operands(1, count)};", [address, *words])
+
+
+def store_if(wanted: Boolean, address: Int32 | Int64, *words: Any) -> None:
+    """Stores consecutive 32-bit words, with no branch."""
+    count = len(words)
+    opcode = f"st.{_space(address)}{_vector(count)}.b32"
+    asm(f"@$0 {opcode} [$1], {operands(2, count)};", [wanted, address, *words])
+
+
+def add_pairs_if(wanted: Boolean, address: Int64, words: Sequence[Uint32], dtype: str) -> None:
+    """Atomically adds packed pairs of 16-bit floats to global memory."""
+    count = len(words)
+    opcode = f"red.global.add.noftz{_vector(count)}.{PTX_TYPES[dtype]}x2"
+    asm(f"@$0 {opcode} [$1], {operands(2, count)};", [wanted, address, *words])
+
+
+def fetch_increment(address: Int32 | Int64) -> Int32:
+    """Atomically adds one and returns the old value."""
+    return asm(f"atom.{_space(address)}.add.u32 $0, [$1], 1;", [address], [Int32])[0]
+
+
+def increment_shared_if(wanted: Boolean, address: Int32) -> None:
+    """Atomically adds one."""
+    asm("@$0 red.shared.add.u32 [$1], 1;", [wanted, address])
+
+
+def publish(counter: Int64) -> None:
+    """Adds one to a counter, after all writes that this thread has made or waited for."""
+    asm("red.release.gpu.global.add.u32 [$0], 1;", [counter])
+
+
+@cute.jit
+def await_count(counter: Int64, count: Int32) -> None:
+    """Waits for `count` calls of `publish`, and for the writes before them."""
+    while asm("ld.acquire.gpu.global.b32 $0, [$1];", [counter], [Int32])[0] < count:
+        asm("nanosleep.u32 100;")
+
+
+def l2_policy(streaming: Boolean) -> Int64:
+    """A cache policy. Streamed data is evicted first, which keeps activations in L2."""
+    text = (
+        "@$1 createpolicy.fractional.L2::evict_first.b64 $0;\n"
+        "@!$1 createpolicy.fractional.L2::evict_normal.b64 $0;"
+    )
+    return asm(text, [streaming], [Int64])[0]
+
+
+def bulk_copy(
+    target: Int32, source: Int64, size: Int32, barrier: Int32, policy: Int64 | None = None
+) -> None:
+    """Copies global to shared memory, and counts the bytes on `barrier`."""
+    opcode = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+    if policy is None:
+        asm(f"{opcode} [$0], [$1], $2, [$3];", [target, source, size, barrier])
+    else:
+        text = f"{opcode}.L2::cache_hint [$0], [$1], $2, [$3], $4;"
+        asm(text, [target, source, size, barrier, policy])
+
+
+def copy_row_piece(
+    wanted: Boolean, target: Int32, column: Int64, row: Int32, stride: Int32, zero: Boolean
+) -> None:
+    """Starts a copy of 16 bytes from `column + row * stride`, or of zeros."""
+    # The product stays in here: hoisted out of the K loop it would take two registers a row.
+    text = (
+        "{ .reg .b64 source; mad.wide.u32 source, $3, $4, $2;\n"
+        "@$0 cp.async.cg.shared.global.L2::256B [$1], [source], 16, $5; }"
+    )
+    asm(text, [wanted, target, column, row, stride, zero])
+
+
+def store_transposed(address: Int32, matrices: Sequence[Uint32]) -> None:
+    """Stores 8x8 fragments transposed. Lane `8 * m + r` gives the address of row r of matrix m."""
+    count = len(matrices)
+    opcode = f"stmatrix.sync.aligned.m8n8.x{count}.trans.shared.b16"
+    asm(f"{opcode} [$0], {operands(1, count)};", [address, *matrices])
+
+
+def pack_pair(low: Float32, high: Float32, dtype: str) -> Uint32:
+    """Rounds two floats into one word."""
+    return asm(f"cvt.rn.{PTX_TYPES[dtype]}x2.f32 $0, $2, $1;", [low, high], [Uint32])[0]
+
+
+def unpack_bfloat16(word: Uint32) -> list[Float32]:
+    """The low and the high half of a word."""
+    return [half.bitcast(Float32) for half in (word << 16, word & Uint32(0xFFFF0000))]

@@ -1,0 +1,95 @@
+"""A ring of shared-memory slots, handed from writers to readers and back by mbarriers."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Constexpr, Int32, Int64, cute
+
+BARRIER_BYTES = 8
+
+
+def barrier_pointer(address: Int32) -> cute.Pointer:
+    """An mbarrier in the form that `cute.arch` takes."""
+    return cute.make_ptr(Int64, address, cute.AddressSpace.smem, assumed_align=BARRIER_BYTES)
+
+
+class Cursor(NamedTuple):
+    """A position in a ring. It is immutable: state changed inside a helper's loop is lost."""
+
+    slot: Int32
+    phase: Int32
+
+
+def first_cursor() -> Cursor:
+    """Where writers and readers start."""
+    return Cursor(Int32(0), Int32(0))
+
+
+@dataclass(frozen=True)
+class Barriers:
+    """One mbarrier per slot."""
+
+    base: Int32
+
+    def address(self, cursor: Cursor) -> Int32:
+        """The barrier of the cursor's slot."""
+        return self.base + cursor.slot * BARRIER_BYTES
+
+    def init(self, slot: Int32, arrivals: int) -> None:
+        """Sets how many arrivals complete a phase."""
+        cute.arch.mbarrier_init(barrier_pointer(self.base + slot * BARRIER_BYTES), arrivals)
+
+    def wait(self, cursor: Cursor) -> None:
+        """Waits for this lap's arrivals."""
+        cute.arch.mbarrier_wait(barrier_pointer(self.address(cursor)), cursor.phase)
+
+    def arrive(self, cursor: Cursor) -> None:
+        """Arrives for the calling thread."""
+        cute.arch.mbarrier_arrive(barrier_pointer(self.address(cursor)))
+
+    def arrive_expecting(self, cursor: Cursor, size: Int32) -> None:
+        """Arrives, and holds the phase open until bulk copies of `size` bytes have landed."""
+        cute.arch.mbarrier_arrive_and_expect_tx(barrier_pointer(self.address(cursor)), size)
+
+    def arrive_after_copies(self, cursor: Cursor) -> None:
+        """Arrives once the calling thread's `cp.async` copies have landed."""
+        cute.arch.cp_async_mbarrier_arrive_noinc(barrier_pointer(self.address(cursor)))
+
+    @cute.jit
+    def arrive_for_warp(self, cursor: Cursor) -> None:
+        """Arrives once, after every lane's earlier accesses."""
+        cute.arch.sync_warp()
+        with cute.arch.elect_one():
+            self.arrive(cursor)
+
+
+@dataclass(frozen=True)
+class Ring:
+    """Writers `acquire` a slot and arrive on `full`; readers wait on that and arrive on `empty`."""
+
+    data: Int32
+    full: Barriers
+    empty: Barriers
+    depth: Constexpr[int]
+    slot_bytes: Constexpr[int]
+
+    @staticmethod
+    def at(data: Int32, barriers: Int32, depth: int, slot_bytes: int) -> "Ring":
+        """A ring with its `2 * depth` barriers at `barriers`."""
+        empty = barriers + depth * BARRIER_BYTES
+        return Ring(data, Barriers(barriers), Barriers(empty), depth, slot_bytes)
+
+    def slot(self, cursor: Cursor) -> Int32:
+        """The address of the cursor's slot."""
+        return self.data + cursor.slot * self.slot_bytes
+
+    def acquire(self, cursor: Cursor) -> None:
+        """Waits until the previous lap's readers are done; on the first lap, not at all."""
+        self.empty.wait(Cursor(cursor.slot, cursor.phase ^ 1))
+
+    def after(self, cursor: Cursor) -> Cursor:
+        """The next position."""
+        wraps = cursor.slot == self.depth - 1
+        slot = cutlass.select_(wraps, Int32(0), cursor.slot + 1)
+        return Cursor(Int32(slot), cursor.phase ^ Int32(wraps))

@@ -1,0 +1,1 @@
+"""Hopper's W4A16 grouped GEMM."""

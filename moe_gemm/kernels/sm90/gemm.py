@@ -1,0 +1,229 @@
+"""FC1 and FC2: one persistent, warp-specialised GEMM with two token loaders and two epilogues."""
+
+from dataclasses import dataclass
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Constexpr, Int32, Int64, const_expr, cute
+
+from moe_gemm.kernels import ptx, specs
+from moe_gemm.kernels.finalize import clear_output, route_rows
+from moe_gemm.kernels.gather import gather_tokens
+from moe_gemm.kernels.handover import announce_tiles, load_hidden
+from moe_gemm.kernels.ring import BARRIER_BYTES, Barriers, Cursor, Ring, first_cursor
+from moe_gemm.kernels.scheduler import Work, find_work, next_work, receive_work, send_work
+from moe_gemm.kernels.sm90 import epilogues
+from moe_gemm.kernels.sm90.mainloop import multiply_tile
+from moe_gemm.kernels.sm90.spec import DECODE_SCALE, PANEL_CHUNK_BYTES, QUEUE_DEPTH, GemmSpec
+from moe_gemm.kernels.specs import GATHER_THREADS, WARP, Fc1Args, Fc2Args, GemmArgs
+
+# The warps of the feeding warpgroup.
+WEIGHT_WARP, HELPER_WARP, FIRST_TOKEN_WARP = 0, 1, 2
+
+
+@dataclass(frozen=True)
+class Shared:
+    """A CTA's shared memory.
+
+    `epilogue` has a barrier per queue slot: in FC1 "the tile is stored", in FC2 "its rows are
+    routed".
+    """
+
+    stages: Ring
+    queue: Ring
+    epilogue: Barriers
+    staging: Int32
+
+
+def carve_shared(spec: GemmSpec) -> Shared:
+    """Lays out `spec.shared_bytes`."""
+    stages = ptx.shared_base()
+    staging = stages + spec.stages * spec.stage_bytes
+    queue = staging + spec.math_warps * spec.warp_staging_bytes
+    stage_barriers = queue + QUEUE_DEPTH * spec.queue_slot_bytes
+    queue_barriers = stage_barriers + 2 * spec.stages * BARRIER_BYTES
+    return Shared(
+        Ring.at(stages, stage_barriers, spec.stages, spec.stage_bytes),
+        Ring.at(queue, queue_barriers, QUEUE_DEPTH, spec.queue_slot_bytes),
+        Barriers(queue_barriers + 2 * QUEUE_DEPTH * BARRIER_BYTES),
+        staging,
+    )
+
+
+@cute.jit
+def init_barriers(spec: Constexpr[GemmSpec], shared: Shared) -> None:
+    """Thread s sets up slot s of each ring."""
+    slot = cute.arch.thread_idx()[0]
+    token_warps = GATHER_THREADS // WARP if const_expr(spec.is_fc1) else 1
+    if slot < spec.stages:
+        shared.stages.full.init(slot, 1 + (GATHER_THREADS if const_expr(spec.is_fc1) else 1))
+        shared.stages.empty.init(slot, spec.math_warps)
+    if slot < QUEUE_DEPTH:
+        shared.queue.full.init(slot, 1)
+        shared.queue.empty.init(slot, spec.math_warps + 1 + token_warps)
+        shared.epilogue.init(slot, spec.math_warps if const_expr(spec.is_fc1) else 1)
+    cute.arch.mbarrier_init_fence()
+    cute.arch.sync_threads()
+
+
+@cute.jit
+def load_weight_chunks(
+    spec: Constexpr[GemmSpec],
+    args: GemmArgs,
+    work: Work,
+    stages: Ring,
+    cursor: Cursor,
+    begin: Int32,
+    end: Int32,
+) -> Cursor:
+    """Stages a range of K. A tile that overhangs the matrix repeats the last panel."""
+    first_panel = work.block * spec.panels
+    panels = [
+        work.expert * args.panels + cutlass.min(first_panel + index, args.panels - 1)
+        for index in range(spec.panels)
+    ]
+    sources = [args.weights + Int64(p) * args.k_chunks * PANEL_CHUNK_BYTES for p in panels]
+    policy = ptx.l2_policy(work.expert_tiles == (0 if const_expr("P" in spec.flags) else 1))
+    for chunk in cutlass.range(begin, end, spec.stage_chunks, unroll=1):
+        stages.acquire(cursor)
+        stages.full.arrive_expecting(cursor, Int32(spec.panels * spec.stage_panel_bytes))
+        for index in cutlass.range_constexpr(spec.panels):
+            ptx.bulk_copy(
+                stages.slot(cursor) + (spec.stage_token_bytes + index * spec.stage_panel_bytes),
+                sources[index] + chunk * PANEL_CHUNK_BYTES,
+                Int32(spec.stage_panel_bytes),
+                stages.full.address(cursor),
+                policy,
+            )
+        cursor = stages.after(cursor)
+    return cursor
+
+
+@cute.jit
+def schedule_and_load_weights(spec: Constexpr[GemmSpec], args: GemmArgs, shared: Shared) -> None:
+    """One thread's role. It draws the next ticket a few stages early, to hide the round trip."""
+    blocks = (args.panels + spec.panels - 1) // spec.panels
+    draw_at = cutlass.max(args.k_chunks - spec.stages // 2 * spec.stage_chunks, 0)
+    if const_expr(spec.is_fc1):
+        # FC1's CTAs all start together, so their first tickets need no counter.
+        counter, dealt = args.counters + specs.FC1_TICKET, cute.arch.grid_dim()[0]
+        ticket = cute.arch.block_idx()[0]
+    else:
+        counter, dealt = args.counters + specs.FC2_TICKET, 0
+        ticket = ptx.fetch_increment(counter)
+    place, cursor = first_cursor(), first_cursor()
+    work = find_work(args, ticket, blocks, spec.token_tile)
+    send_work(shared.queue, place, work)
+    while work.rows > 0:
+        cursor = load_weight_chunks(spec, args, work, shared.stages, cursor, Int32(0), draw_at)
+        ticket = ptx.fetch_increment(counter)
+        cursor = load_weight_chunks(spec, args, work, shared.stages, cursor, draw_at, args.k_chunks)
+        work = find_work(args, ticket + dealt, blocks, spec.token_tile)
+        place = shared.queue.after(place)
+        send_work(shared.queue, place, work)
+
+
+@cute.jit
+def feed(
+    spec: Constexpr[GemmSpec], args: GemmArgs, own: Fc1Args | Fc2Args, shared: Shared, warp: Int32
+) -> None:
+    """The roles of the feeding warpgroup."""
+    queue, stages = shared.queue, shared.stages
+    if warp == WEIGHT_WARP:
+        with cute.arch.elect_one():
+            schedule_and_load_weights(spec, args, shared)
+    elif const_expr(spec.is_fc1):
+        if warp == HELPER_WARP:
+            clear_output(args, own)
+            announce_tiles(args, queue, shared.epilogue)
+        else:
+            gather_tokens(args, own, queue, stages, spec.token_tile, spec.stage_chunks)
+    elif warp == HELPER_WARP:
+        ordered = spec.epilogue == "ordered"
+        route_rows(args, own, queue, shared.epilogue, spec.token_tile, DECODE_SCALE, ordered)
+        # Whoever waits for FC2 may then count on FC1 having ended too.
+        cute.arch.griddepcontrol_wait()
+    elif warp == FIRST_TOKEN_WARP:
+        load_hidden(args, own, queue, stages, spec.token_tile, spec.stage_chunks)
+
+
+@cute.jit
+def compute_tile(
+    spec: Constexpr[GemmSpec],
+    args: GemmArgs,
+    own: Fc1Args | Fc2Args,
+    shared: Shared,
+    warp: Int32,
+    work: Work,
+    place: Cursor,
+    cursor: Cursor,
+    widths: Constexpr[tuple[int, ...]],
+) -> Cursor:
+    """Bisects to the narrowest of `widths` that holds the rows: padding costs no tensor time.
+
+    Each width has its own epilogue. With a shared one, ptxas serialises the wgmmas.
+    """
+    if const_expr(len(widths) > 1):
+        narrow, wide = widths[: len(widths) // 2], widths[len(widths) // 2 :]
+        if work.rows <= narrow[-1]:
+            cursor = compute_tile(spec, args, own, shared, warp, work, place, cursor, narrow)
+        else:
+            cursor = compute_tile(spec, args, own, shared, warp, work, place, cursor, wide)
+    elif const_expr(spec.is_fc1):
+        scales = epilogues.load_fc1_scales(spec, args, work)
+        sums, cursor = multiply_tile(spec, shared.stages, cursor, warp, args.k_chunks, widths[0])
+        epilogues.store_hidden(spec, args, own, work, sums, scales, warp)
+        shared.epilogue.arrive_for_warp(place)
+    else:
+        sums, cursor = multiply_tile(spec, shared.stages, cursor, warp, args.k_chunks, widths[0])
+        shared.epilogue.wait(place)
+        staging = shared.staging + warp * spec.warp_staging_bytes
+        epilogues.add_to_output(spec, own, work, sums, shared.queue.slot(place), staging, warp)
+    return cursor
+
+
+@cute.jit
+def compute(
+    spec: Constexpr[GemmSpec], args: GemmArgs, own: Fc1Args | Fc2Args, shared: Shared, warp: Int32
+) -> None:
+    """The role of the math warps."""
+    place, cursor = first_cursor(), first_cursor()
+    work = receive_work(shared.queue, place)
+    while work.rows > 0:
+        cursor = compute_tile(spec, args, own, shared, warp, work, place, cursor, spec.widths)
+        work, place = next_work(shared.queue, place)
+
+
+@cute.kernel
+def gemm(spec: Constexpr[GemmSpec], args: GemmArgs, own: Fc1Args | Fc2Args) -> None:
+    """FC1 waits for the sort before it lets FC2 start, so FC2 may read the sort's tables."""
+    shared = carve_shared(spec)
+    init_barriers(spec, shared)
+    if const_expr(spec.is_fc1):
+        cute.arch.griddepcontrol_wait()
+    cute.arch.griddepcontrol_launch_dependents()
+    warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+    if warp < spec.math_warps:
+        if const_expr(spec.register_split is not None):
+            cute.arch.setmaxregister_increase(spec.register_split[0])
+        compute(spec, args, own, shared, warp)
+    else:
+        if const_expr(spec.register_split is not None):
+            cute.arch.setmaxregister_decrease(spec.register_split[1])
+        feed(spec, args, own, shared, warp - spec.math_warps)
+
+
+@cute.jit
+def launch(
+    spec: Constexpr[GemmSpec], values: tuple, own_values: tuple, grid: Int32, stream: CUstream
+) -> None:
+    """See `KernelSpec`."""
+    gemm(spec, GemmArgs(*values), spec.arguments[1](*own_values)).launch(
+        grid=(grid, 1, 1),
+        block=(spec.threads, 1, 1),
+        smem=spec.shared_bytes,
+        min_blocks_per_mp=spec.ctas_per_sm,
+        stream=stream,
+        use_pdl=True,
+        preferred_smem_carveout=100,
+    )

@@ -1,0 +1,140 @@
+"""What the host and the kernels agree on: kernel descriptions, arguments and scratch formats."""
+
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, NamedTuple, Protocol
+
+Address = Annotated[int, "64 bits"]
+"""A device address, or another value that needs 64 bits."""
+
+ENTRY_POINT = "launch"
+WARP = 32
+ROW_GROUP = 8
+"""Each expert's sorted rows start at a multiple of this."""
+
+CHUNK_K = 64
+"""K is padded to, and staged in, chunks of this many elements."""
+CHUNK_ROW_BYTES = 2 * CHUNK_K
+GATHER_THREADS = 64
+WORK_BYTES = 32
+
+# Byte offsets into the counters, which the sort resets. Each has a cache line of its own.
+TILE_COUNT = 0
+FC1_TICKET = 128
+FC2_TICKET = 256
+CLEARED_CTAS = 384
+COUNTER_BYTES = 512
+
+TILE_ENTRY_BYTES = 16
+"""One token tile's entry: its expert, and that expert's first row, row count and first tile."""
+
+
+class SortArgs(NamedTuple):
+    """Arguments of the routing sort. A route is `token * top_k + slot`."""
+
+    ids: Address
+    counters: Address
+    tiles: Address
+    tile_progress: Address
+    row_tokens: Address
+    row_routes: Address
+    route_rows: Address
+    id_bytes: int
+    routes: int
+    top_k: int
+    expert_offset: int
+    local_experts: int
+    token_tile: int
+
+
+class GemmArgs(NamedTuple):
+    """What FC1 and FC2 share. `hidden` holds the output of FC1."""
+
+    weights: Address
+    global_scales: Address
+    counters: Address
+    tiles: Address
+    tile_progress: Address
+    row_tokens: Address
+    hidden: Address
+    max_tiles: int
+    panels: int
+    k_chunks: int
+    hidden_chunks: int
+
+
+class Fc1Args(NamedTuple):
+    """FC1's own arguments. It clears `clear_bytes` at `clear` for FC2 to add into."""
+
+    x: Address
+    clear: Address
+    clear_bytes: Address
+    x_stride_bytes: int
+    x_row_bytes: int
+    limit: float
+    alpha: float
+    beta: float
+
+
+class Fc2Args(NamedTuple):
+    """FC2's own arguments. The two counts tell when FC1 has done its part."""
+
+    out: Address
+    row_routes: Address
+    route_weights: Address
+    out_width: int
+    fc1_blocks: int
+    fc1_ctas: int
+
+
+class CombineArgs(NamedTuple):
+    """Arguments of the fixed-order sum over each token's rows."""
+
+    rows: Address
+    route_rows: Address
+    out: Address
+    tokens: int
+    top_k: int
+    width: int
+
+
+class KernelSpec(Protocol):
+    """All that is fixed when a kernel is compiled. Shapes and token counts are not."""
+
+    module: ClassVar[str]
+    """Holds `launch(spec, *arguments, grid, stream)`."""
+
+    @property
+    def name(self) -> str:
+        """Distinguishes the kernel from every other one, in file names."""
+
+    @property
+    def arguments(self) -> tuple[type, ...]:
+        """The named tuples that a launch takes."""
+
+
+@dataclass(frozen=True)
+class SortSpec:
+    """The routing sort."""
+
+    module: ClassVar[str] = "moe_gemm.kernels.sort"
+    threads: ClassVar[int] = 1024
+    max_experts: ClassVar[int] = threads
+    name: ClassVar[str] = "sort"
+    arguments: ClassVar[tuple[type, ...]] = (SortArgs,)
+
+
+@dataclass(frozen=True)
+class CombineSpec:
+    """The fixed-order sum."""
+
+    dtype: str
+
+    module: ClassVar[str] = "moe_gemm.kernels.combine"
+    threads: ClassVar[int] = 128
+    columns_per_thread: ClassVar[int] = 8
+    arguments: ClassVar[tuple[type, ...]] = (CombineArgs,)
+
+    @property
+    def name(self) -> str:
+        """See `KernelSpec`."""
+        return f"combine_{self.dtype}"

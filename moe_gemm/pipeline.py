@@ -1,0 +1,128 @@
+"""The launches of one call on Hopper: sort, FC1, FC2 and, for ordered sums, the combine."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from moe_gemm.activations import SwiGLU
+from moe_gemm.kernel_cache import Kernel
+from moe_gemm.kernels.sm90.spec import GemmSpec
+from moe_gemm.kernels.specs import (
+    CombineArgs,
+    CombineSpec,
+    Fc1Args,
+    Fc2Args,
+    GemmArgs,
+    KernelSpec,
+    SortArgs,
+    SortSpec,
+)
+from moe_gemm.problem import Problem
+from moe_gemm.weights import PackedWeights
+from moe_gemm.workspace import ALIGNMENT, max_tiles, plan_workspace
+
+ROUTES_PER_SORT_CTA = 2048
+MAX_SORT_CTAS = 64
+
+
+class Call(NamedTuple):
+    """One call's tensors, dense and aligned as the kernels need them."""
+
+    x: torch.Tensor
+    ids: torch.Tensor
+    weights: torch.Tensor
+    out: torch.Tensor
+    scratch: torch.Tensor
+    expert_offset: int
+
+
+class Launch(NamedTuple):
+    """A kernel and all its arguments but the stream."""
+
+    op: str
+    kernel: Kernel
+    arguments: tuple[object, ...]
+
+
+def kernel_specs(problem: Problem, fc1: GemmSpec, fc2: GemmSpec) -> list[KernelSpec]:
+    """In the order of launch."""
+    specs: list[KernelSpec] = [SortSpec(), fc1, fc2]
+    return [*specs, CombineSpec(problem.dtype)] if problem.ordered else specs
+
+
+def run(launches: Sequence[Launch], device_index: int) -> None:
+    """Launches on the current stream."""
+    # The public call builds a Stream object, which costs about as much as a launch.
+    stream = torch._C._cuda_getCurrentRawStream(device_index)
+    for _, kernel, arguments in launches:
+        kernel(*arguments, stream)
+
+
+class Pipeline:
+    """A layer's weights with one FC1 and one FC2 kernel."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        weights: PackedWeights,
+        gemms: tuple[GemmSpec, GemmSpec],
+        kernels: Sequence[Kernel],
+        sm_count: int,
+    ) -> None:
+        self.problem, self.weights, self.kernels, self.sm_count = problem, weights, kernels, sm_count
+        self.fc1, self.fc2 = gemms
+        swiglu = problem.activation if isinstance(problem.activation, SwiGLU) else SwiGLU()
+        self._activation = (swiglu.limit or math.inf, swiglu.alpha, swiglu.beta)
+        self._fc1_weights = weights.fc1.data_ptr(), weights.fc1_scales.data_ptr()
+        self._fc2_weights = weights.fc2.data_ptr(), weights.fc2_scales.data_ptr()
+        hidden_chunks = weights.fc2.shape[2]
+        self._fc1_shape = weights.fc1.shape[1], weights.fc1.shape[2], hidden_chunks
+        self._fc2_shape = weights.fc2.shape[1], hidden_chunks, hidden_chunks
+        self._fc1_blocks = -(-weights.fc1.shape[1] // self.fc1.panels)
+
+    def launches(self, call: Call) -> list[Launch]:
+        """What `run` takes. The tensors must outlive the launches."""
+        problem, token_tile, ctas = self.problem, self.fc1.token_tile, self.sm_count
+        tokens, width = call.x.shape
+        routes = tokens * problem.top_k
+        at = plan_workspace(problem, tokens)
+        base = -(-call.scratch.data_ptr() // ALIGNMENT) * ALIGNMENT
+        out = call.out.data_ptr()
+        tables = base, base + at.tiles, base + at.tile_progress, base + at.row_tokens
+        shared = *tables, base + at.hidden, max_tiles(problem, tokens, token_tile)
+        row_routes, route_rows = base + at.row_routes, base + at.route_rows
+
+        sort = SortArgs(
+            call.ids.data_ptr(),
+            *tables,
+            row_routes,
+            route_rows,
+            call.ids.element_size(),
+            routes,
+            problem.top_k,
+            call.expert_offset,
+            problem.local_experts,
+            token_tile,
+        )
+        sort_ctas = min(-(-routes // ROUTES_PER_SORT_CTA), MAX_SORT_CTAS)
+        clear_bytes = 0 if problem.ordered else 2 * tokens * width
+        x_stride_bytes = 2 * call.x.stride(0) if tokens > 1 else 0
+        fc1 = Fc1Args(
+            call.x.data_ptr(), out, clear_bytes, x_stride_bytes, 2 * width, *self._activation
+        )
+        rows = base + at.rows if problem.ordered else out
+        fc2 = Fc2Args(rows, row_routes, call.weights.data_ptr(), width, self._fc1_blocks, ctas)
+        fc1_gemm = GemmArgs(*self._fc1_weights, *shared, *self._fc1_shape)
+        fc2_gemm = GemmArgs(*self._fc2_weights, *shared, *self._fc2_shape)
+        launches = [
+            Launch("sort", self.kernels[0], (sort, sort_ctas)),
+            Launch("fc1", self.kernels[1], (fc1_gemm, fc1, ctas)),
+            Launch("fc2", self.kernels[2], (fc2_gemm, fc2, ctas)),
+        ]
+        if problem.ordered:
+            combine = CombineArgs(rows, route_rows, out, tokens, problem.top_k, width)
+            ctas_per_token = -(-width // (CombineSpec.threads * CombineSpec.columns_per_thread))
+            launches.append(Launch("fc2", self.kernels[3], (combine, tokens * ctas_per_token)))
+        return launches

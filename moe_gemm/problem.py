@@ -1,0 +1,44 @@
+"""What a layer computes, without its data."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from moe_gemm.activations import Activation, ReLU2
+
+BYTES_PER_WEIGHT = 0.5 + 1 / 16
+MAX_ATOMIC_TOP_K = 12
+"""Each atomic add rounds the sum. Beyond this many, bfloat16 would miss the accuracy bound."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A layer's shape and options on one rank, with the routes per token and x's dtype."""
+
+    hidden: int
+    intermediate: int
+    num_experts: int
+    local_experts: int
+    top_k: int
+    dtype: str
+    activation: Activation
+    precision: str = "w4a16"
+    deterministic: bool = False
+
+    @cached_property
+    def fc1_rows(self) -> int:
+        """Weight rows per expert, gate and up together."""
+        return self.intermediate * (1 if isinstance(self.activation, ReLU2) else 2)
+
+    @cached_property
+    def ordered(self) -> bool:
+        """Whether a token's rows are stored and then summed in order, not added atomically."""
+        return self.deterministic or self.top_k > MAX_ATOMIC_TOP_K
+
+    def matrix(self, op: str) -> tuple[int, int]:
+        """N and K of `fc1` or `fc2`."""
+        return (self.fc1_rows, self.hidden) if op == "fc1" else (self.hidden, self.intermediate)
+
+    def weights_per_expert(self, op: str = "layer") -> int:
+        """Of `fc1`, `fc2` or the whole `layer`."""
+        rows = {"fc1": self.fc1_rows, "fc2": self.intermediate}
+        return self.hidden * rows.get(op, sum(rows.values()))
