@@ -43,4 +43,6 @@ def check_int(name: str, value: Any, least: int) -> int:
 def check_choice(name: str, value: object, allowed: Sequence[object]) -> None:
     """Checks that the value is one of a few."""
     if value not in allowed:
-        raise ValueError(f"{name} must be {alternatives([repr(a) for a in allowed])}, got {value!r}")
+        raise ValueError(
+            f"{name} must be {alternatives([repr(a) for a in allowed])}, got {value!r}"
+        )

@@ -71,7 +71,12 @@ class Pipeline:
         kernels: Sequence[Kernel],
         sm_count: int,
     ) -> None:
-        self.problem, self.weights, self.kernels, self.sm_count = problem, weights, kernels, sm_count
+        self.problem, self.weights, self.kernels, self.sm_count = (
+            problem,
+            weights,
+            kernels,
+            sm_count,
+        )
         self.fc1, self.fc2 = gemms
         swiglu = problem.activation if isinstance(problem.activation, SwiGLU) else SwiGLU()
         self._activation = (swiglu.limit or math.inf, swiglu.alpha, swiglu.beta)
@@ -119,7 +124,7 @@ class Pipeline:
         launches = [
             Launch("sort", self.kernels[0], (sort, sort_ctas)),
             Launch("fc1", self.kernels[1], (fc1_gemm, fc1, ctas)),
-            Launch("fc2", self.kernels[2], (fc2_gemm, fc2, ctas)),
+            Launch("fc2", self.kernels[2], (fc2_gemm, fc2, ctas * self.fc2.ctas_per_sm)),
         ]
         if problem.ordered:
             combine = CombineArgs(rows, route_rows, out, tokens, problem.top_k, width)

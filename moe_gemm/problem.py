@@ -5,6 +5,9 @@ from functools import cached_property
 
 from moe_gemm.activations import Activation, ReLU2
 
+MAX_RELATIVE_ERROR = 0.006
+MAX_ROW_ERROR = 0.02
+"""Relative L2 errors of the output, overall and in each row."""
 BYTES_PER_WEIGHT = 0.5 + 1 / 16
 MAX_ATOMIC_TOP_K = 12
 """Each atomic add rounds the sum. Beyond this many, bfloat16 would miss the accuracy bound."""
@@ -42,3 +45,8 @@ class Problem:
         """Of `fc1`, `fc2` or the whole `layer`."""
         rows = {"fc1": self.fc1_rows, "fc2": self.intermediate}
         return self.hidden * rows.get(op, sum(rows.values()))
+
+    def work(self, op: str, rows: int, active_experts: int) -> tuple[float, float]:
+        """The FLOPs, and the bytes of weights that must be read."""
+        weights = self.weights_per_expert(op)
+        return 2.0 * rows * weights, active_experts * weights * BYTES_PER_WEIGHT

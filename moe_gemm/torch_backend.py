@@ -1,9 +1,13 @@
 """The layer in plain torch and float32. It runs anywhere, and is what the tuner checks against."""
 
+import warnings
+from typing import Any
+
 import torch
 
 from moe_gemm.activations import Activation, ReLU2
 from moe_gemm.nvfp4 import quantize_with_scale
+from moe_gemm.settings import Settings
 from moe_gemm.weights import Weights
 
 ROWS_AT_ONCE = 8192
@@ -12,9 +16,15 @@ ROWS_AT_ONCE = 8192
 
 def _rounded(values: torch.Tensor, global_scale: float | None) -> torch.Tensor:
     if global_scale is None:
-        return values.float()
+        return values
     scale = torch.tensor(global_scale, dtype=torch.float32, device=values.device)
-    return quantize_with_scale(values, scale).dequantize()
+    return quantize_with_scale(values, scale).dequantize().to(values.dtype)
+
+
+def count_local(local_ids: torch.Tensor, experts: int) -> tuple[int, int]:
+    """The rows that a rank computes, and how many of its experts get any."""
+    local = local_ids[(local_ids >= 0) & (local_ids < experts)]
+    return local.numel(), local.unique().numel()
 
 
 def run_experts(
@@ -24,25 +34,97 @@ def run_experts(
     local_ids: torch.Tensor,
     topk_weights: torch.Tensor,
     input_scales: tuple[float, float] | None = None,
+    dtype: torch.dtype = torch.float32,
 ) -> torch.Tensor:
-    """The float32 output; W4A4 if `input_scales` is given. Sums have a fixed order.
+    """The output, computed in `dtype`; W4A4 if `input_scales` is given. Sums have a fixed order.
 
     It reads the ids on the host, so it cannot be captured in a CUDA graph.
     """
     fc1_scale, fc2_scale = input_scales or (None, None)
-    out = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
+    out = torch.zeros(x.shape, dtype=dtype, device=x.device)
     is_local = (local_ids >= 0) & (local_ids < weights.experts)
     with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
         for expert in local_ids[is_local].unique().tolist():
-            matrices = {name: w.dequantize().T for name, w in weights.expert(expert).items()}
+            matrices = {
+                name: w.dequantize().to(dtype).T for name, w in weights.expert(expert).items()
+            }
             chosen = local_ids == expert
             # A token that names an expert twice is one row, so no two rows add to one place.
-            factors = torch.where(chosen, topk_weights.float(), 0.0).sum(1, keepdim=True)
+            factors = torch.where(chosen, topk_weights.to(dtype), 0.0).sum(1, keepdim=True)
             for tokens in chosen.any(1).nonzero().flatten().split(ROWS_AT_ONCE):
-                rows = _rounded(x[tokens], fc1_scale)
+                rows = _rounded(x[tokens].to(dtype), fc1_scale)
                 if isinstance(activation, ReLU2):
                     hidden = activation(rows @ matrices["up"])
                 else:
                     hidden = activation(rows @ matrices["gate"], rows @ matrices["up"])
                 out[tokens] += _rounded(hidden, fc2_scale) @ matrices["down"] * factors[tokens]
     return out
+
+
+class TorchBackend:
+    """Has one tactic, so there is nothing to tune, compile or pin."""
+
+    name = "torch"
+
+    def __init__(
+        self,
+        weights: Weights,
+        activation: Activation,
+        input_scales: tuple[float, float] | None,
+        settings: Settings,
+    ) -> None:
+        self.weights, self._activation, self._input_scales = weights, activation, input_scales
+        self._notes = [
+            f"{pin} is valid, but unused: the torch backend has no tiles" for pin in settings.pins
+        ]
+        if settings.pins and weights.device.type != "cpu":
+            raise ValueError(
+                f"{settings.pins[0]} cannot be honoured: the torch backend has no N tile. "
+                "Leave it unset or 0; 128 and 256 need the cutedsl backend."
+            )
+        for note in self._notes:
+            warnings.warn(note, stacklevel=4)
+
+    def workspace_bytes(self, tokens: int, top_k: int) -> int:
+        """Its temporaries come from torch's allocator."""
+        return 0
+
+    def explain(self, tokens: int, top_k: int, dtype: torch.dtype) -> dict[str, dict[str, Any]]:
+        """In the form of `Planner.explain`."""
+        tactic = {"name": "torch", "backend": self.name, "n_tile": None}
+        return {
+            op: {
+                "key": "",
+                "candidates": [tactic],
+                "rejected": [],
+                "choice": tactic,
+                "source": "default",
+                "path": None,
+                "stale": False,
+                "notes": list(self._notes),
+            }
+            for op in ("layer", "fc1", "fc2")
+        }
+
+    def warmup(self, max_tokens: int, top_k: int, dtype: torch.dtype) -> None:
+        """Nothing needs loading."""
+
+    def run(
+        self,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        weights: torch.Tensor,
+        out: torch.Tensor,
+        scratch: torch.Tensor | None,
+        expert_offset: int,
+    ) -> None:
+        """Fills `out`."""
+        if x.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "the torch backend reads the ids on the host, so it cannot be captured "
+                "in a CUDA graph"
+            )
+        local_ids = ids.long() - expert_offset
+        out.copy_(
+            run_experts(self.weights, self._activation, x, local_ids, weights, self._input_scales)
+        )

@@ -24,6 +24,11 @@ class Weights(ABC):
             self._allocate(matrices)
         self.load(matrices)
 
+    def shape(self, name: str) -> torch.Size:
+        """The logical shape of `gate`, `up` or `down`."""
+        sizes = (self.intermediate, self.hidden)
+        return torch.Size((self.experts, *(sizes[::-1] if name == "down" else sizes)))
+
     @abstractmethod
     def _allocate(self, matrices: Matrices) -> None: ...
 
@@ -131,4 +136,4 @@ def _interleave(parts: list[torch.Tensor]) -> torch.Tensor:
 
 
 def _deinterleave(rows: torch.Tensor, parts: int) -> torch.Tensor:
-    return rows.unflatten(0, (-1, parts, 8)).transpose(0, 1).flatten(1, 2)
+    return rows.reshape(-1, parts, 8, rows.shape[1]).transpose(0, 1).flatten(1, 2)

@@ -131,16 +131,15 @@ def bulk_copy(
         asm(text, [target, source, size, barrier, policy])
 
 
-def copy_row_piece(
-    wanted: Boolean, target: Int32, column: Int64, row: Int32, stride: Int32, zero: Boolean
-) -> None:
-    """Starts a copy of 16 bytes from `column + row * stride`, or of zeros."""
-    # The product stays in here: hoisted out of the K loop it would take two registers a row.
-    text = (
-        "{ .reg .b64 source; mad.wide.u32 source, $3, $4, $2;\n"
-        "@$0 cp.async.cg.shared.global.L2::256B [$1], [source], 16, $5; }"
-    )
-    asm(text, [wanted, target, column, row, stride, zero])
+def row_address(base: Int64, row: Int32, stride: Int32) -> Int64:
+    """`base + row * stride` in one instruction."""
+    return asm("mad.wide.u32 $0, $1, $2, $3;", [row, stride, base], [Int64])[0]
+
+
+def copy_piece_if(wanted: Boolean, target: Int32, source: Int64, zeros: Boolean) -> None:
+    """Starts a copy of 16 bytes to shared memory, or of zeros without reading the source."""
+    text = "@$0 cp.async.cg.shared.global.L2::256B [$1], [$2], 16, $3;"
+    asm(text, [wanted, target, source, zeros])
 
 
 def store_transposed(address: Int32, matrices: Sequence[Uint32]) -> None:

@@ -14,7 +14,10 @@ ROW_GROUP = 8
 CHUNK_K = 64
 """K is padded to, and staged in, chunks of this many elements."""
 CHUNK_ROW_BYTES = 2 * CHUNK_K
+GROUP_BYTES = ROW_GROUP * CHUNK_ROW_BYTES
 GATHER_THREADS = 64
+GATHER_BATCH = 4
+"""Row groups whose copies a gathering thread starts together."""
 WORK_BYTES = 32
 
 # Byte offsets into the counters, which the sort resets. Each has a cache line of its own.
@@ -26,6 +29,12 @@ COUNTER_BYTES = 512
 
 TILE_ENTRY_BYTES = 16
 """One token tile's entry: its expert, and that expert's first row, row count and first tile."""
+
+
+def gather_table_bytes(token_tile: int) -> int:
+    """Shared memory for the token numbers of the tile that is being gathered."""
+    batch_rows = GATHER_BATCH * ROW_GROUP
+    return -(-token_tile // batch_rows) * batch_rows * 4
 
 
 class SortArgs(NamedTuple):

@@ -12,8 +12,15 @@ from moe_gemm.kernels.finalize import row_factors, row_targets
 from moe_gemm.kernels.handover import hidden_tile
 from moe_gemm.kernels.scheduler import Work
 from moe_gemm.kernels.sm90.spec import DECODE_SCALE, STAGED_GROUPS, UNIT_ROWS, GemmSpec
-from moe_gemm.kernels.sm90.wgmma import CORE_MATRIX_BYTES, GROUP_BYTES
-from moe_gemm.kernels.specs import CHUNK_ROW_BYTES, ROW_GROUP, Fc1Args, Fc2Args, GemmArgs
+from moe_gemm.kernels.sm90.wgmma import CORE_MATRIX_BYTES
+from moe_gemm.kernels.specs import (
+    CHUNK_ROW_BYTES,
+    GROUP_BYTES,
+    ROW_GROUP,
+    Fc1Args,
+    Fc2Args,
+    GemmArgs,
+)
 
 CHUNK_CORE_MATRICES = GROUP_BYTES // CORE_MATRIX_BYTES
 
@@ -124,12 +131,10 @@ def add_to_output(
     for first in cutlass.range_constexpr(0, groups, STAGED_GROUPS):
         batch = range(first, min(first + STAGED_GROUPS, groups))
         pieces = transpose_groups([weigh_group(spec, sums, slot, g) for g in batch], staging)
-        places = [ptx.load(targets + g * ROW_GROUP * 4, kind=Uint32)[0] for g in batch]
+        places = [ptx.load(targets + g * ROW_GROUP * 4)[0] for g in batch]
         for index in cutlass.range_constexpr(len(batch)):
             wanted = batch[index] * ROW_GROUP < rows
-            if const_expr("E" in spec.flags):
-                wanted = rows > 1000
-            address = out + Int64(places[index]) * Int64(Uint32(fc2.out_width * 2))
+            address = ptx.row_address(out, places[index], fc2.out_width * 2)
             if const_expr(spec.epilogue == "atomic"):
                 ptx.add_pairs_if(wanted, address, pieces[index], spec.dtype)
             else:

@@ -39,7 +39,7 @@ def carve_shared(spec: GemmSpec) -> Shared:
     """Lays out `spec.shared_bytes`."""
     stages = ptx.shared_base()
     staging = stages + spec.stages * spec.stage_bytes
-    queue = staging + spec.math_warps * spec.warp_staging_bytes
+    queue = staging + spec.staging_bytes
     stage_barriers = queue + QUEUE_DEPTH * spec.queue_slot_bytes
     queue_barriers = stage_barriers + 2 * spec.stages * BARRIER_BYTES
     return Shared(
@@ -83,7 +83,7 @@ def load_weight_chunks(
         for index in range(spec.panels)
     ]
     sources = [args.weights + Int64(p) * args.k_chunks * PANEL_CHUNK_BYTES for p in panels]
-    policy = ptx.l2_policy(work.expert_tiles == (0 if const_expr("P" in spec.flags) else 1))
+    policy = ptx.l2_policy(work.expert_tiles == 1)
     for chunk in cutlass.range(begin, end, spec.stage_chunks, unroll=1):
         stages.acquire(cursor)
         stages.full.arrive_expecting(cursor, Int32(spec.panels * spec.stage_panel_bytes))
@@ -137,7 +137,9 @@ def feed(
             clear_output(args, own)
             announce_tiles(args, queue, shared.epilogue)
         else:
-            gather_tokens(args, own, queue, stages, spec.token_tile, spec.stage_chunks)
+            gather_tokens(
+                args, own, queue, stages, shared.staging, spec.token_tile, spec.stage_chunks
+            )
     elif warp == HELPER_WARP:
         ordered = spec.epilogue == "ordered"
         route_rows(args, own, queue, shared.epilogue, spec.token_tile, DECODE_SCALE, ordered)
@@ -177,7 +179,7 @@ def compute_tile(
     else:
         sums, cursor = multiply_tile(spec, shared.stages, cursor, warp, args.k_chunks, widths[0])
         shared.epilogue.wait(place)
-        staging = shared.staging + warp * spec.warp_staging_bytes
+        staging = shared.staging + warp * (spec.staging_bytes // spec.math_warps)
         epilogues.add_to_output(spec, own, work, sums, shared.queue.slot(place), staging, warp)
     return cursor
 
@@ -218,6 +220,7 @@ def launch(
     spec: Constexpr[GemmSpec], values: tuple, own_values: tuple, grid: Int32, stream: CUstream
 ) -> None:
     """See `KernelSpec`."""
+    gemm.set_name_prefix(spec.name)
     gemm(spec, GemmArgs(*values), spec.arguments[1](*own_values)).launch(
         grid=(grid, 1, 1),
         block=(spec.threads, 1, 1),

@@ -11,13 +11,14 @@ from moe_gemm.kernels.sm90.decode import decode_fragment, decode_scales
 from moe_gemm.kernels.sm90.spec import (
     PANEL_CHUNK_BYTES,
     PANEL_UNITS,
+    STEP_K,
     UNIT_BYTES,
     UNIT_CODE_BYTES,
     GemmSpec,
 )
 from moe_gemm.kernels.specs import CHUNK_K, CHUNK_ROW_BYTES
 
-CHUNK_STEPS = CHUNK_K // wgmma.STEP_K
+CHUNK_STEPS = CHUNK_K // STEP_K
 Packed = list[tuple[list[Uint32], list[Uint32]]]
 """A thread's code words and scale words of one chunk, for each of its warp's units."""
 
@@ -49,7 +50,7 @@ def multiply_batch(
     chunk, first_step = divmod(first_step, CHUNK_STEPS)
     chunk_offset = chunk * spec.token_tile * CHUNK_ROW_BYTES
     dtype, fragments = spec.math_dtype, {}
-    for step in range(first_step, first_step + spec.batch // spec.warp_units):
+    for step in range(first_step, first_step + spec.batch_steps):
         for unit, (codes, scales) in enumerate(packed):
             step_scales = decode_scales(scales[step // 2], step % 2 == 1, dtype)
             fragments[step, unit] = decode_fragment(codes[step], step_scales, dtype)
@@ -86,20 +87,20 @@ def multiply_tile(
     sums = cute.make_rmem_tensor((width // 2, spec.warp_units), Float32)
     sums.fill(0.0)
     offsets = packed_offsets(spec, warp)
-    in_flight = [[Uint32(0) for _ in range(4)] for _ in range(spec.batch)]
+    in_flight = [[Uint32(0) for _ in range(4)] for _ in range(spec.batch_steps * spec.warp_units)]
     previous = cursor
     for first_chunk in cutlass.range(0, k_chunks, spec.stage_chunks, unroll=1):
         stages.full.wait(cursor)
         stage = stages.slot(cursor)
         packed = [load_packed(spec, stage, offsets, chunk) for chunk in range(spec.stage_chunks)]
-        if const_expr(spec.is_fc1 and "F" not in spec.flags):
+        if const_expr(spec.is_fc1):
             # The gather wrote the tokens through the generic proxy.
             cute.arch.fence_view_async_shared()
         descriptor = wgmma.descriptor_base(stage)
-        for step in cutlass.range_constexpr(
-            0, spec.stage_chunks * CHUNK_STEPS, spec.batch // spec.warp_units
-        ):
-            in_flight = multiply_batch(spec, sums, packed[step // CHUNK_STEPS], descriptor, step, width)
+        for step in cutlass.range_constexpr(0, spec.stage_chunks * CHUNK_STEPS, spec.batch_steps):
+            in_flight = multiply_batch(
+                spec, sums, packed[step // CHUNK_STEPS], descriptor, step, width
+            )
             if const_expr(step == 0):
                 if (first_chunk > 0) & (cute.arch.lane_idx() == 0):
                     stages.empty.arrive(previous)

@@ -13,6 +13,7 @@ from moe_gemm.kernels.specs import (
     Fc1Args,
     Fc2Args,
     GemmArgs,
+    gather_table_bytes,
 )
 
 # The packed weights, described in docs/architecture.md.
@@ -28,6 +29,8 @@ DECODE_SCALE = 256.0
 SM_SHARED_BYTES = 228 * 1024
 RESERVED_SHARED_BYTES = 1024
 WARPGROUP_WARPS = 4
+STEP_K = 16
+BATCH_WGMMAS = 4
 QUEUE_DEPTH = 4
 MAX_STAGES = 24
 STAGED_GROUPS = 2
@@ -49,12 +52,11 @@ class GemmSpec:
     token_tile: int
     stage_k: int
     ctas_per_sm: int = 1
-    math_warpgroups: int = 2
-    width_step: int = 16
-    batch: int = 4
-    flags: str = ""
 
     module: ClassVar[str] = "moe_gemm.kernels.sm90.gemm"
+    math_warps: ClassVar[int] = 2 * WARPGROUP_WARPS
+    """They decode and multiply. One more warpgroup feeds them."""
+    threads: ClassVar[int] = (math_warps + WARPGROUP_WARPS) * WARP
 
     @property
     def name(self) -> str:
@@ -62,7 +64,6 @@ class GemmSpec:
         return (
             f"{'fc1' if self.is_fc1 else 'fc2'}_{self.epilogue}_{self.dtype}"
             f"_n{self.n_tile}_t{self.token_tile}_k{self.stage_k}_c{self.ctas_per_sm}"
-            f"_w{self.math_warpgroups}_s{self.width_step}_b{self.batch}{self.flags}"
         )
 
     @property
@@ -81,16 +82,6 @@ class GemmSpec:
         return self.dtype if self.is_fc1 else "bfloat16"
 
     @property
-    def math_warps(self) -> int:
-        """The warps that decode and multiply. One more warpgroup feeds them."""
-        return self.math_warpgroups * WARPGROUP_WARPS
-
-    @property
-    def threads(self) -> int:
-        """Per CTA."""
-        return (self.math_warps + WARPGROUP_WARPS) * WARP
-
-    @property
     def warp_units(self) -> int:
         """Units of weight rows per math warp, and so wgmmas per K step."""
         return self.n_tile // (UNIT_ROWS * self.math_warps)
@@ -103,8 +94,6 @@ class GemmSpec:
     @property
     def register_split(self) -> tuple[int, int] | None:
         """Registers per math thread and per feeding thread, where an even split is too few."""
-        if self.math_warpgroups == 4:
-            return (112, 32) if self.accumulators > 32 else None
         if self.accumulators <= 64:
             return None
         return (224, 56) if self.accumulators <= 128 else (232, 40)
@@ -119,16 +108,22 @@ class GemmSpec:
         """Chunks of K per stage."""
         return self.stage_k // CHUNK_K
 
+    @property
+    def batch_steps(self) -> int:
+        """K steps whose wgmmas are decoded and started together.
+
+        A stage needs two batches or more. With one, the next stage would be decoded into the very
+        registers that are still being multiplied, and ptxas neither prevents nor reports that.
+        """
+        return min(BATCH_WGMMAS // self.warp_units, self.stage_k // STEP_K // 2)
+
     @cached_property
     def widths(self) -> tuple[int, ...]:
         """The wgmma widths that the kernel holds. Each tile takes the narrowest that fits."""
-        fine_from = self.token_tile // 2
-        return tuple(
-            width
-            for width in range(ROW_GROUP, self.token_tile + 1, ROW_GROUP)
-            if width == self.token_tile
-            or (width % self.width_step == 0 if width > fine_from else width % 32 == 0 or width == 16)
-        )
+        half = self.token_tile // 2
+        coarse = (width for width in (16, *range(32, half + 1, 32)) if width <= half)
+        step = 16 if self.token_tile > 96 or self.token_tile <= 32 else ROW_GROUP
+        return (*coarse, *reversed(range(self.token_tile, half, -step)))
 
     @property
     def stage_token_bytes(self) -> int:
@@ -151,15 +146,16 @@ class GemmSpec:
         return WORK_BYTES + (0 if self.is_fc1 else 8 * self.token_tile)
 
     @property
-    def warp_staging_bytes(self) -> int:
-        """Where an FC2 math warp transposes its results."""
-        return 0 if self.is_fc1 else STAGED_GROUPS * ROW_GROUP * self.warp_units * UNIT_ROWS * 2
+    def staging_bytes(self) -> int:
+        """FC1's table of token numbers, or where FC2's math warps transpose their results."""
+        if self.is_fc1:
+            return gather_table_bytes(self.token_tile)
+        return STAGED_GROUPS * ROW_GROUP * self.n_tile * 2
 
     @property
     def fixed_shared_bytes(self) -> int:
         """All but the stages."""
-        staging = self.math_warps * self.warp_staging_bytes
-        return staging + QUEUE_DEPTH * self.queue_slot_bytes + BARRIER_AREA_BYTES
+        return self.staging_bytes + QUEUE_DEPTH * self.queue_slot_bytes + BARRIER_AREA_BYTES
 
     @property
     def stages(self) -> int:

@@ -3,11 +3,10 @@
 from cutlass import Float32, Int32, Uint32, cute
 
 from moe_gemm.kernels import ptx
-from moe_gemm.kernels.specs import CHUNK_ROW_BYTES, ROW_GROUP
+from moe_gemm.kernels.sm90.spec import STEP_K
+from moe_gemm.kernels.specs import GROUP_BYTES
 
-STEP_K = 16
 CORE_MATRIX_BYTES = 128
-GROUP_BYTES = ROW_GROUP * CHUNK_ROW_BYTES
 SWIZZLE_128_BYTES = 1 << 30
 
 

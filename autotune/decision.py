@@ -1,0 +1,41 @@
+"""Picks a winner so that noise cannot: a later candidate must beat an earlier one clearly."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, median
+
+from autotune.runner import Trial
+from autotune.timing import Timer
+
+SCREENING_ROUNDS = 5
+FINALIST_WITHIN = 1.15
+MIN_FINAL_ROUNDS, MAX_FINAL_ROUNDS = 11, 31
+FINAL_BUDGET_US = 200_000
+LEAST_GAIN = 0.005
+STANDARD_ERRORS = 3.5
+
+
+def is_clearly_slower(times: Sequence[float], rival_times: Sequence[float]) -> bool:
+    """Compares round by round, which cancels drift. The extreme rounds are trimmed off."""
+    losses = sorted(math.log(own / rival) for own, rival in zip(times, rival_times, strict=True))
+    trim = len(losses) // 5
+    kept = losses[trim : len(losses) - trim]
+    # The standard error of a trimmed mean comes from the winsorised sample (Tukey, McLaughlin).
+    winsorised = [min(max(loss, kept[0]), kept[-1]) for loss in losses]
+    centre = fmean(winsorised)
+    squares = sum((loss - centre) ** 2 for loss in winsorised)
+    standard_error = math.sqrt(squares / (len(kept) * (len(kept) - 1)))
+    return fmean(kept) > LEAST_GAIN + STANDARD_ERRORS * standard_error
+
+
+def pick_winner(trials: Sequence[Trial], timer: Timer) -> tuple[int, float, float]:
+    """The winner's index, its time and the first trial's. Trials come in order of preference."""
+    screened = [median(times) for times in timer(trials, SCREENING_ROUNDS)]
+    limit = FINALIST_WITHIN * min(screened)
+    finalists = [index for index, us in enumerate(screened) if index == 0 or us <= limit]
+    affordable = int(FINAL_BUDGET_US / sum(screened[index] for index in finalists))
+    rounds = min(max(affordable, MIN_FINAL_ROUNDS), MAX_FINAL_ROUNDS)
+    samples = timer([trials[index] for index in finalists], rounds)
+    fastest = min(samples, key=median)
+    place = next(i for i, times in enumerate(samples) if not is_clearly_slower(times, fastest))
+    return finalists[place], median(samples[place]), median(samples[0])

@@ -1,0 +1,65 @@
+"""Timers. Each takes one sample of every trial per round, so that drift hits all alike."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from autotune.runner import Trial
+
+Timer = Callable[[Sequence[Trial], int], list[list[float]]]
+"""From trials and a number of rounds to each trial's samples, in microseconds."""
+
+WARMUP_ROUNDS = 2
+FLUSH_BYTES = 512 << 20
+"""Many times any L2. Reading it also keeps the GPU busy while the host queues the next sample."""
+
+
+def _turns(trials: int, rounds: int) -> Iterator[int]:
+    """Each round starts one trial later, so none always runs first."""
+    for first in range(WARMUP_ROUNDS + rounds):
+        yield from ((first + index) % trials for index in range(trials))
+
+
+def time_on_host(trials: Sequence[Trial], rounds: int) -> list[list[float]]:
+    """By the wall clock."""
+    samples: list[list[float]] = [[] for _ in trials]
+    for index in _turns(len(trials), rounds):
+        trials[index].reset()
+        start = time.perf_counter()
+        trials[index].run()
+        samples[index].append((time.perf_counter() - start) * 1e6)
+    return [times[WARMUP_ROUNDS:] for times in samples]
+
+
+def capture(run: Callable[[], object]) -> torch.cuda.CUDAGraph:
+    """Captures a call that has run before, with none of `torch.cuda.graph`'s costly clean-up."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            run()
+        finally:
+            graph.capture_end()
+    return graph
+
+
+def time_on_gpu(trials: Sequence[Trial], rounds: int, *, graphs: bool = True) -> list[list[float]]:
+    """Graph replays on the current device, each from a cold L2."""
+    flush = torch.empty(FLUSH_BYTES // 4, dtype=torch.float32, device="cuda")
+    for trial in trials:
+        trial.reset()
+        trial.run()
+    runs = [capture(trial.run).replay if graphs else trial.run for trial in trials]
+    events: list[list[tuple[torch.cuda.Event, torch.cuda.Event]]] = [[] for _ in trials]
+    for index in _turns(len(trials), rounds):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        trials[index].reset()
+        # Reading leaves no dirty lines, whose write-back the trial would pay for.
+        flush.sum()
+        start.record()
+        runs[index]()
+        end.record()
+        events[index].append((start, end))
+    torch.cuda.current_stream().synchronize()
+    return [[a.elapsed_time(b) * 1e3 for a, b in pairs[WARMUP_ROUNDS:]] for pairs in events]

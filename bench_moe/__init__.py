@@ -1,0 +1,1 @@
+"""The `bench_moe` command. It has no Python interface."""

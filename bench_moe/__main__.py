@@ -1,0 +1,5 @@
+"""`python -m bench_moe` is `bench_moe`."""
+
+from bench_moe.cli import main
+
+raise SystemExit(main())

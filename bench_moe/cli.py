@@ -1,0 +1,178 @@
+"""Times the fused MoE layer, checking every result against a reference."""
+
+import argparse
+import json
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import autotune
+import moe_gemm
+from bench_moe import report
+from bench_moe.ranks import ARMS, check_memory
+from bench_moe.roofline import Roofline, measure_roofline
+from bench_moe.sweep import Sweep
+from moe_gemm import kernel_cache
+from moe_gemm.cli import print_warnings_plainly
+from moe_gemm.nvfp4 import BLOCK
+from moe_gemm.settings import read_settings
+from moe_gemm.synthetic import ROUTINGS
+from moe_gemm.workloads import Workload, add_flag, add_workload_flags, positive_int, read_workload
+
+SMALL_HIDDEN, SMALL_INTERMEDIATE, SMALL_EXPERTS, SMALL_TOKENS = 256, 128, 32, 1024
+
+
+def _arms(text: str) -> tuple[str, ...]:
+    arms = tuple(dict.fromkeys(arm.strip() for arm in text.split(",")))
+    if not set(arms) <= set(ARMS):
+        raise argparse.ArgumentTypeError(f"expected some of {','.join(ARMS)}, got {text!r}")
+    return arms
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="bench_moe", description=__doc__, allow_abbrev=False)
+    add_workload_flags(parser)
+    group = parser.add_argument_group("measurement")
+    add_flag(group, "routing", choices=ROUTINGS, default="random", help="default: random")
+    add_flag(
+        group,
+        "compare",
+        type=_arms,
+        default=ARMS[:1],
+        metavar="ARMS",
+        help=f"time some of {','.join(ARMS)} interleaved; n128 and n256 pin FC2's tile",
+    )
+    add_flag(group, "backend", choices=("auto", "cutedsl", "torch"), default="auto")
+    add_flag(group, "iters", type=positive_int, default=15, metavar="N", help="default: 15")
+    add_flag(group, "seed", type=int, default=1234, help="default: 1234")
+    add_flag(group, "output_file", "-o", type=Path, metavar="FILE", help="also write JSON")
+    add_flag(group, "quiet", "-q", action="store_true", help="show no progress")
+    return parser
+
+
+def _shrink(workload: Workload, args: argparse.Namespace) -> Workload:
+    """A preset at a size that a CPU runs in seconds. What the flags spell out is kept."""
+    model = workload.model
+    least_intermediate = BLOCK * workload.world_size if workload.parallel_mode.endswith("TP") else 0
+    experts = min(model.num_experts, max(SMALL_EXPERTS, workload.world_size, model.top_k))
+    small = replace(
+        model,
+        hidden_size=args.hidden_size or SMALL_HIDDEN,
+        intermediate_size=args.intermediate_size or max(SMALL_INTERMEDIATE, least_intermediate),
+        num_experts=args.num_experts or experts,
+    )
+    counts = [count for count in workload.token_counts if args.num_tokens or count <= SMALL_TOKENS]
+    name = workload.name if small == model else f"{workload.name} scaled down"
+    return replace(workload, name=name, model=small, token_counts=tuple(counts))
+
+
+def _check_writable(path: Path) -> None:
+    """Before the run, so that its results are not lost at the end."""
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise ValueError(f"--output_file must be a file in a writable folder, got {path}")
+
+
+def _notes(sweep: Sweep) -> list[str]:
+    notes = []
+    if sweep.device.type == "cpu":
+        notes.append(
+            "No GPU was found, so a small model runs on the CPU with the torch backend. "
+            "These times say nothing about the GPU kernels."
+        )
+    if sweep.workload.world_size > 1:
+        notes.append(
+            "Each rank's share runs in turn on one device, and the slowest is reported. "
+            "Communication is left out."
+        )
+    notes += [f"Pinned: {pin}." for pin in read_settings().pins]
+    return notes
+
+
+def _environment(sweep: Sweep, roofline: Roofline | None) -> dict[str, Any]:
+    return {
+        "device": asdict(autotune.Device.of(sweep.device)),
+        "versions": {
+            "moe_gemm": moe_gemm.__version__,
+            "torch": torch.__version__,
+            "cuda": torch.version.cuda,
+            **kernel_cache.compiler_versions(),
+        },
+        "roofline": asdict(roofline) if roofline else None,
+        "kernels_compiled": kernel_cache.counts["compiled"],
+        "keys_tuned": autotune.stats()["tuned"],
+        "notes": _notes(sweep),
+    }
+
+
+def _describe_workload(sweep: Sweep) -> dict[str, Any]:
+    described = asdict(sweep.workload)
+    described["model"]["activation"]["name"] = sweep.workload.model.activation.name
+    return {**described, "routing": sweep.routing, "iters": sweep.rounds, "seed": sweep.seed}
+
+
+def _run(args: argparse.Namespace) -> None:
+    workload, has_gpu = read_workload(args), torch.cuda.is_available()
+    device = torch.device("cuda", torch.cuda.current_device()) if has_gpu else torch.device("cpu")
+    workload = workload if has_gpu else _shrink(workload, args)
+    sweep = Sweep(workload, device, args.backend, args.compare, args.routing, args.iters, args.seed)
+    if args.output_file:
+        _check_writable(args.output_file)
+    check_memory(workload.name, workload.shares()[0].problem, max(workload.token_counts), device)
+    heading = f"{workload}, {sweep.routing} routing, on {autotune.Device.of(device).name}"
+    print(heading, *_notes(sweep), sep="\n", flush=True)
+
+    roofline = measure_roofline() if has_gpu else None
+    results = [report.summarize(*cell, ranks, roofline) for cell, ranks in sweep.run().items()]
+    environment = _environment(sweep, roofline)
+    print(f"\n{report.format_table(results)}\n")
+    if roofline:
+        print(
+            f"Roofline on this card: {roofline.launch_us:.1f} us + bytes at "
+            f"{roofline.read_tbps:.2f} TB/s, or {roofline.bf16_tflops:.0f} TFLOP/s."
+        )
+    print(
+        f"Backend {results[0]['backend']}; {environment['kernels_compiled']} kernels compiled "
+        f"and {environment['keys_tuned']} keys tuned in this run."
+    )
+    if args.output_file:
+        document = {
+            "format": report.FORMAT,
+            "environment": environment,
+            "workload": _describe_workload(sweep),
+            "results": results,
+        }
+        args.output_file.write_text(json.dumps(document, indent=2) + "\n")
+
+
+def _show_progress() -> None:
+    handler = logging.StreamHandler()
+    for name in ("bench_moe", "moe_gemm"):
+        logging.getLogger(name).setLevel(logging.INFO)
+        logging.getLogger(name).handlers = [handler]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0, 1 for a wrong result, or 2 for a workload that cannot run."""
+    args = _parser().parse_args(argv)
+    print_warnings_plainly()
+    if not args.quiet:
+        _show_progress()
+    try:
+        _run(args)
+    except autotune.MismatchError as error:
+        print("bench_moe: wrong result:", error, *getattr(error, "__notes__", []), file=sys.stderr)
+        return 1
+    except torch.OutOfMemoryError:
+        advice = "Raise --world_size or lower --num_tokens."
+        print(f"bench_moe: error: the workload does not fit this GPU. {advice}", file=sys.stderr)
+        return 2
+    except (ValueError, OSError) as error:
+        print(f"bench_moe: error: {error}", file=sys.stderr)
+        return 2
+    return 0

@@ -1,0 +1,80 @@
+"""Builds the layers of a workload's ranks, and says beforehand if they cannot fit."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from autotune.timing import FLUSH_BYTES
+from moe_gemm import FusedMoE, ReLU2, TilePolicy
+from moe_gemm.problem import BYTES_PER_WEIGHT, Problem
+from moe_gemm.settings import Settings, read_settings
+from moe_gemm.synthetic import random_nvfp4
+from moe_gemm.weights import RowMajorWeights
+from moe_gemm.workspace import plan_workspace
+
+ARMS = ("autotune", "default", "n128", "n256")
+INPUT_SCALES = (6 / 2688, 24 / 2688)
+"""For W4A4: they cover the benchmark's inputs, and FC1's outputs on them."""
+_GIB = 1 << 30
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A layer, and the row-major weights that its results are checked on."""
+
+    layer: FusedMoE
+    original: RowMajorWeights
+
+
+def build_experts(problem: Problem, backend: str, device: torch.device, seed: int) -> Experts:
+    """Random weights. Their values do not affect the time, so ranks of one shape share them."""
+    generator = torch.Generator(device).manual_seed(seed)
+    experts, hidden, intermediate = problem.local_experts, problem.hidden, problem.intermediate
+    matrices = {
+        "up": random_nvfp4((experts, intermediate, hidden), generator),
+        "down": random_nvfp4((experts, hidden, intermediate), generator),
+    }
+    if not isinstance(problem.activation, ReLU2):
+        matrices["gate"] = random_nvfp4((experts, intermediate, hidden), generator)
+    original = RowMajorWeights(matrices, device)
+    matrices = dict(original.row_major())
+    layer = FusedMoE(
+        matrices.get("gate"),
+        matrices["up"],
+        matrices["down"],
+        num_experts=problem.num_experts,
+        activation=problem.activation,
+        precision=problem.precision,
+        input_scales=INPUT_SCALES,
+        deterministic=problem.deterministic,
+        backend=backend,
+    )
+    return Experts(layer, original)
+
+
+def arm_settings(arm: str, empty_table: Path) -> Settings:
+    """`n128` and `n256` pin FC2 and tune the rest; `default` sees no tuned row."""
+    if arm == "default":
+        return replace(read_settings(), tables=(), cache_table=empty_table, strict=False)
+    return read_settings(None if arm == "autotune" else TilePolicy(fc2_n_tile=int(arm[1:])))
+
+
+def check_memory(name: str, problem: Problem, tokens: int, device: torch.device) -> None:
+    """Raises `ValueError` if a rank and the benchmark's own copies cannot fit."""
+    weights = problem.local_experts * problem.weights_per_expert() * BYTES_PER_WEIGHT
+    # x, the outputs, the float64 reference with its difference, and the scratch of two calls.
+    activations = 24 * tokens * problem.hidden + 2 * plan_workspace(problem, tokens).size
+    needed = 2 * weights + 12 * problem.weights_per_expert() + activations
+    if device.type == "cuda":
+        needed += FLUSH_BYTES
+        free = torch.cuda.mem_get_info(device)[0]
+    else:
+        free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > free:
+        raise ValueError(
+            f"{name} does not fit: one rank's weights take {weights / _GIB:.1f} GiB, and with the "
+            f"reference and {tokens} tokens the benchmark needs about {needed / _GIB:.1f} GiB; "
+            f"{device} has {free / _GIB:.1f} GiB. Raise --world_size or lower --num_tokens."
+        )

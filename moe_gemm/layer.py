@@ -1,0 +1,260 @@
+"""The fused mixture-of-experts layer."""
+
+import copy
+import warnings
+from collections.abc import Callable
+from dataclasses import fields
+from functools import partial
+from typing import Any, Self
+
+import torch
+
+from autotune import Device
+from moe_gemm import cutedsl_backend, layer_checks
+from moe_gemm._checks import check_choice, check_int, check_tensor
+from moe_gemm.activations import Activation, SwiGLU
+from moe_gemm.cutedsl_backend import CuteDslBackend
+from moe_gemm.nvfp4 import NVFP4Tensor, check_scales
+from moe_gemm.problem import Problem
+from moe_gemm.settings import Settings, TilePolicy, read_settings
+from moe_gemm.torch_backend import TorchBackend
+from moe_gemm.weights import Matrices, PackedWeights, RowMajorWeights, Weights
+
+_FP4_ARCHS = ("sm_100", "sm_103")
+_MAX_EXPERTS = (1 << 31) - 1
+_PARTS = tuple(field.name for field in fields(NVFP4Tensor))
+
+
+def _make_problem(top_k: int, dtype: torch.dtype, **options: Any) -> Problem:
+    return Problem(top_k=top_k, dtype=str(dtype).removeprefix("torch."), **options)
+
+
+class FusedMoE(torch.nn.Module):
+    """One rank's NVFP4 experts: from tokens and their routing to the weighted sum. Inference only.
+
+    Args:
+        gate: `[L, I, H]`, or None if the experts are not gated.
+        up: `[L, I, H]`.
+        down: `[L, H, I]`. The layer keeps a copy of all three, on their device.
+        num_experts: Over all ranks. L by default.
+        expert_offset: The global id of the first local expert.
+        activation: `SwiGLU(...)`, `GeGLU()` or `ReLU2()`.
+        precision: `w4a16`, `w4a4`, or `auto`: w4a4 on Blackwell if `input_scales` is given.
+        input_scales: The calibrated global scales of FC1's and FC2's inputs, for w4a4.
+        deterministic: Sum each token's experts in a fixed order.
+        policy: Limits the N tiles.
+        backend: `cutedsl`, `torch` or `auto`.
+    """
+
+    def __init__(
+        self,
+        gate: NVFP4Tensor | None,
+        up: NVFP4Tensor,
+        down: NVFP4Tensor,
+        *,
+        num_experts: int | None = None,
+        expert_offset: int = 0,
+        activation: Activation = SwiGLU(),
+        precision: str = "auto",
+        input_scales: tuple[float | torch.Tensor, float | torch.Tensor] | None = None,
+        deterministic: bool = False,
+        policy: TilePolicy | None = None,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__()
+        matrices = layer_checks.check_matrices(gate, up, down, activation)
+        local = up.shape[0]
+        self._expert_offset = check_int("expert_offset", expert_offset, 0)
+        self._num_experts = (
+            local if num_experts is None else check_int("num_experts", num_experts, 1)
+        )
+        if not self._expert_offset + local <= self._num_experts <= _MAX_EXPERTS:
+            raise ValueError(
+                f"num_experts must be at least expert_offset + local experts = {expert_offset} + "
+                f"{local}, and fit int32, got {self._num_experts}"
+            )
+        check_choice("precision", precision, ("auto", "w4a16", "w4a4"))
+        check_choice("backend", backend, ("auto", "cutedsl", "torch"))
+        if not isinstance(deterministic, bool):
+            raise TypeError(f"deterministic must be True or False, got {deterministic!r}")
+        self._input_scales = layer_checks.check_input_scales(input_scales)
+        if precision == "w4a4" and input_scales is None:
+            raise ValueError("precision 'w4a4' needs input_scales=(fc1, fc2), got None")
+        if precision == "auto":
+            has_fp4 = Device.of(up.device).arch in _FP4_ARCHS
+            precision = "w4a4" if has_fp4 and input_scales is not None else "w4a16"
+        self._precision, self._activation, self._deterministic = (
+            precision,
+            activation,
+            deterministic,
+        )
+        self._wanted_backend, self._settings = backend, read_settings(policy)
+        self._backend = self._place(matrices, up.device)
+
+    def _place(self, matrices: Matrices, device: torch.device) -> CuteDslBackend | TorchBackend:
+        """Copies the weights to a device, in the layout of the backend that runs there."""
+        if self._wanted_backend != "torch":
+            experts = matrices["up"].shape[0]
+            reason = cutedsl_backend.rejection(Device.of(device), self._precision, experts)
+            if reason is None:
+                return self._backend_on(PackedWeights(matrices, device))
+            if self._wanted_backend == "cutedsl":
+                raise ValueError(f"backend 'cutedsl' cannot run this layer: {reason}")
+            if device.type != "cpu":
+                warnings.warn(
+                    "FusedMoE falls back to the torch backend, which is slow and cannot be "
+                    f"captured in a CUDA graph. The cutedsl backend is not eligible: {reason}.",
+                    stacklevel=3,
+                )
+        return self._backend_on(RowMajorWeights(matrices, device))
+
+    def _backend_on(self, weights: Weights) -> CuteDslBackend | TorchBackend:
+        if not isinstance(weights, PackedWeights):
+            scales = self._input_scales if self._precision == "w4a4" else None
+            return TorchBackend(weights, self._activation, scales, self._settings)
+        problem = partial(
+            _make_problem,
+            hidden=weights.hidden,
+            intermediate=weights.intermediate,
+            num_experts=self._num_experts,
+            local_experts=weights.experts,
+            activation=self._activation,
+            precision=self._precision,
+            deterministic=self._deterministic,
+        )
+        return CuteDslBackend(weights, problem, self._settings)
+
+    def _sharing_weights(self, expert_offset: int, settings: Settings) -> Self:
+        """Another rank or policy on the same storage, which lets a benchmark compare them."""
+        twin = copy.copy(self)
+        twin._expert_offset, twin._settings = expert_offset, settings
+        twin._backend = twin._backend_on(self._backend.weights)
+        return twin
+
+    @property
+    def backend(self) -> str:
+        """The backend that runs: `cutedsl` or `torch`."""
+        return self._backend.name
+
+    @property
+    def precision(self) -> str:
+        """`w4a16` or `w4a4`."""
+        return self._precision
+
+    @property
+    def device(self) -> torch.device:
+        """Where the weights are."""
+        return self._backend.weights.device
+
+    def forward(
+        self,
+        x: torch.Tensor,
+        topk_ids: torch.Tensor,
+        topk_weights: torch.Tensor,
+        out: torch.Tensor | None = None,
+        workspace: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Returns `[T, H]` in x's dtype: the sum over each token's local experts.
+
+        Args:
+            x: `[T, H]`, bfloat16 or float16.
+            topk_ids: `[T, k]` global expert ids. One outside the local range adds nothing.
+            topk_weights: `[T, k]`.
+            out: Is overwritten and returned. It may not overlap an input.
+            workspace: At least `workspace_bytes(T, k)` bytes to use as scratch.
+        """
+        backend = self._backend
+        device = backend.weights.device
+        layer_checks.check_inputs(x, topk_ids, topk_weights, backend.weights.hidden, device)
+        tensors = {"x": x, "topk_ids": topk_ids, "topk_weights": topk_weights}
+        if out is None:
+            out = x.new_empty(x.shape)
+        else:
+            check_tensor("out", out, (x.dtype,), x.shape, device)
+            layer_checks.check_apart("out", out, tensors)
+        if workspace is not None:
+            layer_checks.check_workspace(
+                workspace, backend.workspace_bytes(*topk_ids.shape), device
+            )
+            layer_checks.check_apart("workspace", workspace, {**tensors, "out": out})
+        if x.shape[0]:
+            backend.run(x, topk_ids, topk_weights, out, workspace, self._expert_offset)
+        return out
+
+    def workspace_bytes(self, tokens: int, top_k: int) -> int:
+        """The scratch that a call of up to `tokens` needs, whatever its routing and tactics."""
+        return self._backend.workspace_bytes(
+            check_int("tokens", tokens, 0), check_int("top_k", top_k, 1)
+        )
+
+    def warmup(self, max_tokens: int, top_k: int, dtype: torch.dtype = torch.bfloat16) -> None:
+        """Compiles and loads all that calls of up to `max_tokens` need.
+
+        Inside `autotune.tuning()` it also tunes every bucket.
+        """
+        check_choice("dtype", dtype, layer_checks.ACTIVATION_DTYPES)
+        top_k = check_int("top_k", top_k, 1)
+        if max_tokens := check_int("max_tokens", max_tokens, 0):
+            self._backend.warmup(max_tokens, top_k, dtype)
+
+    def explain(
+        self, tokens: int, top_k: int, dtype: torch.dtype = torch.bfloat16
+    ) -> dict[str, dict[str, Any]]:
+        """What a call would run and why, as `moe-gemm explain --json` prints it."""
+        check_choice("dtype", dtype, layer_checks.ACTIVATION_DTYPES)
+        return self._backend.explain(
+            check_int("tokens", tokens, 1), check_int("top_k", top_k, 1), dtype
+        )
+
+    def extra_repr(self) -> str:
+        """See `torch.nn.Module`."""
+        weights, first = self._backend.weights, self._expert_offset
+        return (
+            f"hidden={weights.hidden}, intermediate={weights.intermediate}, "
+            f"experts={first}..{first + weights.experts - 1} of {self._num_experts}, "
+            f"activation={self._activation}, precision={self.precision}, backend={self.backend}"
+        )
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        # A move shows on a byte tensor; a dtype cast, which must change nothing, does not.
+        device = fn(torch.empty(0, dtype=torch.uint8, device=self.device)).device
+        if device != self.device:
+            self._backend = self._place(self._backend.weights.row_major(), device)
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        for name, matrix in self._backend.weights.row_major().items():
+            for part in _PARTS:
+                destination[f"{prefix}{name}.{part}"] = getattr(matrix, part)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Any,
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        """Loads all of the weights, in place, or none."""
+        weights = self._backend.weights
+        keys = {name: [f"{prefix}{name}.{part}" for part in _PARTS] for name in weights.names}
+        own = [key for names in keys.values() for key in names]
+        unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in own]
+        if absent := [key for key in own if key not in state_dict]:
+            missing_keys += absent
+            if len(absent) < len(own):
+                error_msgs.append(f"FusedMoE loads all its tensors or none; {absent[0]} is missing")
+            return
+        matrices = {}
+        for name, names in keys.items():
+            try:
+                matrix = matrices[name] = NVFP4Tensor(*(state_dict[key] for key in names))
+                if matrix.shape != weights.shape(name):
+                    raise ValueError(f"expected shape {weights.shape(name)}, got {matrix.shape}")
+                check_scales(name, matrix)
+            except (TypeError, ValueError) as error:
+                error_msgs.append(f"{prefix}{name}: {error}")
+                return
+        weights.load(matrices)

@@ -1,0 +1,126 @@
+"""Checks of `FusedMoE`'s arguments."""
+
+import math
+import numbers
+from collections.abc import Sequence
+
+import torch
+
+from moe_gemm._checks import check_tensor
+from moe_gemm.activations import Activation, ReLU2
+from moe_gemm.nvfp4 import BLOCK, NVFP4Tensor, check_scales
+from moe_gemm.weights import Matrices
+
+ACTIVATION_DTYPES = (torch.bfloat16, torch.float16)
+ID_DTYPES = (torch.int32, torch.int64)
+ROUTING_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def check_matrices(gate: object, up: object, down: object, activation: object) -> Matrices:
+    """Returns the matrices by name."""
+    if not isinstance(activation, Activation):
+        raise TypeError(f"activation must be SwiGLU(), GeGLU() or ReLU2(), got {activation!r}")
+    if gate is None and not isinstance(activation, ReLU2):
+        raise ValueError(f"gate is None, but activation {activation} needs one; ReLU2() does not")
+    if gate is not None and isinstance(activation, ReLU2):
+        raise ValueError("gate must be None with activation ReLU2(), which is not gated")
+    given = {"up": up, "down": down} if gate is None else {"up": up, "down": down, "gate": gate}
+    matrices = {}
+    for name, matrix in given.items():
+        if not isinstance(matrix, NVFP4Tensor):
+            raise TypeError(
+                f"{name} must be an NVFP4Tensor (see quantize_nvfp4), got {type(matrix).__name__}"
+            )
+        matrices[name] = matrix
+    shape, device = list(matrices["up"].shape), matrices["up"].device
+    if len(shape) != 3 or 0 in shape or shape[1] % BLOCK:
+        raise ValueError(
+            f"up must be [L, I, H], not empty, with I and H multiples of {BLOCK}, got {shape}"
+        )
+    for name, matrix in matrices.items():
+        expected = [shape[0], shape[2], shape[1]] if name == "down" else shape
+        if list(matrix.shape) != expected:
+            raise ValueError(
+                f"{name} must have shape {expected} to go with up, got {list(matrix.shape)}"
+            )
+        if matrix.device != device:
+            raise ValueError(f"{name} must be on {device} like up, got {matrix.device}")
+        check_scales(name, matrix)
+    return matrices
+
+
+def check_input_scales(input_scales: object) -> tuple[float, float] | None:
+    """Returns two floats. Of a tensor with one scale per expert, the largest serves all."""
+    if input_scales is None:
+        return None
+    if not isinstance(input_scales, Sequence) or len(input_scales) != 2:
+        raise TypeError(f"input_scales must be a pair (fc1, fc2) or None, got {input_scales!r}")
+    largest = []
+    for index, scale in enumerate(input_scales):
+        if not isinstance(scale, torch.Tensor | numbers.Real):
+            raise TypeError(f"input_scales[{index}] must be a float or a tensor, got {scale!r}")
+        values = scale.flatten().tolist() if isinstance(scale, torch.Tensor) else [float(scale)]
+        if not values or not all(0 < value < math.inf for value in values):
+            raise ValueError(f"input_scales[{index}] must be positive and finite, got {scale}")
+        largest.append(max(values))
+    return largest[0], largest[1]
+
+
+def check_inputs(
+    x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, hidden: int, device: torch.device
+) -> None:
+    """Checks a call's three inputs, without reading their data."""
+    check_tensor("x", x, ACTIVATION_DTYPES, device=device)
+    check_tensor("topk_ids", ids, ID_DTYPES, device=device)
+    x_shape, ids_shape = x.shape, ids.shape
+    if len(x_shape) != 2 or x_shape[1] != hidden:
+        raise ValueError(f"x must have shape [tokens, {hidden}], got {list(x_shape)}")
+    if len(ids_shape) != 2 or ids_shape[0] != x_shape[0] or ids_shape[1] == 0:
+        raise ValueError(
+            f"topk_ids must have shape [{x_shape[0]}, k] with k at least 1, got {list(ids_shape)}"
+        )
+    check_tensor("topk_weights", weights, ROUTING_DTYPES, ids_shape, device)
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    start = tensor.data_ptr()
+    if tensor.is_contiguous():
+        return start, start + tensor.nbytes
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return start, start + (last + 1) * tensor.element_size()
+
+
+def _are_column_ranges_apart(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether two matrices are different columns of one wider buffer."""
+    if first.ndim != 2 or first.stride() != second.stride() or first.dtype != second.dtype:
+        return False
+    pitch, step = first.stride()
+    if step != 1 or pitch == 0:
+        return False
+    shift = (second.data_ptr() - first.data_ptr()) // first.element_size() % pitch
+    return first.shape[1] <= shift <= pitch - second.shape[1]
+
+
+def check_apart(name: str, written: torch.Tensor, others: dict[str, torch.Tensor]) -> None:
+    """Checks that a tensor which the call writes shares no memory with the others."""
+    if not written.numel():
+        return
+    start, end = _span(written)
+    for other_name, other in others.items():
+        other_start, other_end = _span(other)
+        if start < other_end and other_start < end and not _are_column_ranges_apart(written, other):
+            raise ValueError(f"{name} must not overlap {other_name}, but they share memory")
+
+
+def check_workspace(workspace: torch.Tensor, needed: int, device: torch.device) -> None:
+    """Any dense tensor that is large enough will do."""
+    if not isinstance(workspace, torch.Tensor):
+        raise TypeError(f"workspace must be a torch.Tensor, got {type(workspace).__name__}")
+    if workspace.device != device:
+        raise ValueError(f"workspace must be on {device}, got {workspace.device}")
+    if not workspace.is_contiguous():
+        raise ValueError(f"workspace must be contiguous, got strides {workspace.stride()}")
+    if workspace.nbytes < needed:
+        raise ValueError(
+            f"workspace must have {needed} bytes (see workspace_bytes), got {workspace.nbytes}"
+        )

@@ -1,0 +1,169 @@
+"""The layer, FC1 and FC2 as the tuner sees them. Listing candidates needs no GPU or compiler."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+from autotune import Device, Runner, Trial, Tuner
+from autotune.keys import Field
+from moe_gemm.activations import SwiGLU
+from moe_gemm.cost import gemm_us
+from moe_gemm.problem import Problem
+from moe_gemm.settings import N_TILES, TileRule
+from moe_gemm.tactics import LAYOUTS, GemmTactic, Layout, gemm_spec, gemm_tactic, hardware_rejection
+
+BUILD = "sm90-r1"
+"""Raise it when a change to the kernels could change which tactic wins."""
+GEMMS = ("fc1", "fc2")
+SEARCHED_LAYOUTS = 4
+SEARCH_WITHIN = 1.2
+"""Layouts whose estimate is further than this from the best are not timed."""
+
+
+class Workbench(Protocol):
+    """Has the weights and the GPU that trials need."""
+
+    def trial(self, op: str, fc1: GemmTactic, fc2: GemmTactic) -> Trial:
+        """Checks the whole layer with these tactics, and times `op`."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the three runners of a call share. With no workbench they cannot be tuned."""
+
+    problem: Problem
+    device: Device
+    tuner: Tuner
+    workbench: Workbench | None = None
+
+    def trial(self, op: str, tactics: Mapping[str, GemmTactic]) -> Trial:
+        """See `Workbench`."""
+        if self.workbench is None:
+            raise RuntimeError(f"{op} cannot be tuned without a layer's weights")
+        return self.workbench.trial(op, tactics["fc1"], tactics["fc2"])
+
+
+def _problem_identity(problem: Problem) -> dict[str, Field]:
+    activation = problem.activation.name
+    if isinstance(problem.activation, SwiGLU):
+        changed = vars(problem.activation).items() - vars(SwiGLU()).items()
+        activation += "".join(f" {name}={value!r}" for name, value in sorted(changed))
+    return {
+        "hidden": problem.hidden,
+        "intermediate": problem.intermediate,
+        "num_experts": problem.num_experts,
+        "local_experts": problem.local_experts,
+        "top_k": problem.top_k,
+        "dtype": problem.dtype,
+        "activation": activation,
+        "precision": problem.precision,
+        "deterministic": problem.deterministic,
+    }
+
+
+def _rule_identity(op: str, rule: TileRule) -> dict[str, Field]:
+    identity: dict[str, Field] = {f"{op}_pin": rule.pin.n_tile}
+    if op == "fc2":
+        identity["fc2_n256_allowed"] = rule.allows_n256
+    return identity
+
+
+class GemmRunner(Runner[GemmTactic]):
+    """`fc1` or `fc2` under one layout. It knows nothing of the other's pin."""
+
+    build = BUILD
+
+    def __init__(
+        self, context: Context, op: str, layout: Layout, rule: TileRule, tokens: int
+    ) -> None:
+        super().__init__(context.device, tokens)
+        self.context, self.op, self.layout, self.rule = context, op, layout, rule
+
+    def identity(self) -> Mapping[str, Field]:
+        """See `Runner`."""
+        own = {"layout": str(self.layout), **_rule_identity(self.op, self.rule)}
+        return {**_problem_identity(self.context.problem), **own}
+
+    def candidates(self) -> Sequence[GemmTactic]:
+        """One per N tile."""
+        tactics = (gemm_tactic(self.context.problem, self.op, self.layout, n) for n in N_TILES)
+        return sorted(tactics, key=self.estimate)
+
+    def rejection(self, tactic: GemmTactic) -> str | None:
+        """See `Runner`."""
+        spec = gemm_spec(self.context.problem, self.op, tactic)
+        return self.rule.rejection(tactic.n_tile) or hardware_rejection(spec)
+
+    def estimate(self, tactic: GemmTactic) -> float:
+        """By the cost model."""
+        problem = self.context.problem
+        spec = gemm_spec(problem, self.op, tactic)
+        return gemm_us(problem, self.op, spec, self.tokens, self.device.sm_count)
+
+    def partner(self) -> "GemmRunner":
+        """The other GEMM, unpinned. Its default completes the layer while this one is checked."""
+        other = "fc2" if self.op == "fc1" else "fc1"
+        return GemmRunner(self.context, other, self.layout, TileRule(), self.tokens)
+
+    def trial(self, tactic: GemmTactic) -> Trial:
+        """See `Runner`."""
+        partner = self.partner()
+        return self.context.trial(self.op, {self.op: tactic, partner.op: partner.default()})
+
+
+class LayerRunner(Runner[Layout]):
+    """Chooses the layout, by timing the whole layer with the best FC1 and FC2 under each."""
+
+    op = "layer"
+    build = BUILD
+
+    def __init__(self, context: Context, rules: Mapping[str, TileRule], tokens: int) -> None:
+        super().__init__(context.device, tokens)
+        self.context, self.rules = context, rules
+
+    @cached_property
+    def gemms(self) -> dict[Layout, list[GemmRunner]]:
+        """FC1's and FC2's runners under each layout."""
+        return {
+            layout: [
+                GemmRunner(self.context, op, layout, self.rules[op], self.tokens) for op in GEMMS
+            ]
+            for layout in LAYOUTS
+        }
+
+    def identity(self) -> Mapping[str, Field]:
+        """See `Runner`."""
+        identity = _problem_identity(self.context.problem)
+        for op in GEMMS:
+            identity |= _rule_identity(op, self.rules[op])
+        return identity
+
+    def candidates(self) -> Sequence[Layout]:
+        """See `Runner`."""
+        return sorted(LAYOUTS, key=self.estimate)
+
+    def rejection(self, tactic: Layout) -> str | None:
+        """A layout is eligible if both GEMMs have an eligible tactic under it."""
+        for gemm in self.gemms[tactic]:
+            if not gemm.eligible:
+                reasons = (f"N{t.n_tile} {gemm.rejection(t)}" for t in gemm.candidates())
+                return f"{gemm.op} has no tactic: {'; '.join(reasons)}"
+        return None
+
+    def estimate(self, layout: Layout) -> float:
+        """By the cost model, with both defaults."""
+        return sum(
+            gemm.estimate(gemm.default()) if gemm.eligible else float("inf")
+            for gemm in self.gemms[layout]
+        )
+
+    def search(self) -> Sequence[Layout]:
+        """See `Runner`."""
+        limit = SEARCH_WITHIN * self.estimate(self.default())
+        return [item for item in self.eligible[:SEARCHED_LAYOUTS] if self.estimate(item) <= limit]
+
+    def trial(self, tactic: Layout) -> Trial:
+        """Tunes FC1 and FC2 under the layout first, so the search is a sum and not a product."""
+        choose = self.context.tuner.choose
+        return self.context.trial(self.op, {g.op: choose(g).tactic for g in self.gemms[tactic]})

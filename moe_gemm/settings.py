@@ -1,0 +1,160 @@
+"""The tile policy and the environment variables, read when a layer is built."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+from moe_gemm._checks import alternatives, check_choice, check_int
+
+N_TILES = (128, 256)
+_PIN_VARIABLES = {
+    "fc1": ("MOE_GEMM_FC1_N_TILE",),
+    "fc2": ("MOE_GEMM_FC2_N_TILE", "TRTLLM_CUTEDSL_FC2_N_TILE_SIZE"),
+}
+_MIN_TOKENS_VARIABLE = "MOE_GEMM_FC2_N256_MIN_TOKENS"
+
+
+@dataclass(frozen=True)
+class TilePolicy:
+    """Limits the N tiles. A field that is not None wins over its environment variable.
+
+    Attributes:
+        fc1_n_tile: 128 or 256 pins FC1's tile; 0 tunes over both.
+        fc2_n_tile: The same for FC2.
+        fc2_n256_min_tokens: Below this many tokens FC2 does not use N256, unless pinned to it.
+    """
+
+    fc1_n_tile: int | None = None
+    fc2_n_tile: int | None = None
+    fc2_n256_min_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not None:
+                check_int(f"TilePolicy's {name}", value, 0)
+            if name.endswith("n_tile"):
+                check_choice(f"TilePolicy's {name}", value, (None, 0, *N_TILES))
+
+
+@dataclass(frozen=True)
+class Pin:
+    """An N tile, or 0 for none, and the variable or field that set it."""
+
+    n_tile: int = 0
+    origin: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.origin}={self.n_tile}"
+
+
+@dataclass(frozen=True)
+class TileRule:
+    """What the policy leaves of one GEMM's N tiles at one token count."""
+
+    pin: Pin = Pin()
+    allows_n256: bool = True
+
+    def rejection(self, n_tile: int) -> str | None:
+        """Why a tile is ruled out, or None."""
+        if self.pin.n_tile:
+            return None if n_tile == self.pin.n_tile else f"pinned by {self.pin}"
+        if n_tile == 256 and not self.allows_n256:
+            return f"fewer tokens than fc2_n256_min_tokens ({_MIN_TOKENS_VARIABLE})"
+        return None
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The policy and the environment, resolved."""
+
+    fc1_pin: Pin
+    fc2_pin: Pin
+    fc2_n256_min_tokens: int
+    """Zero under a pin, which overrides it."""
+    cache_dir: Path
+    cache_table: Path
+    tables: tuple[Path, ...]
+    strict: bool
+
+    @property
+    def pins(self) -> list[Pin]:
+        """Those that are set."""
+        return [pin for pin in (self.fc1_pin, self.fc2_pin) if pin.n_tile]
+
+    def rules(self, tokens: int) -> dict[str, TileRule]:
+        """For `fc1` and `fc2`, from the real token count."""
+        return {
+            "fc1": TileRule(self.fc1_pin),
+            "fc2": TileRule(self.fc2_pin, tokens >= self.fc2_n256_min_tokens),
+        }
+
+
+def _read_choice(environ: Mapping[str, str], name: str, allowed: tuple[int, ...]) -> int | None:
+    text = environ.get(name, "").strip()
+    if text and text not in map(str, allowed):
+        raise ValueError(
+            f"{name} must be {alternatives(['unset', 'empty', *allowed])}, got {environ[name]!r}"
+        )
+    return int(text) if text else None
+
+
+def _read_pin(environ: Mapping[str, str], op: str, chosen: int | None) -> Pin:
+    values = {name: _read_choice(environ, name, (0, *N_TILES)) for name in _PIN_VARIABLES[op]}
+    pins = [Pin(value, name) for name, value in values.items() if value is not None]
+    if len({pin.n_tile for pin in pins}) > 1:
+        raise ValueError(
+            f"{pins[0]} and {pins[1]} are one setting and disagree; "
+            f"set one of them, or both alike, to {alternatives((0, *N_TILES))}"
+        )
+    if chosen is not None:
+        return Pin(int(chosen), f"TilePolicy.{op}_n_tile")
+    return pins[0] if pins else Pin()
+
+
+def _read_min_tokens(environ: Mapping[str, str], chosen: int | None) -> int:
+    text = environ.get(_MIN_TOKENS_VARIABLE, "").strip() or "0"
+    if not (text.isascii() and text.isdigit()):
+        raise ValueError(
+            f"{_MIN_TOKENS_VARIABLE} must be unset, empty or a whole number from 0 up, got {text!r}"
+        )
+    return int(text if chosen is None else chosen)
+
+
+def _read_tables(environ: Mapping[str, str]) -> tuple[Path, ...]:
+    names = (name.strip() for name in environ.get("MOE_GEMM_TABLES", "").split(os.pathsep))
+    tables = tuple(Path(name).expanduser() for name in names if name)
+    for table in tables:
+        if not table.is_file():
+            raise ValueError(
+                f"MOE_GEMM_TABLES must be table files separated by {os.pathsep!r}, "
+                f"but {str(table)!r} is not a file"
+            )
+    return tables
+
+
+def read_settings(
+    policy: TilePolicy | None = None, environ: Mapping[str, str] = os.environ
+) -> Settings:
+    """Every variable is validated, also one that the policy overrides."""
+    if policy is None:
+        policy = TilePolicy()
+    if not isinstance(policy, TilePolicy):
+        raise TypeError(f"policy must be a TilePolicy or None, got {policy!r}")
+    fc2_pin = _read_pin(environ, "fc2", policy.fc2_n_tile)
+    min_tokens = _read_min_tokens(environ, policy.fc2_n256_min_tokens)
+    folder = environ.get("MOE_GEMM_CACHE_DIR", "").strip() or platformdirs.user_cache_dir(
+        "moe-gemm"
+    )
+    cache_dir = Path(folder).expanduser()
+    return Settings(
+        fc1_pin=_read_pin(environ, "fc1", policy.fc1_n_tile),
+        fc2_pin=fc2_pin,
+        fc2_n256_min_tokens=0 if fc2_pin.n_tile else min_tokens,
+        cache_dir=cache_dir,
+        cache_table=cache_dir / "tuned.csv",
+        tables=_read_tables(environ),
+        strict=bool(_read_choice(environ, "MOE_GEMM_STRICT", (0, 1))),
+    )

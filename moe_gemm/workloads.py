@@ -1,0 +1,189 @@
+"""Model presets, ways to split them over ranks, and the flags that the commands share."""
+
+import argparse
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any
+
+from moe_gemm.activations import Activation, GeGLU, ReLU2, SwiGLU
+from moe_gemm.nvfp4 import BLOCK
+from moe_gemm.problem import Problem
+
+
+@dataclass(frozen=True)
+class Model:
+    """The routed experts of one layer."""
+
+    hidden_size: int
+    intermediate_size: int
+    num_experts: int
+    top_k: int
+    activation: Activation = SwiGLU()
+
+
+MODELS = {
+    "deepseek_r1": Model(7168, 2048, 256, 8),
+    "deepseek_v2_lite": Model(2048, 1408, 64, 6),
+    "deepseek_v3": Model(7168, 2048, 256, 8),
+    "deepseek_v4_flash": Model(4096, 2048, 256, 6, SwiGLU(limit=10)),
+    "deepseek_v4_pro": Model(7168, 3072, 384, 6, SwiGLU(limit=10)),
+    "glm_5": Model(6144, 2048, 256, 8),
+    "gpt_oss_120b": Model(2880, 2880, 128, 4, SwiGLU(limit=7, alpha=1.702, beta=1)),
+    "kimi_k2": Model(7168, 2048, 384, 8),
+    "llama4_scout": Model(5120, 8192, 16, 1),
+    "mixtral_8x7b": Model(4096, 14336, 8, 2),
+    "nemotron3_nano": Model(2688, 1856, 128, 6, ReLU2()),
+    "nemotron3_super": Model(1024, 2688, 512, 22, ReLU2()),
+    "nemotron3_ultra": Model(2048, 5120, 512, 22, ReLU2()),
+    "qwen1.5_moe": Model(2048, 1408, 60, 4),
+    "qwen3_235b": Model(4096, 1536, 128, 8),
+    "qwen3_30b": Model(2048, 768, 128, 8),
+    "qwen3_next_80b": Model(2048, 512, 512, 10),
+}
+PHASES = {"decode": (4, 16, 64, 256), "prefill": (1024, 4096, 16384)}
+PARALLEL_MODES = ("DEP", "TEP", "DTP", "TTP")
+ACTIVATIONS: dict[str, Activation] = {a.name: a for a in (SwiGLU(), GeGLU(), ReLU2())}
+_SIZES = ("hidden_size", "intermediate_size", "num_experts", "top_k")
+_DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16"}
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's part of a layer."""
+
+    rank: int
+    expert_offset: int
+    problem: Problem
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A model, its split and the global token counts, which every rank sees in full."""
+
+    name: str
+    model: Model
+    parallel_mode: str
+    world_size: int
+    token_counts: tuple[int, ...]
+    dtype: str
+    precision: str
+    deterministic: bool
+
+    def shares(self) -> list[Share]:
+        """The ranks whose work differs. Where sizes do not divide, the first ranks get more."""
+        model = self.model
+        whole = Problem(
+            model.hidden_size,
+            model.intermediate_size,
+            model.num_experts,
+            model.num_experts,
+            model.top_k,
+            self.dtype,
+            model.activation,
+            self.precision,
+            self.deterministic,
+        )
+        if self.parallel_mode.endswith("EP"):
+            sizes = self._split(model.num_experts, "experts")
+            offsets = [0, *accumulate(sizes)]
+            return [
+                Share(rank, offsets[rank], replace(whole, local_experts=size))
+                for rank, size in enumerate(sizes)
+            ]
+        sizes = self._split(model.intermediate_size // BLOCK, f"blocks of {BLOCK} channels")
+        return [
+            Share(sizes.index(size), 0, replace(whole, intermediate=size * BLOCK))
+            for size in dict.fromkeys(sizes)
+        ]
+
+    def _split(self, total: int, what: str) -> list[int]:
+        if self.world_size > total:
+            raise ValueError(
+                f"--world_size {self.world_size} is too large for {self.parallel_mode}: "
+                f"{self.name} has only {total} {what} to share out"
+            )
+        each, extra = divmod(total, self.world_size)
+        return [each + (rank < extra) for rank in range(self.world_size)]
+
+    def __str__(self) -> str:
+        model = self.model
+        return (
+            f"{self.name} (H {model.hidden_size}, I {model.intermediate_size}, "
+            f"E {model.num_experts}, k {model.top_k}, {model.activation.name}), "
+            f"{self.parallel_mode}{self.world_size}, {self.precision}, {self.dtype}"
+            + (", deterministic" if self.deterministic else "")
+        )
+
+
+def add_flag(parser: Any, name: str, *short: str, **options: Any) -> None:
+    """Adds a flag that can be spelt with `_` or with `-`."""
+    spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
+    parser.add_argument(*short, *spellings, dest=name, **options)
+
+
+def positive_int(text: str) -> int:
+    """An argparse type."""
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, got {text!r}")
+    return int(text)
+
+
+def add_workload_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds what `read_workload` reads."""
+    group = parser.add_argument_group("workload")
+    add_flag(
+        group,
+        "model",
+        choices=MODELS,
+        metavar="NAME",
+        help=f"a preset (default: deepseek_r1): {', '.join(MODELS)}",
+    )
+    for size in _SIZES:
+        add_flag(group, size, type=positive_int, metavar="N", help="overrides the preset's")
+    add_flag(group, "activation", choices=ACTIVATIONS, help="overrides the preset's")
+    add_flag(group, "parallel_mode", type=str.upper, choices=PARALLEL_MODES, default="DEP")
+    add_flag(group, "world_size", type=positive_int, default=1, metavar="N", help="default: 1")
+    tokens = group.add_mutually_exclusive_group()
+    add_flag(tokens, "phase", nargs="+", choices=PHASES, help="token sweeps (default: both)")
+    add_flag(tokens, "num_tokens", nargs="+", type=positive_int, metavar="T", help="global counts")
+    add_flag(
+        group,
+        "dtype",
+        type=lambda text: _DTYPE_ALIASES.get(text, text),
+        choices=list(_DTYPE_ALIASES.values()),
+        default="bfloat16",
+    )
+    add_flag(group, "precision", choices=("auto", "w4a16", "w4a4"), default="auto")
+    add_flag(group, "deterministic", action="store_true", help="sum in a fixed order")
+
+
+def read_workload(args: argparse.Namespace) -> Workload:
+    """Raises `ValueError` for flags that do not go together."""
+    sizes = {size: value for size in _SIZES if (value := getattr(args, size)) is not None}
+    if args.model is None and sizes:
+        if missing := [f"--{size}" for size in _SIZES if size not in sizes]:
+            raise ValueError(f"a custom model also needs {', '.join(missing)}; or name a --model")
+        name, model = "custom", Model(**sizes)
+    else:
+        name = args.model or "deepseek_r1"
+        model = replace(MODELS[name], **sizes)
+    if args.activation:
+        model = replace(model, activation=ACTIVATIONS[args.activation])
+    for size in _SIZES[:2]:
+        if getattr(model, size) % BLOCK:
+            raise ValueError(f"--{size} must be a multiple of {BLOCK}, got {getattr(model, size)}")
+    if model.top_k > model.num_experts:
+        raise ValueError(f"--top_k must be at most {model.num_experts} experts, got {model.top_k}")
+    counts = args.num_tokens or [count for phase in args.phase or PHASES for count in PHASES[phase]]
+    workload = Workload(
+        name,
+        model,
+        args.parallel_mode,
+        args.world_size,
+        tuple(dict.fromkeys(counts)),
+        args.dtype,
+        "w4a16" if args.precision == "auto" else args.precision,
+        args.deterministic,
+    )
+    workload.shares()
+    return workload

@@ -1,0 +1,31 @@
+import os
+
+import pytest
+import torch
+
+HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("hopper") and not HAS_HOPPER:
+            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+
+
+@pytest.fixture(scope="session")
+def kernel_folder(request):
+    """Kernels are keyed by their source, so they can be kept from one test run to the next."""
+    return request.config.cache.mkdir("kernels")
+
+
+@pytest.fixture(autouse=True)
+def cache_dir(tmp_path, monkeypatch, kernel_folder):
+    """Every test starts with none of our variables set and nothing tuned."""
+    for name in list(os.environ):
+        if name.startswith(("MOE_GEMM_", "TRTLLM_")):
+            monkeypatch.delenv(name)
+    folder = tmp_path / "cache"
+    folder.mkdir()
+    (folder / "kernels").symlink_to(kernel_folder)
+    monkeypatch.setenv("MOE_GEMM_CACHE_DIR", str(folder))
+    return folder

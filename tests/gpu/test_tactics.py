@@ -1,0 +1,44 @@
+"""Every tactic that is offered, on the GPU."""
+
+import pytest
+import torch
+
+from moe_gemm import GeGLU, ReLU2, SwiGLU, pipeline
+from moe_gemm.planning import gemm_specs
+from tests import reference
+from tests.cases import Random, poison
+from tests.tactics import tactic_pairs
+
+pytestmark = pytest.mark.hopper
+EDGES = [1, 127, 0, 128, 129, 255, 256, 257, 700, 1500]
+# One row count for every wgmma width, so that each of a kernel's main loops runs.
+ROWS_PER_EXPERT = EDGES + [rows - index % 8 for index, rows in enumerate(range(8, 257, 8))]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("activation", "deterministic"),
+    [(SwiGLU(), False), (GeGLU(), True), (ReLU2(), False)],
+    ids=["swiglu", "geglu-ordered", "relu2"],
+)
+@pytest.mark.parametrize(
+    ("hidden", "intermediate"), [(1648, 880), (1680, 304)], ids=["k128", "k64"]
+)
+def test_every_tactic_matches(hidden, intermediate, activation, deterministic, dtype):
+    case = Random("cuda", len(ROWS_PER_EXPERT), hidden, intermediate, activation)
+    counts = torch.tensor([300 + sum(ROWS_PER_EXPERT) % 2, *ROWS_PER_EXPERT], device="cuda")
+    ids = torch.arange(-1, case.experts, device="cuda").repeat_interleave(counts)
+    ids = ids[case.rand(len(ids)).argsort()].view(-1, 2)
+    inputs = case.inputs(len(ids), dtype=dtype, ids=ids)
+    expected = case.expected(inputs)
+
+    layer = case.layer(deterministic=deterministic, backend="cutedsl")
+    backend = layer._backend
+    problem = backend._problem(2, dtype)
+    pairs = tactic_pairs(problem)
+    backend._kernels.load(spec for pair in pairs for spec in gemm_specs(problem, *pair))
+    for fc1, fc2 in pairs:
+        out = torch.full_like(inputs[0], torch.nan)
+        call = pipeline.Call(*inputs, out, poison(layer.workspace_bytes(len(ids), 2), "cuda"), 0)
+        pipeline.run(backend._build(problem, fc1, fc2).launches(call), out.device.index)
+        reference.assert_matches(out, expected, f"{fc1} with {fc2}:")

@@ -1,0 +1,75 @@
+"""The layer in float64, from the format's definition. It shares no code with the product."""
+
+import math
+
+import torch
+
+E2M1 = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
+E4M3 = [
+    m / 8 * 2.0**-6 if e == 0 else (1 + m / 8) * 2.0 ** (e - 7) for e in range(16) for m in range(8)
+][:127]
+
+
+def table(values, like):
+    return torch.tensor(values, dtype=torch.float64, device=like.device)
+
+
+def decode(codes, block_scales, global_scale):
+    nibbles = torch.stack([codes % 16, codes // 16], -1).flatten(-2).long()
+    values = table(E2M1 + [-v for v in E2M1], codes)[nibbles]
+    scales = table(E4M3, codes)[block_scales.view(torch.uint8).long()]
+    return values * scales.repeat_interleave(16, -1) * global_scale.double()[..., None, None]
+
+
+def nearest_even(magnitudes, grid):
+    grid = table(grid, magnitudes)
+    above = torch.searchsorted(grid, magnitudes.contiguous()).clamp(1, len(grid) - 1)
+    lean = 2 * magnitudes - grid[above] - grid[above - 1]
+    return grid[torch.where((lean > 0) | ((lean == 0) & (above % 2 == 0)), above, above - 1)]
+
+
+def round_to_nvfp4(values, global_scale):
+    blocks = values.double().unflatten(-1, (-1, 16)) / global_scale
+    scales = nearest_even(blocks.abs().amax(-1, keepdim=True) / 6, E4M3)
+    codes = nearest_even(torch.where(scales > 0, blocks.abs() / scales, 0.0), E2M1)
+    return (blocks.sign() * codes * scales * global_scale).flatten(-2)
+
+
+def activate(activation, gate, up):
+    kind = type(activation).__name__
+    if kind == "ReLU2":
+        return torch.where(up > 0, up * up, 0.0)
+    if kind == "GeGLU":
+        return (
+            gate / 2 * (1 + torch.tanh(math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3))) * up
+        )
+    limit = activation.limit or math.inf
+    gate, up = gate.clamp(-math.inf, limit), up.clamp(-limit, limit)
+    return gate / (1 + torch.exp(-activation.alpha * gate)) * (up + activation.beta)
+
+
+def moe(matrices, activation, x, ids, weights, expert_offset=0, input_scales=None):
+    """`matrices` is gate (or None), up and down."""
+    x = round_to_nvfp4(x, input_scales[0]) if input_scales else x.double()
+    out = torch.zeros_like(x)
+    for expert in range(len(matrices[1].codes)):
+        tokens, slots = (ids == expert + expert_offset).nonzero(as_tuple=True)
+        if not len(tokens):
+            continue
+        gate, up, down = (
+            w and decode(w.codes[expert], w.block_scales[expert], w.global_scale[expert]).T
+            for w in matrices
+        )
+        hidden = activate(activation, None if gate is None else x[tokens] @ gate, x[tokens] @ up)
+        if input_scales:
+            hidden = round_to_nvfp4(hidden, input_scales[1])
+        out.index_add_(0, tokens, hidden @ down * weights[tokens, slots, None].double())
+    return out
+
+
+def assert_matches(actual, expected, label=""):
+    """The accuracy contract. A row that should be zero must be exactly zero."""
+    wrong, sizes = (actual.double() - expected).norm(dim=1), expected.norm(dim=1)
+    assert wrong.norm() <= 0.006 * sizes.norm(), f"{label} {wrong.norm() / sizes.norm()}"
+    bad_rows = (~(wrong <= 0.02 * sizes)).nonzero().flatten()
+    assert not len(bad_rows), f"{label} rows {bad_rows[:8].tolist()}"
