@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import platformdirs
-
 from moe_gemm._checks import alternatives, check_choice, check_int
 
 N_TILES = (128, 256)
@@ -135,6 +133,13 @@ def _read_tables(environ: Mapping[str, str]) -> tuple[Path, ...]:
     return tables
 
 
+def _read_cache_dir(environ: Mapping[str, str]) -> Path:
+    user_cache = environ.get("XDG_CACHE_HOME", "").strip() or "~/.cache"
+    folder = environ.get("MOE_GEMM_CACHE_DIR", "").strip() or f"{user_cache}/moe-gemm"
+    # Path.expanduser raises for a user with no home, as in many containers.
+    return Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111
+
+
 def read_settings(
     policy: TilePolicy | None = None, environ: Mapping[str, str] = os.environ
 ) -> Settings:
@@ -145,10 +150,7 @@ def read_settings(
         raise TypeError(f"policy must be a TilePolicy or None, got {policy!r}")
     fc2_pin = _read_pin(environ, "fc2", policy.fc2_n_tile)
     min_tokens = _read_min_tokens(environ, policy.fc2_n256_min_tokens)
-    folder = environ.get("MOE_GEMM_CACHE_DIR", "").strip() or platformdirs.user_cache_dir(
-        "moe-gemm"
-    )
-    cache_dir = Path(folder).expanduser()
+    cache_dir = _read_cache_dir(environ)
     return Settings(
         fc1_pin=_read_pin(environ, "fc1", policy.fc1_n_tile),
         fc2_pin=fc2_pin,

@@ -8,6 +8,8 @@ HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() ==
 
 def pytest_collection_modifyitems(items):
     for item in items:
+        # A warning that no test expects is a failure. A test's own marks come later and win.
+        item.add_marker(pytest.mark.filterwarnings("error::UserWarning"), append=False)
         if item.get_closest_marker("hopper") and not HAS_HOPPER:
             item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
 
