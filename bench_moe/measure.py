@@ -17,7 +17,7 @@ from moe_gemm.runners import GEMMS
 from moe_gemm.synthetic import route
 from moe_gemm.torch_backend import count_local, run_experts
 from moe_gemm.weights import Weights
-from moe_gemm.workbench import POISON, split_at
+from moe_gemm.workbench import POISON
 from moe_gemm.workloads import Share, Workload
 
 Inputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
@@ -87,7 +87,9 @@ def _layer_trial(
 
 def _gemm_trial(backend: CuteDslBackend, op: str, call: pipeline.Call) -> Trial:
     run = partial(pipeline.run, device_index=call.x.device.index)
-    before, own = split_at(op, backend.launches(call))
+    launches = backend.launches(call)
+    own = [launch for launch in launches if launch.op == op]
+    before = launches[: launches.index(own[0])]
     return Trial(run=partial(run, own), reset=partial(run, before), check=float)
 
 
@@ -119,7 +121,7 @@ def measure_rank(
     }
 
     rows, active = count_local(ids - share.expert_offset, share.problem.local_experts)
-    flops, weight_bytes = share.problem.work("layer", rows, active)
+    flops, weight_bytes = share.problem.work(rows, active)
     results = {}
     for index, (arm, layer) in enumerate(arms.items()):
         report = layer.explain(len(x), share.problem.top_k, x.dtype)

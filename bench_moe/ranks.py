@@ -63,10 +63,10 @@ def arm_settings(arm: str, empty_table: Path) -> Settings:
 
 def check_memory(name: str, problem: Problem, tokens: int, device: torch.device) -> None:
     """Raises `ValueError` if a rank and the benchmark's own copies cannot fit."""
-    weights = problem.local_experts * problem.weights_per_expert() * BYTES_PER_WEIGHT
+    weights = problem.local_experts * problem.weights_per_expert * BYTES_PER_WEIGHT
     # x, the outputs, the float64 reference with its difference, and the scratch of two calls.
     activations = 24 * tokens * problem.hidden + 2 * plan_workspace(problem, tokens).size
-    needed = 2 * weights + 12 * problem.weights_per_expert() + activations
+    needed = 2 * weights + 12 * problem.weights_per_expert + activations
     if device.type == "cuda":
         needed += FLUSH_BYTES
         free = torch.cuda.mem_get_info(device)[0]

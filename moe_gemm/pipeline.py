@@ -23,7 +23,7 @@ from moe_gemm.problem import Problem
 from moe_gemm.weights import PackedWeights
 from moe_gemm.workspace import ALIGNMENT, max_tiles, plan_workspace
 
-ROUTES_PER_SORT_CTA = 2048
+ROUTES_PER_SORT_CTA = 256
 MAX_SORT_CTAS = 64
 
 
@@ -124,7 +124,7 @@ class Pipeline:
         launches = [
             Launch("sort", self.kernels[0], (sort, sort_ctas)),
             Launch("fc1", self.kernels[1], (fc1_gemm, fc1, ctas)),
-            Launch("fc2", self.kernels[2], (fc2_gemm, fc2, ctas * self.fc2.ctas_per_sm)),
+            Launch("fc2", self.kernels[2], (fc2_gemm, fc2, ctas)),
         ]
         if problem.ordered:
             combine = CombineArgs(rows, route_rows, out, tokens, problem.top_k, width)

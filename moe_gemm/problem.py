@@ -41,12 +41,12 @@ class Problem:
         """N and K of `fc1` or `fc2`."""
         return (self.fc1_rows, self.hidden) if op == "fc1" else (self.hidden, self.intermediate)
 
-    def weights_per_expert(self, op: str = "layer") -> int:
-        """Of `fc1`, `fc2` or the whole `layer`."""
-        rows = {"fc1": self.fc1_rows, "fc2": self.intermediate}
-        return self.hidden * rows.get(op, sum(rows.values()))
+    @property
+    def weights_per_expert(self) -> int:
+        """Of both GEMMs."""
+        return self.hidden * (self.fc1_rows + self.intermediate)
 
-    def work(self, op: str, rows: int, active_experts: int) -> tuple[float, float]:
+    def work(self, rows: int, active_experts: int) -> tuple[float, float]:
         """The FLOPs, and the bytes of weights that must be read."""
-        weights = self.weights_per_expert(op)
+        weights = self.weights_per_expert
         return 2.0 * rows * weights, active_experts * weights * BYTES_PER_WEIGHT

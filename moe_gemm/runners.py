@@ -24,8 +24,8 @@ SEARCH_WITHIN = 1.2
 class Workbench(Protocol):
     """Has the weights and the GPU that trials need."""
 
-    def trial(self, op: str, fc1: GemmTactic, fc2: GemmTactic) -> Trial:
-        """Checks the whole layer with these tactics, and times `op`."""
+    def trial(self, fc1: GemmTactic, fc2: GemmTactic) -> Trial:
+        """The whole layer with these tactics."""
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,11 @@ class Context:
     tuner: Tuner
     workbench: Workbench | None = None
 
-    def trial(self, op: str, tactics: Mapping[str, GemmTactic]) -> Trial:
+    def trial(self, tactics: Mapping[str, GemmTactic]) -> Trial:
         """See `Workbench`."""
         if self.workbench is None:
-            raise RuntimeError(f"{op} cannot be tuned without a layer's weights")
-        return self.workbench.trial(op, tactics["fc1"], tactics["fc2"])
+            raise RuntimeError("nothing can be tuned without a layer's weights")
+        return self.workbench.trial(tactics["fc1"], tactics["fc2"])
 
 
 def _problem_identity(problem: Problem) -> dict[str, Field]:
@@ -102,14 +102,14 @@ class GemmRunner(Runner[GemmTactic]):
         return gemm_us(problem, self.op, spec, self.tokens, self.device.sm_count)
 
     def partner(self) -> "GemmRunner":
-        """The other GEMM, unpinned. Its default completes the layer while this one is checked."""
+        """The other GEMM, unpinned. Its default completes the layer while this one is tried."""
         other = "fc2" if self.op == "fc1" else "fc1"
         return GemmRunner(self.context, other, self.layout, TileRule(), self.tokens)
 
     def trial(self, tactic: GemmTactic) -> Trial:
-        """See `Runner`."""
+        """Timed inside the layer: the GEMMs overlap, so the faster one alone can lose there."""
         partner = self.partner()
-        return self.context.trial(self.op, {self.op: tactic, partner.op: partner.default()})
+        return self.context.trial({self.op: tactic, partner.op: partner.default()})
 
 
 class LayerRunner(Runner[Layout]):
@@ -166,4 +166,4 @@ class LayerRunner(Runner[Layout]):
     def trial(self, tactic: Layout) -> Trial:
         """Tunes FC1 and FC2 under the layout first, so the search is a sum and not a product."""
         choose = self.context.tuner.choose
-        return self.context.trial(self.op, {g.op: choose(g).tactic for g in self.gemms[tactic]})
+        return self.context.trial({g.op: choose(g).tactic for g in self.gemms[tactic]})

@@ -11,6 +11,7 @@ MAX_ACCUMULATORS = 160
 """Per math thread. With more, ptxas runs out of registers and serialises the wgmmas."""
 MAX_SHARING_ACCUMULATORS = 16
 """The same when two CTAs share an SM's registers."""
+MIN_STAGES = 4
 
 
 @dataclass(frozen=True)
@@ -53,11 +54,13 @@ class GemmTactic:
 
 
 def gemm_tactic(problem: Problem, op: str, layout: Layout, n_tile: int) -> GemmTactic:
-    """Takes two chunks of K per stage where K, the registers and the pipeline's depth allow."""
+    """Takes the longest stage that divides K and leaves the pipeline deep enough."""
     chunks = -(-problem.matrix(op)[1] // CHUNK_K)
-    roomy = n_tile == 128 if layout.ctas_per_sm == 2 else layout.token_tile <= 96
-    stage_k = 2 * CHUNK_K if roomy and chunks % 2 == 0 else CHUNK_K
-    return GemmTactic(n_tile, stage_k, layout.token_tile, layout.ctas_per_sm)
+    for stage_chunks in (4, 2, 1):
+        tactic = GemmTactic(n_tile, stage_chunks * CHUNK_K, layout.token_tile, layout.ctas_per_sm)
+        if chunks % stage_chunks == 0 and gemm_spec(problem, op, tactic).stages >= MIN_STAGES:
+            break
+    return tactic
 
 
 def gemm_spec(problem: Problem, op: str, tactic: GemmTactic) -> GemmSpec:

@@ -7,7 +7,7 @@ import torch
 
 from autotune import Trial, bucket, check_close
 from moe_gemm import pipeline
-from moe_gemm.pipeline import Call, Launch, Pipeline
+from moe_gemm.pipeline import Call, Pipeline
 from moe_gemm.problem import MAX_RELATIVE_ERROR, MAX_ROW_ERROR, Problem
 from moe_gemm.synthetic import TUNING_SKEW, busiest_rank_ids
 from moe_gemm.tactics import GemmTactic
@@ -18,12 +18,6 @@ from moe_gemm.workspace import plan_workspace
 SEED = 515
 POISON = 0xFF
 """As bytes of a float this is NaN, and of an index -1."""
-
-
-def split_at(op: str, launches: list[Launch]) -> tuple[list[Launch], list[Launch]]:
-    """What must run before `op`, and `op`'s own launches."""
-    own = [launch for launch in launches if op in ("layer", launch.op)]
-    return launches[: launches.index(own[0])], own
 
 
 class GpuWorkbench:
@@ -61,26 +55,23 @@ class GpuWorkbench:
                 tensor.mul_(1024 / largest)
         return Call(x, ids, factors, torch.empty_like(x), scratch, 0), expected
 
-    def trial(self, op: str, fc1: GemmTactic, fc2: GemmTactic) -> Trial:
+    def trial(self, fc1: GemmTactic, fc2: GemmTactic) -> Trial:
         """See `runners.Workbench`."""
         call, expected = self._case
-        launches = self._build(fc1, fc2).launches(call)
-        run = partial(pipeline.run, device_index=call.x.device.index)
+        run = partial(pipeline.run, self._build(fc1, fc2).launches(call), call.x.device.index)
 
         def check() -> float:
             call.scratch.fill_(POISON)
             call.out.view(torch.uint8).fill_(POISON)
-            run(launches)
+            run()
             return check_close(
                 call.out, expected, overall=MAX_RELATIVE_ERROR, per_row=MAX_ROW_ERROR
             )
 
-        before, own = split_at(op, launches)
-        flops, bytes_moved = self._problem.work(op, *count_local(call.ids, self._weights.experts))
+        flops, bytes_moved = self._problem.work(*count_local(call.ids, self._weights.experts))
         return Trial(
-            run=partial(run, own),
+            run=run,
             check=check,
-            reset=partial(run, before),
             flops=flops,
             bytes_moved=bytes_moved,
             routing=f"lognormal {TUNING_SKEW} seed {SEED}",

@@ -6,7 +6,7 @@ from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 from moe_gemm.kernels import ptx, specs
 from moe_gemm.kernels.ring import Barriers, Ring, first_cursor
 from moe_gemm.kernels.scheduler import Work, next_work, receive_work
-from moe_gemm.kernels.specs import WARP, WORK_BYTES, Fc1Args, Fc2Args, GemmArgs
+from moe_gemm.kernels.specs import WARP, WORK_BYTES, Fc1Args, Fc2Args, GemmArgs, TileShape
 
 
 def row_factors(slot: Int32) -> Int32:
@@ -54,11 +54,11 @@ def route_tile(
 
 @cute.jit
 def route_rows(
+    spec: Constexpr[TileShape],
     args: GemmArgs,
     fc2: Fc2Args,
     queue: Ring,
     routed: Barriers,
-    token_tile: Constexpr[int],
     scale: Constexpr[float],
     ordered: Constexpr[bool],
 ) -> None:
@@ -67,6 +67,6 @@ def route_rows(
     place = first_cursor()
     work = receive_work(queue, place)
     while work.rows > 0:
-        route_tile(args, fc2, work, queue.slot(place), token_tile, scale, ordered)
+        route_tile(args, fc2, work, queue.slot(place), spec.token_tile, scale, ordered)
         routed.arrive_for_warp(place)
         work, place = next_work(queue, place)

@@ -9,7 +9,7 @@ from cutlass import Constexpr, Int64, cute
 from moe_gemm.kernels import ptx
 from moe_gemm.kernels.ring import Barriers, Ring, first_cursor
 from moe_gemm.kernels.scheduler import Work, next_work, receive_work
-from moe_gemm.kernels.specs import CHUNK_ROW_BYTES, Fc2Args, GemmArgs
+from moe_gemm.kernels.specs import CHUNK_ROW_BYTES, Fc2Args, GemmArgs, TileShape
 
 
 def hidden_tile(args: GemmArgs, work: Work) -> Int64:
@@ -36,12 +36,11 @@ def announce_tiles(args: GemmArgs, queue: Ring, stored: Barriers) -> None:
 
 @cute.jit
 def load_hidden(
+    spec: Constexpr[TileShape],
     args: GemmArgs,
     fc2: Fc2Args,
     queue: Ring,
     stages: Ring,
-    token_tile: Constexpr[int],
-    stage_chunks: Constexpr[int],
 ) -> None:
     """An FC2 warp's role: stages each token tile as soon as FC1 has finished it."""
     place, cursor = first_cursor(), first_cursor()
@@ -51,17 +50,17 @@ def load_hidden(
         source = hidden_tile(args, work)
         ptx.await_count(progress_counter(args, work), fc2.fc1_blocks)
         ptx.asm("fence.proxy.async.global;")
-        for _ in cutlass.range(0, args.k_chunks, stage_chunks, unroll=1):
+        for _ in cutlass.range(0, args.k_chunks, spec.stage_chunks, unroll=1):
             stages.acquire(cursor)
             with cute.arch.elect_one():
-                stages.full.arrive_expecting(cursor, chunk_bytes * stage_chunks)
-                for chunk in cutlass.range_constexpr(stage_chunks):
+                stages.full.arrive_expecting(cursor, chunk_bytes * spec.stage_chunks)
+                for chunk in cutlass.range_constexpr(spec.stage_chunks):
                     ptx.bulk_copy(
-                        stages.slot(cursor) + chunk * token_tile * CHUNK_ROW_BYTES,
+                        stages.slot(cursor) + chunk * spec.token_tile * CHUNK_ROW_BYTES,
                         source + chunk * chunk_bytes,
                         chunk_bytes,
                         stages.full.address(cursor),
                     )
-            source += chunk_bytes * stage_chunks
+            source += chunk_bytes * spec.stage_chunks
             cursor = stages.after(cursor)
         work, place = next_work(queue, place)

@@ -136,10 +136,14 @@ def row_address(base: Int64, row: Int32, stride: Int32) -> Int64:
     return asm("mad.wide.u32 $0, $1, $2, $3;", [row, stride, base], [Int64])[0]
 
 
-def copy_piece_if(wanted: Boolean, target: Int32, source: Int64, zeros: Boolean) -> None:
+def advance(address: Int64, step: int) -> Int64:
+    """An addition that LLVM cannot turn into a common offset and a temporary."""
+    return asm(f"add.s64 $0, $1, {step};", [address], [Int64], tied=1)[0]
+
+
+def copy_piece(target: Int32, source: Int64, *, zeros: Boolean) -> None:
     """Starts a copy of 16 bytes to shared memory, or of zeros without reading the source."""
-    text = "@$0 cp.async.cg.shared.global.L2::256B [$1], [$2], 16, $3;"
-    asm(text, [wanted, target, source, zeros])
+    asm("cp.async.cg.shared.global.L2::256B [$0], [$1], 16, $2;", [target, source, zeros])
 
 
 def store_transposed(address: Int32, matrices: Sequence[Uint32]) -> None:

@@ -1,9 +1,10 @@
 """Turns tickets from a shared counter into tiles of work, and passes them to the other warps."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Constexpr, Int32, Int64, Uint32, cute
+from cutlass import Constexpr, Int32, Int64, Uint32, const_expr, cute
 
 from moe_gemm.kernels import ptx, specs
 from moe_gemm.kernels.ring import Cursor, Ring
@@ -58,6 +59,25 @@ def find_work(args: GemmArgs, ticket: Int32, blocks: Int32, token_tile: Constexp
         first_row += start
         tile = first_tile + index
     return Work(rows, first_row, expert, block, tile, tiles)
+
+
+@cute.jit
+def at_fitting_width(
+    run: Constexpr[Callable[[Cursor, int], Cursor]],
+    cursor: Cursor,
+    rows: Int32,
+    widths: Constexpr[tuple[int, ...]],
+) -> Cursor:
+    """Bisects to `run(cursor, width)` for the narrowest of `widths` that holds the rows."""
+    if const_expr(len(widths) == 1):
+        cursor = run(cursor, widths[0])
+    else:
+        narrow, wide = widths[: len(widths) // 2], widths[len(widths) // 2 :]
+        if rows <= narrow[-1]:
+            cursor = at_fitting_width(run, cursor, rows, narrow)
+        else:
+            cursor = at_fitting_width(run, cursor, rows, wide)
+    return cursor
 
 
 def send_work(queue: Ring, cursor: Cursor, work: Work) -> None:

@@ -16,8 +16,6 @@ CHUNK_K = 64
 CHUNK_ROW_BYTES = 2 * CHUNK_K
 GROUP_BYTES = ROW_GROUP * CHUNK_ROW_BYTES
 GATHER_THREADS = 64
-GATHER_BATCH = 4
-"""Row groups whose copies a gathering thread starts together."""
 WORK_BYTES = 32
 
 # Byte offsets into the counters, which the sort resets. Each has a cache line of its own.
@@ -29,12 +27,6 @@ COUNTER_BYTES = 512
 
 TILE_ENTRY_BYTES = 16
 """One token tile's entry: its expert, and that expert's first row, row count and first tile."""
-
-
-def gather_table_bytes(token_tile: int) -> int:
-    """Shared memory for the token numbers of the tile that is being gathered."""
-    batch_rows = GATHER_BATCH * ROW_GROUP
-    return -(-token_tile // batch_rows) * batch_rows * 4
 
 
 class SortArgs(NamedTuple):
@@ -104,6 +96,22 @@ class CombineArgs(NamedTuple):
     tokens: int
     top_k: int
     width: int
+
+
+class TileShape(Protocol):
+    """What the roles that architectures share need to know of a GEMM."""
+
+    @property
+    def token_tile(self) -> int:
+        """The most rows in a tile."""
+
+    @property
+    def stage_chunks(self) -> int:
+        """Chunks of K per stage."""
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """The row counts that tiles are rounded up to."""
 
 
 class KernelSpec(Protocol):

@@ -13,7 +13,7 @@ from tests.compile import sass
 from tests.tactics import tactic_pairs
 
 pytest.importorskip("cutlass")
-PLAIN = Problem(256, 128, 8, 8, 2, "bfloat16", SwiGLU())
+PLAIN = Problem(256, 256, 8, 8, 2, "bfloat16", SwiGLU())
 
 
 def specs_of(problem):
@@ -40,6 +40,7 @@ def test_every_tactic_compiles_to_sound_code(tmp_path):
     "change",
     [
         {"dtype": "float16"},
+        {"hidden": 384, "intermediate": 128},
         {"activation": GeGLU(), "deterministic": True},
         {"activation": ReLU2(), "dtype": "float16", "hidden": 320, "intermediate": 64},
     ],

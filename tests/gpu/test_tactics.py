@@ -15,14 +15,20 @@ EDGES = [1, 127, 0, 128, 129, 255, 256, 257, 700, 1500]
 ROWS_PER_EXPERT = EDGES + [rows - index % 8 for index, rows in enumerate(range(8, 257, 8))]
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+# By the longest stage that K allows. No tile divides any of these sizes.
+K256, K128, K64 = (1776, 1008), (1648, 880), (1680, 304)
+BF16, FP16 = torch.bfloat16, torch.float16
+
+
 @pytest.mark.parametrize(
-    ("activation", "deterministic"),
-    [(SwiGLU(), False), (GeGLU(), True), (ReLU2(), False)],
-    ids=["swiglu", "geglu-ordered", "relu2"],
-)
-@pytest.mark.parametrize(
-    ("hidden", "intermediate"), [(1648, 880), (1680, 304)], ids=["k128", "k64"]
+    ("hidden", "intermediate", "activation", "deterministic", "dtype"),
+    [
+        (*sizes, *variant, dtype)
+        for sizes in (K256, K128, K64)
+        for variant in ((SwiGLU(), False), (GeGLU(), True), (ReLU2(), False))
+        for dtype in (BF16, FP16)
+    ],
+    ids=str,
 )
 def test_every_tactic_matches(hidden, intermediate, activation, deterministic, dtype):
     case = Random("cuda", len(ROWS_PER_EXPERT), hidden, intermediate, activation)

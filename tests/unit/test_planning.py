@@ -179,7 +179,7 @@ def test_every_eligible_tactic_fits_an_sm(name):
     layer = planner().runner(Problem(*sizes, model.top_k, "bfloat16", model.activation), 64)
     for gemm in (gemm for pair in layer.gemms.values() for gemm in pair):
         for spec in (gemm_spec(layer.context.problem, gemm.op, t) for t in gemm.eligible):
-            assert spec.stages >= 3
+            assert spec.stages >= 4
             assert spec.ctas_per_sm * (spec.shared_bytes + 1024) <= 228 * 1024
             assert 8 * (2 * spec.stages + 3 * QUEUE_DEPTH) <= BARRIER_AREA_BYTES
             assert spec.widths == tuple(sorted(set(spec.widths)))
@@ -200,10 +200,10 @@ class FakeWorkbench:
     def __init__(self):
         self.tried = []
 
-    def trial(self, op, fc1, fc2):
-        self.tried.append((op, fc1, fc2))
-        times = {"fc1": fc1.n_tile, "fc2": 1e4 / fc2.n_tile, "layer": 1e4 / fc1.token_tile}
-        return autotune.Trial(run=lambda: times[op], check=float)
+    def trial(self, fc1, fc2):
+        self.tried.append((fc1, fc2))
+        us = fc1.n_tile + 1e5 / fc2.n_tile + 1e5 / fc1.token_tile
+        return autotune.Trial(run=lambda: us, check=float)
 
 
 def tune(tokens, **policy):
@@ -213,7 +213,7 @@ def tune(tokens, **policy):
     announced = set(planned.kernels(layer, tuning=True))
     with autotune.tuning():
         planned.choose(layer)
-    assert {s for _, *pair in bench.tried for s in gemm_specs(PROBLEM, *pair)} <= announced
+    assert {s for pair in bench.tried for s in gemm_specs(PROBLEM, *pair)} <= announced
     return layer, bench.tried
 
 

@@ -1,6 +1,7 @@
 """FC1 and FC2: one persistent, warp-specialised GEMM with two token loaders and two epilogues."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import cutlass
 from cuda.bindings.driver import CUstream
@@ -11,7 +12,14 @@ from moe_gemm.kernels.finalize import clear_output, route_rows
 from moe_gemm.kernels.gather import gather_tokens
 from moe_gemm.kernels.handover import announce_tiles, load_hidden
 from moe_gemm.kernels.ring import BARRIER_BYTES, Barriers, Cursor, Ring, first_cursor
-from moe_gemm.kernels.scheduler import Work, find_work, next_work, receive_work, send_work
+from moe_gemm.kernels.scheduler import (
+    Work,
+    at_fitting_width,
+    find_work,
+    next_work,
+    receive_work,
+    send_work,
+)
 from moe_gemm.kernels.sm90 import epilogues
 from moe_gemm.kernels.sm90.mainloop import multiply_tile
 from moe_gemm.kernels.sm90.spec import DECODE_SCALE, PANEL_CHUNK_BYTES, QUEUE_DEPTH, GemmSpec
@@ -137,16 +145,15 @@ def feed(
             clear_output(args, own)
             announce_tiles(args, queue, shared.epilogue)
         else:
-            gather_tokens(
-                args, own, queue, stages, shared.staging, spec.token_tile, spec.stage_chunks
-            )
+            gather_tokens(spec, args, own, queue, stages)
     elif warp == HELPER_WARP:
-        ordered = spec.epilogue == "ordered"
-        route_rows(args, own, queue, shared.epilogue, spec.token_tile, DECODE_SCALE, ordered)
+        route_rows(
+            spec, args, own, queue, shared.epilogue, DECODE_SCALE, spec.epilogue == "ordered"
+        )
         # Whoever waits for FC2 may then count on FC1 having ended too.
         cute.arch.griddepcontrol_wait()
     elif warp == FIRST_TOKEN_WARP:
-        load_hidden(args, own, queue, stages, spec.token_tile, spec.stage_chunks)
+        load_hidden(spec, args, own, queue, stages)
 
 
 @cute.jit
@@ -159,25 +166,16 @@ def compute_tile(
     work: Work,
     place: Cursor,
     cursor: Cursor,
-    widths: Constexpr[tuple[int, ...]],
+    width: Constexpr[int],
 ) -> Cursor:
-    """Bisects to the narrowest of `widths` that holds the rows: padding costs no tensor time.
-
-    Each width has its own epilogue. With a shared one, ptxas serialises the wgmmas.
-    """
-    if const_expr(len(widths) > 1):
-        narrow, wide = widths[: len(widths) // 2], widths[len(widths) // 2 :]
-        if work.rows <= narrow[-1]:
-            cursor = compute_tile(spec, args, own, shared, warp, work, place, cursor, narrow)
-        else:
-            cursor = compute_tile(spec, args, own, shared, warp, work, place, cursor, wide)
-    elif const_expr(spec.is_fc1):
+    """Each width has its own epilogue: with a shared one, the sums would be held twice."""
+    if const_expr(spec.is_fc1):
         scales = epilogues.load_fc1_scales(spec, args, work)
-        sums, cursor = multiply_tile(spec, shared.stages, cursor, warp, args.k_chunks, widths[0])
+        sums, cursor = multiply_tile(spec, shared.stages, cursor, warp, args.k_chunks, width)
         epilogues.store_hidden(spec, args, own, work, sums, scales, warp)
         shared.epilogue.arrive_for_warp(place)
     else:
-        sums, cursor = multiply_tile(spec, shared.stages, cursor, warp, args.k_chunks, widths[0])
+        sums, cursor = multiply_tile(spec, shared.stages, cursor, warp, args.k_chunks, width)
         shared.epilogue.wait(place)
         staging = shared.staging + warp * (spec.staging_bytes // spec.math_warps)
         epilogues.add_to_output(spec, own, work, sums, shared.queue.slot(place), staging, warp)
@@ -192,7 +190,8 @@ def compute(
     place, cursor = first_cursor(), first_cursor()
     work = receive_work(shared.queue, place)
     while work.rows > 0:
-        cursor = compute_tile(spec, args, own, shared, warp, work, place, cursor, spec.widths)
+        tile = partial(compute_tile, spec, args, own, shared, warp, work, place)
+        cursor = at_fitting_width(tile, cursor, work.rows, spec.widths)
         work, place = next_work(shared.queue, place)
 
 

@@ -88,16 +88,18 @@ def multiply_tile(
     sums.fill(0.0)
     offsets = packed_offsets(spec, warp)
     in_flight = [[Uint32(0) for _ in range(4)] for _ in range(spec.batch_steps * spec.warp_units)]
-    previous = cursor
+    previous, steps = cursor, spec.stage_chunks * CHUNK_STEPS
     for first_chunk in cutlass.range(0, k_chunks, spec.stage_chunks, unroll=1):
         stages.full.wait(cursor)
         stage = stages.slot(cursor)
-        packed = [load_packed(spec, stage, offsets, chunk) for chunk in range(spec.stage_chunks)]
+        packed = [load_packed(spec, stage, offsets, 0)]
         if const_expr(spec.is_fc1):
             # The gather wrote the tokens through the generic proxy.
             cute.arch.fence_view_async_shared()
         descriptor = wgmma.descriptor_base(stage)
-        for step in cutlass.range_constexpr(0, spec.stage_chunks * CHUNK_STEPS, spec.batch_steps):
+        for step in cutlass.range_constexpr(0, steps, spec.batch_steps):
+            if const_expr(len(packed) * CHUNK_STEPS == step + spec.batch_steps < steps):
+                packed.append(load_packed(spec, stage, offsets, len(packed)))
             in_flight = multiply_batch(
                 spec, sums, packed[step // CHUNK_STEPS], descriptor, step, width
             )

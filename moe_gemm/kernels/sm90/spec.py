@@ -13,7 +13,6 @@ from moe_gemm.kernels.specs import (
     Fc1Args,
     Fc2Args,
     GemmArgs,
-    gather_table_bytes,
 )
 
 # The packed weights, described in docs/architecture.md.
@@ -31,11 +30,12 @@ RESERVED_SHARED_BYTES = 1024
 WARPGROUP_WARPS = 4
 STEP_K = 16
 BATCH_WGMMAS = 4
+"""Per commit group, when a CTA has all of an SM's registers."""
 QUEUE_DEPTH = 4
 MAX_STAGES = 24
+BARRIER_AREA_BYTES = 512
 STAGED_GROUPS = 2
 """Row groups that a warp of FC2 transposes at a time."""
-BARRIER_AREA_BYTES = 512
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class GemmSpec:
         """See `KernelSpec`."""
         return (
             f"{'fc1' if self.is_fc1 else 'fc2'}_{self.epilogue}_{self.dtype}"
-            f"_n{self.n_tile}_t{self.token_tile}_k{self.stage_k}_c{self.ctas_per_sm}"
+            f"_n{self.n_tile}_k{self.stage_k}_t{self.token_tile}_c{self.ctas_per_sm}"
         )
 
     @property
@@ -96,7 +96,8 @@ class GemmSpec:
         """Registers per math thread and per feeding thread, where an even split is too few."""
         if self.accumulators <= 64:
             return None
-        return (224, 56) if self.accumulators <= 128 else (232, 40)
+        # The gather holds two registers for every row group.
+        return (192, 120) if self.accumulators <= 128 else (224, 56)
 
     @property
     def panels(self) -> int:
@@ -115,15 +116,16 @@ class GemmSpec:
         A stage needs two batches or more. With one, the next stage would be decoded into the very
         registers that are still being multiplied, and ptxas neither prevents nor reports that.
         """
-        return min(BATCH_WGMMAS // self.warp_units, self.stage_k // STEP_K // 2)
+        return min(BATCH_WGMMAS // self.ctas_per_sm // self.warp_units, self.stage_k // STEP_K // 2)
 
     @cached_property
     def widths(self) -> tuple[int, ...]:
         """The wgmma widths that the kernel holds. Each tile takes the narrowest that fits."""
+        # Most tiles are over half full, so the steps are finer there.
         half = self.token_tile // 2
-        coarse = (width for width in (16, *range(32, half + 1, 32)) if width <= half)
-        step = 16 if self.token_tile > 96 or self.token_tile <= 32 else ROW_GROUP
-        return (*coarse, *reversed(range(self.token_tile, half, -step)))
+        coarse = 16 if self.token_tile <= 160 else 32
+        fine = ROW_GROUP if 32 < self.token_tile <= 96 else 16
+        return (*range(coarse, half + 1, coarse), *reversed(range(self.token_tile, half, -fine)))
 
     @property
     def stage_token_bytes(self) -> int:
@@ -147,10 +149,8 @@ class GemmSpec:
 
     @property
     def staging_bytes(self) -> int:
-        """FC1's table of token numbers, or where FC2's math warps transpose their results."""
-        if self.is_fc1:
-            return gather_table_bytes(self.token_tile)
-        return STAGED_GROUPS * ROW_GROUP * self.n_tile * 2
+        """Where FC2's math warps transpose their results."""
+        return 0 if self.is_fc1 else STAGED_GROUPS * ROW_GROUP * self.n_tile * 2
 
     @property
     def fixed_shared_bytes(self) -> int:
