@@ -5,8 +5,9 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import torch
 import autotune
 import moe_gemm
 from bench_moe import report
+from bench_moe.peers import PEERS
 from bench_moe.ranks import ARMS, check_memory
 from bench_moe.roofline import Roofline, measure_roofline
 from bench_moe.sweep import Sweep
@@ -28,11 +30,11 @@ from moe_gemm.workloads import Workload, add_flag, add_workload_flags, positive_
 SMALL_HIDDEN, SMALL_INTERMEDIATE, SMALL_EXPERTS, SMALL_TOKENS = 256, 128, 32, 1024
 
 
-def _arms(text: str) -> tuple[str, ...]:
-    arms = tuple(dict.fromkeys(arm.strip() for arm in text.split(",")))
-    if not set(arms) <= set(ARMS):
-        raise argparse.ArgumentTypeError(f"expected some of {','.join(ARMS)}, got {text!r}")
-    return arms
+def _some_of(allowed: Collection[str], text: str) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys(name.strip() for name in text.split(",")))
+    if not set(names) <= set(allowed):
+        raise argparse.ArgumentTypeError(f"expected some of {','.join(allowed)}, got {text!r}")
+    return names
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -43,15 +45,24 @@ def _parser() -> argparse.ArgumentParser:
     add_flag(
         group,
         "compare",
-        type=_arms,
+        type=partial(_some_of, ARMS),
         default=ARMS[:1],
         metavar="ARMS",
         help=f"time some of {','.join(ARMS)} interleaved; n128 and n256 pin FC2's tile",
+    )
+    add_flag(
+        group,
+        "peers",
+        type=partial(_some_of, PEERS),
+        default=(),
+        metavar="NAMES",
+        help=f"also time some of {','.join(PEERS)}, if installed",
     )
     add_flag(group, "backend", choices=("auto", "cutedsl", "torch"), default="auto")
     add_flag(group, "iters", type=positive_int, default=15, metavar="N", help="default: 15")
     add_flag(group, "seed", type=int, default=1234, help="default: 1234")
     add_flag(group, "output_file", "-o", type=Path, metavar="FILE", help="also write JSON")
+    add_flag(group, "plot", type=Path, metavar="FILE", help="also draw a picture, such as a .png")
     add_flag(group, "quiet", "-q", action="store_true", help="show no progress")
     return parser
 
@@ -72,10 +83,20 @@ def _shrink(workload: Workload, args: argparse.Namespace) -> Workload:
     return replace(workload, name=name, model=small, token_counts=tuple(counts))
 
 
-def _check_writable(path: Path) -> None:
+def _check_writable(flag: str, path: Path) -> None:
     """Before the run, so that its results are not lost at the end."""
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise ValueError(f"--output_file must be a file in a writable folder, got {path}")
+        raise ValueError(f"{flag} must be a file in a writable folder, got {path}")
+
+
+def _plotter(path: Path) -> Callable[[list[report.Result], str], None]:
+    _check_writable("--plot", path)
+    try:
+        from bench_moe import plot  # noqa: PLC0415 - matplotlib is an extra
+    except ImportError as error:
+        raise ValueError("--plot needs matplotlib: pip install matplotlib") from error
+    plot.check_format(path)
+    return partial(plot.draw, path=path)
 
 
 def _notes(sweep: Sweep) -> list[str]:
@@ -120,9 +141,19 @@ def _run(args: argparse.Namespace) -> None:
     workload, has_gpu = read_workload(args), torch.cuda.is_available()
     device = torch.device("cuda", torch.cuda.current_device()) if has_gpu else torch.device("cpu")
     workload = workload if has_gpu else _shrink(workload, args)
-    sweep = Sweep(workload, device, args.backend, args.compare, args.routing, args.iters, args.seed)
+    sweep = Sweep(
+        workload,
+        device,
+        args.backend,
+        args.compare,
+        args.peers,
+        args.routing,
+        args.iters,
+        args.seed,
+    )
     if args.output_file:
-        _check_writable(args.output_file)
+        _check_writable("--output_file", args.output_file)
+    draw = _plotter(args.plot) if args.plot else None
     check_memory(workload.name, workload.shares()[0].problem, max(workload.token_counts), device)
     heading = f"{workload}, {sweep.routing} routing, on {autotune.Device.of(device).name}"
     print(heading, *_notes(sweep), sep="\n", flush=True)
@@ -148,6 +179,8 @@ def _run(args: argparse.Namespace) -> None:
             "results": results,
         }
         args.output_file.write_text(json.dumps(document, indent=2) + "\n")
+    if draw:
+        draw(results, heading)
 
 
 def _show_progress() -> None:

@@ -1,5 +1,6 @@
 """Checks and times one rank at one token count, with the arms interleaved."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -7,8 +8,10 @@ from statistics import median, quantiles
 
 import torch
 
-from autotune import Trial, check_close
+from autotune import MismatchError, Trial, check_close
+from autotune.decision import SCREENING_ROUNDS
 from autotune.timing import Timer, capture, time_on_gpu, time_on_host
+from bench_moe import peers
 from bench_moe.ranks import INPUT_SCALES
 from moe_gemm import FusedMoE, pipeline
 from moe_gemm.cutedsl_backend import CuteDslBackend
@@ -25,7 +28,7 @@ Inputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
 @dataclass(frozen=True)
 class Measurement:
-    """One arm on one rank. The torch backend has no times for the GEMMs alone."""
+    """One arm on one rank. Only our kernels have times for the GEMMs alone."""
 
     rank: int
     backend: str
@@ -65,24 +68,51 @@ def _reference(original: Weights, share: Share, inputs: Inputs) -> torch.Tensor:
     return compute(dtype=torch.float64)
 
 
-def _layer_trial(
-    layer: FusedMoE,
-    inputs: Inputs,
-    out: torch.Tensor,
-    scratch: torch.Tensor,
-    expected: torch.Tensor,
-) -> Trial:
-    run = partial(layer, *inputs, out=out, workspace=scratch)
+@dataclass(frozen=True)
+class _Entry:
+    """An arm that has passed its check."""
 
-    def check() -> float:
-        # What is checked is what is timed: the graph's replay.
-        replay: Callable[[], object] = capture(run).replay if layer.backend == "cutedsl" else run
-        scratch.fill_(POISON)
-        out.fill_(torch.nan)
-        replay()
-        return check_close(out, expected, overall=MAX_RELATIVE_ERROR, per_row=MAX_ROW_ERROR)
+    trial: Trial
+    error: float
+    backend: str
+    tactics: dict[str, str]
+    sources: dict[str, str]
 
-    return Trial(run=run, check=check)
+
+def _own_entry(layer: FusedMoE, call: pipeline.Call, expected: torch.Tensor) -> _Entry:
+    run = partial(layer, call.x, call.ids, call.weights, out=call.out, workspace=call.scratch)
+    # What is checked is what is timed: the graph's replay.
+    replay: Callable[[], object] = capture(run).replay if layer.backend == "cutedsl" else run
+    call.scratch.fill_(POISON)
+    call.out.fill_(torch.nan)
+    replay()
+    error = check_close(call.out, expected, overall=MAX_RELATIVE_ERROR, per_row=MAX_ROW_ERROR)
+    report = layer.explain(len(call.x), call.ids.shape[1], call.x.dtype)
+    tactics = {op: part["choice"]["name"] for op, part in report.items()}
+    sources = {op: part["source"] for op, part in report.items()}
+    return _Entry(Trial(run=run, check=float), error, layer.backend, tactics, sources)
+
+
+def _peer_entry(
+    name: str, peer: peers.Peer, share: Share, inputs: Inputs, expected: torch.Tensor
+) -> _Entry | None:
+    """The fastest of the peer's variants that are right."""
+    x, ids, weights = inputs
+    ids = (ids - share.expert_offset) % share.problem.num_experts
+    bounds = {"overall": peers.MAX_RELATIVE_ERROR, "per_row": peers.MAX_ROW_ERROR}
+    entries = []
+    for variant, run in peer.variants(x, ids, weights).items():
+        try:
+            error = check_close(run(), expected, **bounds)
+        except (MismatchError, RuntimeError, AssertionError) as fault:
+            warnings.warn(f"{name} {variant} is left out at {len(x)} tokens: {fault}", stacklevel=2)
+            continue
+        tactics = dict.fromkeys(("layer", *GEMMS), variant)
+        entries.append(_Entry(Trial(run=run, check=float), error, name, tactics, {}))
+    if not entries:
+        return None
+    times = [median(t) for t in time_on_gpu([entry.trial for entry in entries], SCREENING_ROUNDS)]
+    return entries[times.index(min(times))]
 
 
 def _gemm_trial(backend: CuteDslBackend, op: str, call: pipeline.Call) -> Trial:
@@ -100,44 +130,51 @@ def _timer(layer: FusedMoE) -> Timer:
 
 
 def measure_rank(
-    arms: Mapping[str, FusedMoE], original: Weights, share: Share, inputs: Inputs, rounds: int
+    layers: Mapping[str, FusedMoE],
+    rivals: Mapping[str, peers.Peer],
+    original: Weights,
+    share: Share,
+    inputs: Inputs,
+    rounds: int,
 ) -> dict[str, Measurement]:
-    """Raises `MismatchError`, and times nothing, if an arm's output is wrong."""
+    """Raises `MismatchError`, and times nothing, if one of our arms is wrong."""
     x, ids, _ = inputs
-    layers = list(arms.values())
-    out = torch.empty_like(x)
-    scratch = x.new_empty(layers[0].workspace_bytes(*ids.shape), dtype=torch.uint8)
+    first = next(iter(layers.values()))
+    scratch = x.new_empty(first.workspace_bytes(*ids.shape), dtype=torch.uint8)
+    call = pipeline.Call(*inputs, torch.empty_like(x), scratch, share.expert_offset)
     expected = _reference(original, share, inputs)
-    trials = [_layer_trial(layer, inputs, out, scratch, expected) for layer in layers]
-    errors = [trial.check() for trial in trials]
-    timer = _timer(layers[0])
-    samples = timer(trials, rounds)
+    entries = {arm: _own_entry(layer, call, expected) for arm, layer in layers.items()}
+    for name, peer in rivals.items():
+        if entry := _peer_entry(name, peer, share, inputs, expected):
+            entries[name] = entry
 
-    call = pipeline.Call(*inputs, out, scratch, share.expert_offset)
-    backends = [b for layer in layers if isinstance(b := layer._backend, CuteDslBackend)]
-    alone = {
-        op: [median(t) for t in timer([_gemm_trial(b, op, call) for b in backends], rounds)]
-        for op in (GEMMS if backends else ())
+    timer = _timer(first)
+    samples = timer([entry.trial for entry in entries.values()], rounds)
+    gemms = {
+        (arm, op): _gemm_trial(layer._backend, op, call)
+        for arm, layer in layers.items()
+        for op in GEMMS
+        if isinstance(layer._backend, CuteDslBackend)
     }
+    alone = dict(zip(gemms, map(median, timer(list(gemms.values()), rounds)), strict=True))
 
     rows, active = count_local(ids - share.expert_offset, share.problem.local_experts)
     flops, weight_bytes = share.problem.work(rows, active)
     results = {}
-    for index, (arm, layer) in enumerate(arms.items()):
-        report = layer.explain(len(x), share.problem.top_k, x.dtype)
-        low, middle, high = quantiles(samples[index] * 2, method="inclusive")
+    for (arm, entry), times in zip(entries.items(), samples, strict=True):
+        low, middle, high = quantiles(times * 2, method="inclusive")  # doubled: one is too few
         results[arm] = Measurement(
             rank=share.rank,
-            backend=layer.backend,
+            backend=entry.backend,
             local_rows=rows,
             active_experts=active,
             layer_us=middle,
             spread=(high - low) / middle,
-            fc1_us=alone["fc1"][index] if alone else None,
-            fc2_us=alone["fc2"][index] if alone else None,
-            tactics={op: part["choice"]["name"] for op, part in report.items()},
-            sources={op: part["source"] for op, part in report.items()},
-            error=errors[index],
+            fc1_us=alone.get((arm, "fc1")),
+            fc2_us=alone.get((arm, "fc2")),
+            tactics=entry.tactics,
+            sources=entry.sources,
+            error=entry.error,
             flops=flops,
             weight_bytes=weight_bytes,
         )

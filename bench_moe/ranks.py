@@ -37,7 +37,9 @@ def build_experts(problem: Problem, backend: str, device: torch.device, seed: in
         "down": random_nvfp4((experts, hidden, intermediate), generator),
     }
     if not isinstance(problem.activation, ReLU2):
-        matrices["gate"] = random_nvfp4((experts, intermediate, hidden), generator)
+        # One global scale for gate and up, as in most checkpoints. Peers take no other.
+        gate = random_nvfp4((experts, intermediate, hidden), generator)
+        matrices["gate"] = replace(gate, global_scale=matrices["up"].global_scale)
     original = RowMajorWeights(matrices, device)
     matrices = dict(original.row_major())
     layer = FusedMoE(

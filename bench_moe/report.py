@@ -55,21 +55,21 @@ def format_table(results: Sequence[Result]) -> str:
     """One line per token count and arm, then each arm's geometric mean."""
     arms = list(dict.fromkeys(result["arm"] for result in results))
     columns = [
-        [heading, *(style.format(result[field]) for result in results)]
+        [heading, *("-" if r[field] is None else style.format(r[field]) for r in results)]
         for heading, field, style in _COLUMNS
         if results[0][field] is not None and (field != "arm" or arms != ["autotune"])
     ]
     padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in columns]
     lines = ["  ".join(cells) for cells in zip(*padded, strict=True)]
 
-    def mean(arm: str, field: str) -> float:
-        return geometric_mean(result[field] for result in results if result["arm"] == arm)
-
+    baseline = {r["num_tokens"]: r["layer_us"] for r in results if r["arm"] == arms[0]}
     for arm in arms:
-        line = f"geometric mean, {arm}: {mean(arm, 'layer_us'):.1f} us"
-        if results[0]["roofline_share"] is not None:
-            line += f", {mean(arm, 'roofline_share'):.0%} of the roofline"
+        own = [result for result in results if result["arm"] == arm]
+        line = f"geometric mean, {arm}: {geometric_mean(r['layer_us'] for r in own):.1f} us"
+        if own[0]["roofline_share"] is not None:
+            line += f", {geometric_mean(r['roofline_share'] for r in own):.0%} of the roofline"
         if arm != arms[0]:
-            line += f", {mean(arm, 'layer_us') / mean(arms[0], 'layer_us'):.3f}x {arms[0]}'s time"
+            ratio = geometric_mean(r["layer_us"] / baseline[r["num_tokens"]] for r in own)
+            line += f", {ratio:.3f}x {arms[0]}'s time"
         lines.append(line)
     return "\n".join(lines)

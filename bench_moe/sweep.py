@@ -2,6 +2,7 @@
 
 import logging
 import tempfile
+import warnings
 from collections import defaultdict
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -12,9 +13,11 @@ import torch
 
 import autotune
 from bench_moe.measure import Measurement, make_inputs, measure_rank
+from bench_moe.peers import Peer, UnavailableError, build_peer
 from bench_moe.ranks import arm_settings, build_experts
 from moe_gemm import FusedMoE
 from moe_gemm.cutedsl_backend import CuteDslBackend
+from moe_gemm.weights import Weights
 from moe_gemm.workloads import Share, Workload
 
 log = logging.getLogger(__name__)
@@ -28,6 +31,7 @@ class Sweep:
     device: torch.device
     backend: str
     arms: tuple[str, ...]
+    peers: tuple[str, ...]
     routing: str
     rounds: int
     seed: int
@@ -50,6 +54,7 @@ class Sweep:
         experts = build_experts(shares[0].problem, self.backend, self.device, self.seed)
         settings = {arm: arm_settings(arm, empty_table) for arm in self.arms}
         counts = self.workload.token_counts
+        rivals = self._build_peers(shares[0], experts.original)
         for share in shares:
             arms = {
                 arm: experts.layer._sharing_weights(share.expert_offset, settings[arm])
@@ -61,12 +66,24 @@ class Sweep:
                 log.info("rank %d: %d tokens (%d of %d)", share.rank, tokens, done, len(counts))
                 inputs = make_inputs(self.workload, self.routing, tokens, self.device, self.seed)
                 try:
-                    results = measure_rank(arms, experts.original, share, inputs, self.rounds)
+                    results = measure_rank(
+                        arms, rivals, experts.original, share, inputs, self.rounds
+                    )
                 except autotune.MismatchError as error:
                     error.add_note(f"on rank {share.rank} at {tokens} tokens")
                     raise
                 for arm, measurement in results.items():
                     measurements[tokens, arm].append(measurement)
+
+    def _build_peers(self, share: Share, weights: Weights) -> dict[str, Peer]:
+        rivals = {}
+        for name in self.peers:
+            log.info("setting up %s", name)
+            try:
+                rivals[name] = build_peer(name, share.problem, weights, self.workload.token_counts)
+            except UnavailableError as reason:
+                warnings.warn(f"the peer {name} is left out: {reason}", stacklevel=2)
+        return rivals
 
     def _prepare(self, arm: str, layer: FusedMoE) -> None:
         if isinstance(layer._backend, CuteDslBackend):

@@ -14,15 +14,16 @@ CYCLES_PER_US = 1550.0
 MEMORY_BYTES_PER_US = 3.05e6
 L2_BYTES_PER_CYCLE = 40.0
 """Per SM."""
-DECODE_CYCLES = 21.0
+DECODE_CYCLES = 28.0
 """The least that a wgmma takes, however narrow."""
-WGMMA_OVERHEAD_CYCLES = 6.0
+WGMMA_OVERHEAD_CYCLES = 10.0
+STAGE_CYCLES = 100.0
 TILE_CYCLES = 600.0
 EPILOGUE_CYCLES_PER_SUM = 14.0
-START_US = {1: 3.5, 2: 2.0}
+START_US = {1: 3.5, 2: 2.3}
 """By CTAs per SM: a kernel that shares its SMs starts up while the one before still runs."""
-SHALLOW_PIPELINE_PENALTY = 0.06
-"""Divided by the number of stages."""
+SLOWDOWN = {1: 1.0, 2: 1.05}
+"""By CTAs per SM: with half an SM, a kernel has fewer registers and fewer loads in flight."""
 
 
 @lru_cache(maxsize=256)
@@ -44,7 +45,8 @@ def _tile_us(spec: GemmSpec, rows: int, k: int) -> float:
     tensor = spec.n_tile / 64 * max(width / 2 + WGMMA_OVERHEAD_CYCLES, DECODE_CYCLES)
     loads = STEP_K * (spec.n_tile * BYTES_PER_WEIGHT + 2 * width) / L2_BYTES_PER_CYCLE
     epilogue = TILE_CYCLES + EPILOGUE_CYCLES_PER_SUM * spec.warp_units * width / 2
-    return (k / STEP_K * _soft_max(tensor, loads) + epilogue) / CYCLES_PER_US
+    loop = k / STEP_K * _soft_max(tensor, loads) + k / spec.stage_k * STAGE_CYCLES
+    return (loop + epilogue) / CYCLES_PER_US
 
 
 def _soft_max(first: float, second: float) -> float:
@@ -64,9 +66,11 @@ def gemm_us(problem: Problem, op: str, spec: GemmSpec, tokens: int, sm_count: in
         active += experts
         tiles += experts * expert_tiles * blocks
         busy_us += experts * expert_tiles * blocks * _tile_us(spec, -(-rows // expert_tiles), k)
-    memory_us = active * n * k * BYTES_PER_WEIGHT / MEMORY_BYTES_PER_US
+    # The rank that sets the pace has an active expert, even if the average rank has none.
+    crowding = max(1 / active, 1.0)
+    memory_us = crowding * active * n * k * BYTES_PER_WEIGHT / MEMORY_BYTES_PER_US
     tile_us = busy_us / tiles
     # FC2 fills the SMs that FC1's last wave leaves idle; nothing fills FC2's.
     tail_us = tile_us * (0.15 if op == "fc1" else 0.5)
-    steady_us = max(_soft_max(memory_us, busy_us / sm_count) + tail_us, tile_us)
-    return steady_us * (1 + SHALLOW_PIPELINE_PENALTY / spec.stages) + START_US[spec.ctas_per_sm]
+    steady_us = max(_soft_max(memory_us, crowding * busy_us / sm_count) + tail_us, tile_us)
+    return steady_us * SLOWDOWN[spec.ctas_per_sm] + START_US[spec.ctas_per_sm]

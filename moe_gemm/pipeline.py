@@ -25,6 +25,8 @@ from moe_gemm.workspace import ALIGNMENT, max_tiles, plan_workspace
 
 ROUTES_PER_SORT_CTA = 256
 MAX_SORT_CTAS = 64
+SLAB_BYTES = 12 << 20
+"""As much of the output as stays in L2 beside the data that streams through."""
 
 
 class Call(NamedTuple):
@@ -87,6 +89,14 @@ class Pipeline:
         self._fc2_shape = weights.fc2.shape[1], hidden_chunks, hidden_chunks
         self._fc1_blocks = -(-weights.fc1.shape[1] // self.fc1.panels)
 
+    def _fc2_slab_blocks(self, tokens: int) -> int:
+        """With a short K, atomics that miss L2 cost more than reading FC1's output again."""
+        hidden, n_tile = self.problem.hidden, self.fc2.n_tile
+        blocks = -(-hidden // n_tile)
+        slab_blocks = max(SLAB_BYTES // (2 * tokens * n_tile), 1)
+        pays = 2 * self.problem.intermediate <= slab_blocks * n_tile < hidden / 2
+        return slab_blocks if pays and not self.problem.ordered else blocks
+
     def launches(self, call: Call) -> list[Launch]:
         """What `run` takes. The tensors must outlive the launches."""
         problem, token_tile, ctas = self.problem, self.fc1.token_tile, self.sm_count
@@ -119,8 +129,10 @@ class Pipeline:
         )
         rows = base + at.rows if problem.ordered else out
         fc2 = Fc2Args(rows, row_routes, call.weights.data_ptr(), width, self._fc1_blocks, ctas)
-        fc1_gemm = GemmArgs(*self._fc1_weights, *shared, *self._fc1_shape)
-        fc2_gemm = GemmArgs(*self._fc2_weights, *shared, *self._fc2_shape)
+        fc1_gemm = GemmArgs(*self._fc1_weights, *shared, *self._fc1_shape, self._fc1_blocks)
+        fc2_gemm = GemmArgs(
+            *self._fc2_weights, *shared, *self._fc2_shape, self._fc2_slab_blocks(tokens)
+        )
         launches = [
             Launch("sort", self.kernels[0], (sort, sort_ctas)),
             Launch("fc1", self.kernels[1], (fc1_gemm, fc1, ctas)),

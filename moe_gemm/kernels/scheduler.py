@@ -37,8 +37,8 @@ def divide(numerator: Int32, denominator: Int32 | int) -> tuple[Int32, Int32]:
 
 
 @cute.jit
-def find_work(args: GemmArgs, ticket: Int32, blocks: Int32, token_tile: Constexpr[int]) -> Work:
-    """The work that a ticket stands for. An expert's rows are shared evenly among its tiles."""
+def find_in_slab(args: GemmArgs, ticket: Int32, blocks: Int32, token_tile: Constexpr[int]) -> Work:
+    """Counts from the start of a slab. An expert's rows are shared evenly among its tiles."""
     tile, block = divide(ticket, blocks)
     # Both loads go out together; an entry beyond the count is garbage, and is not used.
     entry = args.tiles + Int64(cutlass.min(tile, args.max_tiles - 1)) * specs.TILE_ENTRY_BYTES
@@ -59,6 +59,21 @@ def find_work(args: GemmArgs, ticket: Int32, blocks: Int32, token_tile: Constexp
         first_row += start
         tile = first_tile + index
     return Work(rows, first_row, expert, block, tile, tiles)
+
+
+@cute.jit
+def find_work(args: GemmArgs, ticket: Int32, blocks: Int32, token_tile: Constexpr[int]) -> Work:
+    """The work that a ticket stands for."""
+    first_block = Int32(0)
+    if args.slab_blocks < blocks:
+        slab_tickets = ptx.load(args.counters + specs.TILE_COUNT)[0] * args.slab_blocks
+        slab = divide(ticket, cutlass.max(slab_tickets, 1))[0]
+        slab = cutlass.min(slab, divide(blocks - 1, args.slab_blocks)[0])
+        ticket -= slab * slab_tickets
+        first_block = slab * args.slab_blocks
+        blocks = cutlass.min(blocks - first_block, args.slab_blocks)
+    work = find_in_slab(args, ticket, blocks, token_tile)
+    return work._replace(block=first_block + work.block)
 
 
 @cute.jit

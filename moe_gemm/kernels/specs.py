@@ -48,7 +48,10 @@ class SortArgs(NamedTuple):
 
 
 class GemmArgs(NamedTuple):
-    """What FC1 and FC2 share. `hidden` holds the output of FC1."""
+    """What FC1 and FC2 share. `hidden` holds the output of FC1.
+
+    Every token tile passes over a slab of `slab_blocks` N tiles before the next slab begins.
+    """
 
     weights: Address
     global_scales: Address
@@ -61,6 +64,7 @@ class GemmArgs(NamedTuple):
     panels: int
     k_chunks: int
     hidden_chunks: int
+    slab_blocks: int
 
 
 class Fc1Args(NamedTuple):

@@ -239,3 +239,13 @@ def test_the_benchmark_runs_the_kernels_and_tunes_once(tmp_path):
         assert min(row["fc1_us"], row["fc2_us"], row["roofline_share"]) > 0
         assert set(row["sources"].values()) == {"default" if row["arm"] == "default" else "cache"}
         assert not row["arm"].startswith("n") or row["tactics"]["fc2"].startswith(row["arm"])
+
+
+@pytest.mark.parametrize("peer", ["torch", "humming"])
+def test_a_peer_is_checked_and_timed_beside_us(tmp_path, peer):
+    pytest.importorskip(peer)
+    flags = f"--model qwen3_30b --world_size 2 --num_tokens 300 --peers {peer} --iters 3"
+    assert bench.main([*flags.split(), "-o", str(tmp_path / "out.json")]) == 0
+    ours, theirs = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert (ours["backend"], theirs["backend"]) == ("cutedsl", peer)
+    assert [0 < rank["error"] < 0.02 for rank in theirs["ranks"]] == [True, True]

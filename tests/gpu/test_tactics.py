@@ -48,3 +48,13 @@ def test_every_tactic_matches(hidden, intermediate, activation, deterministic, d
         call = pipeline.Call(*inputs, out, poison(layer.workspace_bytes(len(ids), 2), "cuda"), 0)
         pipeline.run(backend._build(problem, fc1, fc2).launches(call), out.device.index)
         reference.assert_matches(out, expected, f"{fc1} with {fc2}:")
+
+
+@pytest.mark.parametrize("offset", [0, 8], ids=["busy", "idle"])
+def test_fc2_in_slabs_of_columns(monkeypatch, offset):
+    monkeypatch.setattr(pipeline, "SLAB_BYTES", 2 * 1000 * 768)
+    case = Random("cuda", 8, 2576, 48)
+    layer = case.layer(num_experts=16, expert_offset=offset)
+    inputs = case.inputs(1000, 3)
+    assert layer._backend._pipeline(1000, 3, BF16)._fc2_slab_blocks(1000) in (3, 6)
+    case.check(layer, inputs, expert_offset=offset)

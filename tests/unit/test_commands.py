@@ -114,6 +114,13 @@ def test_benchmark_options(capsys, flags):
     assert capsys.readouterr().out.count("geometric mean") == (4 if "compare" in flags else 1)
 
 
+def test_a_peer_that_cannot_run_is_named_and_the_plot_is_drawn(tmp_path):
+    with pytest.warns(UserWarning, match="peer (humming|torch) is left out: it needs a GPU"):
+        flags = f"{SMALL} --num_tokens 20 1 --peers humming,torch --plot {tmp_path}/out.svg"
+        assert bench.main(flags.split()) == 0
+    assert "moe-gemm, autotune" in (tmp_path / "out.svg").read_text()
+
+
 def test_the_benchmark_prints_no_time_for_a_wrong_result(capsys, monkeypatch):
     run = torch_backend.TorchBackend.run
 
@@ -129,7 +136,11 @@ def test_the_benchmark_prints_no_time_for_a_wrong_result(capsys, monkeypatch):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [("--num_experts 1000000000", "does not fit"), ("-o absent/out.json", "--output_file")],
+    [
+        ("--num_experts 1000000000", "does not fit"),
+        ("-o absent/out.json", "--output_file"),
+        ("--plot out.doc", "--plot must end in"),
+    ],
 )
 def test_the_benchmark_refuses_early(capsys, flags, message):
     assert bench.main(f"{SMALL} {flags}".split()) == 2
