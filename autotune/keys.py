@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 import torch
 
-Field = str | int | float | bool
+Field = str | int | bool
 LEADING_FIELDS = ("op", "arch", "device", "sm_count")
-_WHOLE_NUMBER = re.compile(r"(-?\d+)\.0+")
+GROUPED_DIGITS = re.compile(r"\d{1,3}([,. '\u2019]\d{3})+")
+"""Such as 7,168 or 7.168, whose meaning depends on the spreadsheet's language."""
+_WHOLE_NUMBER = re.compile(r"(-?\d+)\.00?")
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ def bucket(tokens: int) -> int:
 
 def field_text(value: Field) -> str:
     """The one spelling of a value, whether it comes from a runner or from a file."""
-    text = str(value).strip()
+    text = " ".join(str(value).split())
     if text.lower() in ("true", "false"):
         return text.lower()
     whole = _WHOLE_NUMBER.fullmatch(text)

@@ -9,8 +9,8 @@ from typing import Generic, Protocol, TypeVar
 
 import torch
 
-from autotune.keys import LEADING_FIELDS, Device, Field, Key, bucket
-from autotune.table import RESULT_COLUMNS
+from autotune.keys import GROUPED_DIGITS, LEADING_FIELDS, Device, Field, Key, bucket
+from autotune.table import OWN_COLUMNS
 
 
 class Tactic(Protocol):
@@ -103,13 +103,16 @@ class Runner(ABC, Generic[T]):
     def key(self) -> Key:
         """The only place where a key is made, for reading and for writing."""
         identity = dict(self.identity())
-        for name in identity:
-            if name in (*LEADING_FIELDS, "tokens", "format", *RESULT_COLUMNS) or not (
-                name.isidentifier() and name == name.lower()
-            ):
+        for name, value in identity.items():
+            if name in OWN_COLUMNS or not (name.isidentifier() and name == name.lower()):
                 raise ValueError(
                     f"{self.op}'s identity field {name!r} must be a lower-case identifier "
                     "that is not one of the table's own columns"
+                )
+            if not isinstance(value, Field) or GROUPED_DIGITS.fullmatch(str(value)):
+                raise ValueError(
+                    f"{self.op}'s identity field {name!r} must be an int, a bool or text that "
+                    f"cannot be read as a number, got {value!r}"
                 )
         for name, value in self.identity_defaults.items():
             if identity.get(name) == value:

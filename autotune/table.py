@@ -3,7 +3,6 @@
 import hashlib
 import math
 import os
-import re
 import threading
 import warnings
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from autotune.csv_text import read_sheet, write_sheet
-from autotune.keys import LEADING_FIELDS, Key, field_text
+from autotune.keys import GROUPED_DIGITS, LEADING_FIELDS, Key, field_text
 
 FORMAT = "1"
 RESULT_COLUMNS = (
@@ -27,15 +26,17 @@ RESULT_COLUMNS = (
     "routing",
     "build",
 )
+_NOTE_COLUMNS = ("note", "notes", "comment", "comments", "remark", "remarks")
+OWN_COLUMNS = ("format", *LEADING_FIELDS, "tokens", *RESULT_COLUMNS, *_NOTE_COLUMNS)
+"""Any other column is a field of some runner's identity."""
 _REQUIRED = ("format", *LEADING_FIELDS, "tokens", "backend", "tactic", "us", "build")
 _LOCK_TIMEOUT_S = 60
 _FAULTS_SHOWN = 5
-_GROUPED_DIGITS = re.compile(r"\d{1,3}([,\s'’]\d{3})+")  # noqa: RUF001 - the Swiss separator
 
 
 @dataclass(frozen=True)
 class Row:
-    """A key's winner. `results` has the text of the `RESULT_COLUMNS` that are not blank."""
+    """A key's winner. `results` has the result and note cells that are not blank."""
 
     key: Key
     results: dict[str, str]
@@ -54,11 +55,13 @@ def _parse_row(record: dict[str, str]) -> Row:
     if blank := [name for name in _REQUIRED if name not in record]:
         raise ValueError(f"{blank[0]} is blank")
     fields = {name: text for name, text in record.items() if name != "format"}
-    results = {name: fields.pop(name) for name in RESULT_COLUMNS if name in fields}
+    results = {
+        name: fields.pop(name) for name in (*RESULT_COLUMNS, *_NOTE_COLUMNS) if name in fields
+    }
     key = Key(fields)
     for name, text in key.fields.items():
-        if _GROUPED_DIGITS.fullmatch(text) or (
-            name in ("sm_count", "tokens") and not text.isdigit()
+        if GROUPED_DIGITS.fullmatch(text) or (
+            name in ("sm_count", "tokens") and not (text.isascii() and text.isdigit())
         ):
             raise ValueError(f"{name} is {text!r}; write a whole number with no separators")
     try:
@@ -99,12 +102,13 @@ def _parse(data: bytes) -> _Contents:
 
 def _render(contents: _Contents) -> bytes:
     records = [row.record() for row in contents.rows.values()] + contents.newer
-    own = {"format", *LEADING_FIELDS, "tokens", *RESULT_COLUMNS}
-    identity = sorted({name for record in records for name in record} - own)
+    used = {name for record in records for name in record}
+    identity = sorted(used.difference(OWN_COLUMNS))
+    notes = [name for name in _NOTE_COLUMNS if name in used]
     key_columns = ["format", *LEADING_FIELDS, *identity, "tokens"]
     # Sorted, numbers by value, so that two tables diff well.
     records.sort(key=lambda r: [(len(text := r.get(name, "")), text) for name in key_columns])
-    return write_sheet([*key_columns, *RESULT_COLUMNS], records)
+    return write_sheet([*key_columns, *RESULT_COLUMNS, *notes], records)
 
 
 def _replace(path: Path, data: bytes) -> None:

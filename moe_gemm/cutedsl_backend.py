@@ -40,9 +40,8 @@ def rejection(device: autotune.Device, precision: str, local_experts: int) -> st
 
 
 def _has_aligned_rows(tensor: torch.Tensor) -> bool:
-    row_bytes = 2 * tensor.stride(0)
-    aligned = (tensor.data_ptr() | row_bytes) % VECTOR_BYTES == 0
-    return aligned and tensor.stride(1) == 1 and row_bytes < 1 << 31
+    pitch, step = tensor.stride()
+    return step == 1 and pitch < 1 << 30 and (tensor.data_ptr() | 2 * pitch) % VECTOR_BYTES == 0
 
 
 class _Plan(NamedTuple):
@@ -127,13 +126,13 @@ class CuteDslBackend:
             raise ValueError(f"topk_ids may have {MAX_ROUTES} entries at most, got {ids.numel()}")
         chosen = self._pipeline(tokens, top_k, x.dtype)
         if not _has_aligned_rows(x):
-            x = x.clone(memory_format=torch.contiguous_format)
+            x = x.new_empty(x.shape).copy_(x)
         if weights.dtype != torch.float32:
             weights = weights.float()
         is_direct = out.is_contiguous() and out.data_ptr() % VECTOR_BYTES == 0
         result = out if is_direct else x.new_empty(x.shape)
         if scratch is None:
-            scratch = x.new_empty(plan_workspace(chosen.problem, tokens).size, dtype=torch.uint8)
+            scratch = x.new_empty(chosen.sizes(tokens).workspace.size, dtype=torch.uint8)
         call = Call(x, ids.contiguous(), weights.contiguous(), result, scratch, expert_offset)
         pipeline.run(chosen.launches(call), self._device_index)
         if not is_direct:

@@ -87,6 +87,14 @@ def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="moe-gemm-")
 
 
+def _share_out(specs: list[KernelSpec], workers: int) -> list[list[KernelSpec]]:
+    """The slowest first, each to the worker that has least."""
+    shares: list[list[KernelSpec]] = [[] for _ in range(workers)]
+    for spec in sorted(specs, key=lambda spec: -spec.compile_effort):
+        min(shares, key=lambda share: sum(s.compile_effort for s in share)).append(spec)
+    return shares
+
+
 def _run_worker(specs: list[KernelSpec], arch: str, folder: Path, ptx_dir: Path | None) -> None:
     # A fresh interpreter, not multiprocessing, which would run the caller's script again.
     search_path = os.pathsep.join([str(Path(__file__).parents[1]), *map(os.path.abspath, sys.path)])
@@ -132,8 +140,8 @@ class KernelCache:
         log.info("compiling %d kernels for %s in %d processes", len(specs), self.arch, workers)
         with ThreadPoolExecutor(workers) as pool:
             jobs = [
-                pool.submit(_run_worker, specs[first::workers], self.arch, folder, ptx_dir)
-                for first in range(workers)
+                pool.submit(_run_worker, share, self.arch, folder, ptx_dir)
+                for share in _share_out(specs, workers)
             ]
             for job in jobs:
                 job.result()

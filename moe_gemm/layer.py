@@ -168,7 +168,7 @@ class FusedMoE(torch.nn.Module):
         layer_checks.check_inputs(x, topk_ids, topk_weights, backend.weights.hidden, device)
         tensors = {"x": x, "topk_ids": topk_ids, "topk_weights": topk_weights}
         if out is None:
-            out = x.new_empty(x.shape)
+            out = torch.empty_like(x, memory_format=torch.contiguous_format)
         else:
             check_tensor("out", out, (x.dtype,), x.shape, device)
             layer_checks.check_apart("out", out, tensors)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -21,11 +22,11 @@ from moe_gemm.kernels.specs import (
 )
 from moe_gemm.problem import Problem
 from moe_gemm.weights import PackedWeights
-from moe_gemm.workspace import ALIGNMENT, max_tiles, plan_workspace
+from moe_gemm.workspace import ALIGNMENT, Workspace, max_tiles, plan_workspace
 
 ROUTES_PER_SORT_CTA = 256
 MAX_SORT_CTAS = 64
-SLAB_BYTES = 12 << 20
+SLAB_BYTES = 16 << 20
 """As much of the output as stays in L2 beside the data that streams through."""
 
 
@@ -46,6 +47,17 @@ class Launch(NamedTuple):
     op: str
     kernel: Kernel
     arguments: tuple[object, ...]
+
+
+class _Sizes(NamedTuple):
+    """All that follows from the token count."""
+
+    workspace: Workspace
+    max_tiles: int
+    sort_ctas: int
+    combine_ctas: int
+    clear_bytes: int
+    slab_blocks: int
 
 
 def kernel_specs(problem: Problem, fc1: GemmSpec, fc2: GemmSpec) -> list[KernelSpec]:
@@ -88,6 +100,7 @@ class Pipeline:
         self._fc1_shape = weights.fc1.shape[1], weights.fc1.shape[2], hidden_chunks
         self._fc2_shape = weights.fc2.shape[1], hidden_chunks, hidden_chunks
         self._fc1_blocks = -(-weights.fc1.shape[1] // self.fc1.panels)
+        self.sizes = lru_cache(maxsize=64)(self._size_for)
 
     def _fc2_slab_blocks(self, tokens: int) -> int:
         """With a short K, atomics that miss L2 cost more than reading FC1's output again."""
@@ -97,49 +110,54 @@ class Pipeline:
         pays = 2 * self.problem.intermediate <= slab_blocks * n_tile < hidden / 2
         return slab_blocks if pays and not self.problem.ordered else blocks
 
+    def _size_for(self, tokens: int) -> _Sizes:
+        problem = self.problem
+        routes, width = tokens * problem.top_k, problem.hidden
+        return _Sizes(
+            workspace=plan_workspace(problem, tokens),
+            max_tiles=max_tiles(problem, tokens, self.fc1.token_tile),
+            sort_ctas=min(-(-routes // ROUTES_PER_SORT_CTA), MAX_SORT_CTAS),
+            combine_ctas=tokens
+            * -(-width // (CombineSpec.threads * CombineSpec.columns_per_thread)),
+            clear_bytes=0 if problem.ordered else 2 * tokens * width,
+            slab_blocks=self._fc2_slab_blocks(tokens),
+        )
+
     def launches(self, call: Call) -> list[Launch]:
         """What `run` takes. The tensors must outlive the launches."""
-        problem, token_tile, ctas = self.problem, self.fc1.token_tile, self.sm_count
-        tokens, width = call.x.shape
-        routes = tokens * problem.top_k
-        at = plan_workspace(problem, tokens)
-        base = -(-call.scratch.data_ptr() // ALIGNMENT) * ALIGNMENT
-        out = call.out.data_ptr()
+        x, ids, route_weights, out_tensor, scratch, expert_offset = call
+        problem, kernels, ctas, blocks = self.problem, self.kernels, self.sm_count, self._fc1_blocks
+        tokens, width = x.shape
+        at, tiles, sort_ctas, combine_ctas, clear_bytes, slab_blocks = self.sizes(tokens)
+        base, out = -(-scratch.data_ptr() // ALIGNMENT) * ALIGNMENT, out_tensor.data_ptr()
         tables = base, base + at.tiles, base + at.tile_progress, base + at.row_tokens
-        shared = *tables, base + at.hidden, max_tiles(problem, tokens, token_tile)
+        shared = *tables, base + at.hidden, tiles
         row_routes, route_rows = base + at.row_routes, base + at.route_rows
+        rows = base + at.rows if problem.ordered else out
 
         sort = SortArgs(
-            call.ids.data_ptr(),
+            ids.data_ptr(),
             *tables,
             row_routes,
             route_rows,
-            call.ids.element_size(),
-            routes,
+            ids.element_size(),
+            tokens * problem.top_k,
             problem.top_k,
-            call.expert_offset,
+            expert_offset,
             problem.local_experts,
-            token_tile,
+            self.fc1.token_tile,
         )
-        sort_ctas = min(-(-routes // ROUTES_PER_SORT_CTA), MAX_SORT_CTAS)
-        clear_bytes = 0 if problem.ordered else 2 * tokens * width
-        x_stride_bytes = 2 * call.x.stride(0) if tokens > 1 else 0
-        fc1 = Fc1Args(
-            call.x.data_ptr(), out, clear_bytes, x_stride_bytes, 2 * width, *self._activation
-        )
-        rows = base + at.rows if problem.ordered else out
-        fc2 = Fc2Args(rows, row_routes, call.weights.data_ptr(), width, self._fc1_blocks, ctas)
-        fc1_gemm = GemmArgs(*self._fc1_weights, *shared, *self._fc1_shape, self._fc1_blocks)
-        fc2_gemm = GemmArgs(
-            *self._fc2_weights, *shared, *self._fc2_shape, self._fc2_slab_blocks(tokens)
-        )
+        x_stride_bytes = 2 * x.stride()[0]
+        fc1 = Fc1Args(x.data_ptr(), out, clear_bytes, x_stride_bytes, 2 * width, *self._activation)
+        fc2 = Fc2Args(rows, row_routes, route_weights.data_ptr(), width, blocks, ctas)
+        fc1_gemm = GemmArgs(*self._fc1_weights, *shared, *self._fc1_shape, blocks)
+        fc2_gemm = GemmArgs(*self._fc2_weights, *shared, *self._fc2_shape, slab_blocks)
         launches = [
-            Launch("sort", self.kernels[0], (sort, sort_ctas)),
-            Launch("fc1", self.kernels[1], (fc1_gemm, fc1, ctas)),
-            Launch("fc2", self.kernels[2], (fc2_gemm, fc2, ctas)),
+            Launch("sort", kernels[0], (sort, sort_ctas)),
+            Launch("fc1", kernels[1], (fc1_gemm, fc1, ctas)),
+            Launch("fc2", kernels[2], (fc2_gemm, fc2, ctas)),
         ]
         if problem.ordered:
             combine = CombineArgs(rows, route_rows, out, tokens, problem.top_k, width)
-            ctas_per_token = -(-width // (CombineSpec.threads * CombineSpec.columns_per_thread))
-            launches.append(Launch("fc2", self.kernels[3], (combine, tokens * ctas_per_token)))
+            launches.append(Launch("fc2", kernels[3], (combine, combine_ctas)))
         return launches

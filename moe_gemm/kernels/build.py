@@ -38,6 +38,8 @@ def build(spec: KernelSpec, arch: str, folder: Path) -> None:
 
 def main() -> None:
     """Builds the kernels that the parent process names on standard input."""
+    # tvm-ffi imports torch if it can, which would cost every worker seconds and is of no use here.
+    sys.modules["torch"] = None  # type: ignore[assignment]
     specs, arch, folder, ptx_dir = pickle.load(sys.stdin.buffer)
     for spec in specs:
         with tempfile.TemporaryDirectory() as name:

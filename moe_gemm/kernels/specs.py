@@ -132,6 +132,10 @@ class KernelSpec(Protocol):
     def arguments(self) -> tuple[type, ...]:
         """The named tuples that a launch takes."""
 
+    @property
+    def compile_effort(self) -> float:
+        """Relative to the simplest kernel, for sharing the work out evenly."""
+
 
 @dataclass(frozen=True)
 class SortSpec:
@@ -142,6 +146,7 @@ class SortSpec:
     max_experts: ClassVar[int] = threads
     name: ClassVar[str] = "sort"
     arguments: ClassVar[tuple[type, ...]] = (SortArgs,)
+    compile_effort: ClassVar[float] = 1
 
 
 @dataclass(frozen=True)
@@ -154,6 +159,7 @@ class CombineSpec:
     threads: ClassVar[int] = 128
     columns_per_thread: ClassVar[int] = 8
     arguments: ClassVar[tuple[type, ...]] = (CombineArgs,)
+    compile_effort: ClassVar[float] = 1
 
     @property
     def name(self) -> str:

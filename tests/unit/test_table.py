@@ -39,6 +39,7 @@ def each_line(change):
         each_line(lambda cells: [f' "{cell}"' for cell in cells]).encode(),
         each_line(lambda cells: ["", *cells, ""]).encode(),
         f"{TABLE}{ROW}\n".encode(),
+        TABLE.replace(" ", "\N{NO-BREAK SPACE}").encode(),
     ],
 )
 def test_format_1_is_read_however_a_spreadsheet_saved_it(path, data):
@@ -55,6 +56,8 @@ def test_format_1_is_read_however_a_spreadsheet_saved_it(path, data):
         (ROW.replace("50.5", "nan"), "us is 'nan'"),
         (ROW.replace(",b,", ",,"), "tactic is blank"),
         (ROW.replace("64", '"7,168"'), "width is '7,168'"),
+        (ROW.replace("64", "7.168"), "width is '7.168'"),
+        (ROW.replace("64", "4.000"), "width is '4.000'"),
         (ROW.replace(",8,", ",eight,"), "tokens is 'eight'"),
         (ROW.replace("Test", '"Test'), "unexpected end"),
         ("x" + ROW, "format is 'x1'"),
@@ -91,6 +94,13 @@ def test_rows_of_a_later_format_are_kept_and_not_used(path):
         assert source(path) == "default"
     tune(path)
     assert "2,toy,sm_90,Test Card,132,true,yes,64,8,toy,b,50.5," in path.read_text()
+
+
+def test_notes_are_kept_and_are_no_part_of_the_key(path):
+    path.write_text(f"{HEADER},Notes\n{ROW},checked\n")
+    assert source(path) == "cache"
+    tune(path, ToyRunner(tokens=16))
+    assert ",r1,checked\n" in path.read_text()
 
 
 def test_written_text_cannot_act_as_a_formula(tmp_path, path):

@@ -165,9 +165,10 @@ def test_old_rows_take_the_default_of_a_new_field(path):
     assert [tune(path, Later(bias=bias), NEVER).source for bias in (False, True)] == ["cache"] * 2
 
 
-def test_identity_fields_may_not_clash_with_columns():
-    with pytest.raises(ValueError, match="'us'"):
-        _ = ToyRunner(us=1).key
+@pytest.mark.parametrize("field", [{"us": 1}, {"Width": 1}, {"scale": 0.5}, {"shape": "1,024"}])
+def test_identity_fields_that_a_table_cannot_hold_are_refused(field):
+    with pytest.raises(ValueError, match=f"'{next(iter(field))}'"):
+        _ = ToyRunner(**field).key
 
 
 def test_the_host_timer_finds_the_faster_tactic(path):

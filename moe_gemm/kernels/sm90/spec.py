@@ -72,6 +72,11 @@ class GemmSpec:
         return GemmArgs, Fc1Args if self.is_fc1 else Fc2Args
 
     @property
+    def compile_effort(self) -> float:
+        """See `KernelSpec`. It grows with the main loops and epilogues of all widths."""
+        return 1 + sum(self.stage_k / 256 + width * self.warp_units / 200 for width in self.widths)
+
+    @property
     def is_fc1(self) -> bool:
         """Whether tokens are gathered from x, rather than taken from FC1."""
         return self.epilogue not in ("atomic", "ordered")
