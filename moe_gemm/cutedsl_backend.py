@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -67,6 +67,7 @@ class CuteDslBackend:
         self._planner = Planner(settings, autotune.Device.of(weights.device))
         self._kernels = KernelCache(settings.cache_dir, ARCH)
         self._plans: dict[tuple[int, bool, int, torch.dtype], _Plan] = {}
+        self.workspace_bytes = lru_cache(maxsize=256)(self._workspace_bytes)
 
     def __getstate__(self) -> tuple[object, ...]:
         # Plans hold addresses and loaded code, which a copy must not inherit.
@@ -75,7 +76,7 @@ class CuteDslBackend:
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         CuteDslBackend.__init__(self, *state)
 
-    def workspace_bytes(self, tokens: int, top_k: int) -> int:
+    def _workspace_bytes(self, tokens: int, top_k: int) -> int:
         """The same for both dtypes."""
         return plan_workspace(self._problem(top_k, torch.bfloat16), tokens).size if tokens else 0
 
@@ -100,7 +101,7 @@ class CuteDslBackend:
             idle = Call(x, ids, ids.float(), torch.empty_like(x), scratch, 0)
             # Tuning has outdated the earlier plans, and the driver loads code at its first launch.
             for tokens in token_counts:
-                pipeline.run(self._pipeline(tokens, top_k, dtype).launches(idle), device.index)
+                self._pipeline(tokens, top_k, dtype).launch(idle, device.index)
 
     def launches(self, call: Call) -> list[Launch]:
         """What a call launches, for timing its parts."""
@@ -132,9 +133,9 @@ class CuteDslBackend:
         is_direct = out.is_contiguous() and out.data_ptr() % VECTOR_BYTES == 0
         result = out if is_direct else x.new_empty(x.shape)
         if scratch is None:
-            scratch = x.new_empty(chosen.sizes(tokens).workspace.size, dtype=torch.uint8)
+            scratch = x.new_empty(self.workspace_bytes(tokens, top_k), dtype=torch.uint8)
         call = Call(x, ids.contiguous(), weights.contiguous(), result, scratch, expert_offset)
-        pipeline.run(chosen.launches(call), self._device_index)
+        chosen.launch(call, self._device_index)
         if not is_direct:
             out.copy_(result)
 

@@ -166,18 +166,20 @@ class FusedMoE(torch.nn.Module):
         backend = self._backend
         device = backend.weights.device
         layer_checks.check_inputs(x, topk_ids, topk_weights, backend.weights.hidden, device)
-        tensors = {"x": x, "topk_ids": topk_ids, "topk_weights": topk_weights}
+        written = {}
         if out is None:
             out = torch.empty_like(x, memory_format=torch.contiguous_format)
         else:
             check_tensor("out", out, (x.dtype,), x.shape, device)
-            layer_checks.check_apart("out", out, tensors)
+            written["out"] = out
+        tokens, top_k = topk_ids.shape
         if workspace is not None:
-            layer_checks.check_workspace(
-                workspace, backend.workspace_bytes(*topk_ids.shape), device
-            )
-            layer_checks.check_apart("workspace", workspace, {**tensors, "out": out})
-        if x.shape[0]:
+            layer_checks.check_workspace(workspace, backend.workspace_bytes(tokens, top_k), device)
+            written["workspace"] = workspace
+        if tokens:
+            if written:
+                inputs = {"x": x, "topk_ids": topk_ids, "topk_weights": topk_weights}
+                layer_checks.check_apart(inputs, written)
             backend.run(x, topk_ids, topk_weights, out, workspace, self._expert_offset)
         return out
 

@@ -101,15 +101,19 @@ def _are_column_ranges_apart(first: torch.Tensor, second: torch.Tensor) -> bool:
     return first.shape[1] <= shift <= pitch - second.shape[1]
 
 
-def check_apart(name: str, written: torch.Tensor, others: dict[str, torch.Tensor]) -> None:
-    """Checks that a tensor which the call writes shares no memory with the others."""
-    if not written.numel():
-        return
-    start, end = _span(written)
-    for other_name, other in others.items():
-        other_start, other_end = _span(other)
-        if start < other_end and other_start < end and not _are_column_ranges_apart(written, other):
-            raise ValueError(f"{name} must not overlap {other_name}, but they share memory")
+def check_apart(inputs: dict[str, torch.Tensor], written: dict[str, torch.Tensor]) -> None:
+    """Checks that a tensor which the call writes shares no memory with another."""
+    seen = [(name, tensor, *_span(tensor)) for name, tensor in inputs.items()]
+    for name, tensor in written.items():
+        start, end = _span(tensor)
+        for other_name, other, other_start, other_end in seen:
+            if (
+                start < other_end
+                and other_start < end
+                and not _are_column_ranges_apart(tensor, other)
+            ):
+                raise ValueError(f"{name} must not overlap {other_name}, but they share memory")
+        seen.append((name, tensor, start, end))
 
 
 def check_workspace(workspace: torch.Tensor, needed: int, device: torch.device) -> None:

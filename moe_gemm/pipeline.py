@@ -3,29 +3,21 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from moe_gemm.activations import SwiGLU
 from moe_gemm.kernel_cache import Kernel
 from moe_gemm.kernels.sm90.spec import GemmSpec
-from moe_gemm.kernels.specs import (
-    CombineArgs,
-    CombineSpec,
-    Fc1Args,
-    Fc2Args,
-    GemmArgs,
-    KernelSpec,
-    SortArgs,
-    SortSpec,
-)
+from moe_gemm.kernels.specs import CombineSpec, KernelSpec, SortSpec
 from moe_gemm.problem import Problem
 from moe_gemm.weights import PackedWeights
 from moe_gemm.workspace import ALIGNMENT, Workspace, max_tiles, plan_workspace
 
 ROUTES_PER_SORT_CTA = 256
 MAX_SORT_CTAS = 64
+_OPS = ("sort", "fc1", "fc2", "fc2")
 SLAB_BYTES = 16 << 20
 """As much of the output as stays in L2 beside the data that streams through."""
 
@@ -66,10 +58,14 @@ def kernel_specs(problem: Problem, fc1: GemmSpec, fc2: GemmSpec) -> list[KernelS
     return [*specs, CombineSpec(problem.dtype)] if problem.ordered else specs
 
 
+def _current_stream(device_index: int) -> int:
+    # The public call builds a Stream object, which costs about as much as a launch.
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
 def run(launches: Sequence[Launch], device_index: int) -> None:
     """Launches on the current stream."""
-    # The public call builds a Stream object, which costs about as much as a launch.
-    stream = torch._C._cuda_getCurrentRawStream(device_index)
+    stream = _current_stream(device_index)
     for _, kernel, arguments in launches:
         kernel(*arguments, stream)
 
@@ -100,7 +96,7 @@ class Pipeline:
         self._fc1_shape = weights.fc1.shape[1], weights.fc1.shape[2], hidden_chunks
         self._fc2_shape = weights.fc2.shape[1], hidden_chunks, hidden_chunks
         self._fc1_blocks = -(-weights.fc1.shape[1] // self.fc1.panels)
-        self.sizes = lru_cache(maxsize=64)(self._size_for)
+        self._sizes = lru_cache(maxsize=64)(self._size_for)
 
     def _fc2_slab_blocks(self, tokens: int) -> int:
         """With a short K, atomics that miss L2 cost more than reading FC1's output again."""
@@ -123,41 +119,45 @@ class Pipeline:
             slab_blocks=self._fc2_slab_blocks(tokens),
         )
 
-    def launches(self, call: Call) -> list[Launch]:
-        """What `run` takes. The tensors must outlive the launches."""
+    def _arguments(self, call: Call) -> list[tuple[Any, ...]]:
+        """Each kernel's, in the order of its named tuples. Making those would cost 5 us a call."""
         x, ids, route_weights, out_tensor, scratch, expert_offset = call
-        problem, kernels, ctas, blocks = self.problem, self.kernels, self.sm_count, self._fc1_blocks
+        problem, ctas, blocks = self.problem, self.sm_count, self._fc1_blocks
         tokens, width = x.shape
-        at, tiles, sort_ctas, combine_ctas, clear_bytes, slab_blocks = self.sizes(tokens)
+        at, tiles, sort_ctas, combine_ctas, clear_bytes, slab_blocks = self._sizes(tokens)
         base, out = -(-scratch.data_ptr() // ALIGNMENT) * ALIGNMENT, out_tensor.data_ptr()
         tables = base, base + at.tiles, base + at.tile_progress, base + at.row_tokens
         shared = *tables, base + at.hidden, tiles
         row_routes, route_rows = base + at.row_routes, base + at.route_rows
         rows = base + at.rows if problem.ordered else out
 
-        sort = SortArgs(
-            ids.data_ptr(),
-            *tables,
-            row_routes,
-            route_rows,
-            ids.element_size(),
-            tokens * problem.top_k,
-            problem.top_k,
-            expert_offset,
-            problem.local_experts,
-            self.fc1.token_tile,
-        )
-        x_stride_bytes = 2 * x.stride()[0]
-        fc1 = Fc1Args(x.data_ptr(), out, clear_bytes, x_stride_bytes, 2 * width, *self._activation)
-        fc2 = Fc2Args(rows, row_routes, route_weights.data_ptr(), width, blocks, ctas)
-        fc1_gemm = GemmArgs(*self._fc1_weights, *shared, *self._fc1_shape, blocks)
-        fc2_gemm = GemmArgs(*self._fc2_weights, *shared, *self._fc2_shape, slab_blocks)
-        launches = [
-            Launch("sort", kernels[0], (sort, sort_ctas)),
-            Launch("fc1", kernels[1], (fc1_gemm, fc1, ctas)),
-            Launch("fc2", kernels[2], (fc2_gemm, fc2, ctas)),
+        routes = ids.element_size(), tokens * problem.top_k, problem.top_k
+        experts = expert_offset, problem.local_experts, self.fc1.token_tile
+        sort = ids.data_ptr(), *tables, row_routes, route_rows, *routes, *experts
+        fc1 = x.data_ptr(), out, clear_bytes, 2 * x.stride()[0], 2 * width, *self._activation
+        fc2 = rows, row_routes, route_weights.data_ptr(), width, blocks, ctas
+        arguments: list[tuple[Any, ...]] = [
+            (sort, sort_ctas),
+            ((*self._fc1_weights, *shared, *self._fc1_shape, blocks), fc1, ctas),
+            ((*self._fc2_weights, *shared, *self._fc2_shape, slab_blocks), fc2, ctas),
         ]
         if problem.ordered:
-            combine = CombineArgs(rows, route_rows, out, tokens, problem.top_k, width)
-            launches.append(Launch("fc2", kernels[3], (combine, combine_ctas)))
+            arguments.append(((rows, route_rows, out, tokens, problem.top_k, width), combine_ctas))
+        return arguments
+
+    def launch(self, call: Call, device_index: int) -> None:
+        """Runs the layer on the current stream."""
+        stream = _current_stream(device_index)
+        for kernel, arguments in zip(self.kernels, self._arguments(call), strict=True):
+            kernel(*arguments, stream)
+
+    def launches(self, call: Call) -> list[Launch]:
+        """The same, as data that `run` takes. The tensors must outlive it."""
+        launches = []
+        specs = kernel_specs(self.problem, self.fc1, self.fc2)
+        for index, (*groups, grid) in enumerate(self._arguments(call)):
+            named = [
+                kind(*group) for kind, group in zip(specs[index].arguments, groups, strict=True)
+            ]
+            launches.append(Launch(_OPS[index], self.kernels[index], (*named, grid)))
         return launches

@@ -6,7 +6,6 @@ from functools import cached_property, partial
 import torch
 
 from autotune import Trial, bucket, check_close
-from moe_gemm import pipeline
 from moe_gemm.pipeline import Call, Pipeline
 from moe_gemm.problem import MAX_RELATIVE_ERROR, MAX_ROW_ERROR, Problem
 from moe_gemm.synthetic import TUNING_SKEW, busiest_rank_ids
@@ -58,7 +57,7 @@ class GpuWorkbench:
     def trial(self, fc1: GemmTactic, fc2: GemmTactic) -> Trial:
         """See `runners.Workbench`."""
         call, expected = self._case
-        run = partial(pipeline.run, self._build(fc1, fc2).launches(call), call.x.device.index)
+        run = partial(self._build(fc1, fc2).launch, call, call.x.device.index)
 
         def check() -> float:
             call.scratch.fill_(POISON)
