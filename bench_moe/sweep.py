@@ -64,6 +64,8 @@ class Sweep:
                 self._prepare(arm, layer)
             for done, tokens in enumerate(counts, 1):
                 log.info("rank %d: %d tokens (%d of %d)", share.rank, tokens, done, len(counts))
+                # The memory of earlier graphs is released only here, never during a capture.
+                torch.cuda.empty_cache()
                 inputs = make_inputs(self.workload, self.routing, tokens, self.device, self.seed)
                 try:
                     results = measure_rank(

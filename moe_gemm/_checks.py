@@ -17,7 +17,7 @@ def check_tensor(
     name: str,
     value: object,
     dtypes: Collection[torch.dtype],
-    shape: Sequence[int] | None = None,
+    shape: tuple[int, ...] | None = None,
     device: torch.device | None = None,
 ) -> None:
     """Checks the type, and the shape and device if given."""
@@ -25,7 +25,7 @@ def check_tensor(
         raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
     if value.dtype not in dtypes:
         raise TypeError(f"{name} must have dtype {alternatives(dtypes)}, got {value.dtype}")
-    if shape is not None and value.shape != tuple(shape):
+    if shape is not None and value.shape != shape:
         raise ValueError(f"{name} must have shape {list(shape)}, got {list(value.shape)}")
     if device is not None and value.device != device:
         raise ValueError(f"{name} must be on {device}, got {value.device}")

@@ -133,7 +133,7 @@ class CuteDslBackend:
         is_direct = out.is_contiguous() and out.data_ptr() % VECTOR_BYTES == 0
         result = out if is_direct else x.new_empty(x.shape)
         if scratch is None:
-            scratch = x.new_empty(self.workspace_bytes(tokens, top_k), dtype=torch.uint8)
+            scratch = x.new_empty(self.workspace_bytes(tokens, top_k) // x.itemsize)
         call = Call(x, ids.contiguous(), weights.contiguous(), result, scratch, expert_offset)
         chosen.launch(call, self._device_index)
         if not is_direct:

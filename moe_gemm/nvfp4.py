@@ -40,7 +40,7 @@ class NVFP4Tensor:
         check_tensor(
             "block_scales", self.block_scales, (torch.float8_e4m3fn,), scales_shape, self.device
         )
-        check_tensor("global_scale", self.global_scale, (torch.float32,), matrices, self.device)
+        check_tensor("global_scale", self.global_scale, (torch.float32,), (*matrices,), self.device)
 
     @property
     def shape(self) -> torch.Size:

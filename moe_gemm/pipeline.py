@@ -96,6 +96,7 @@ class Pipeline:
         self._fc1_shape = weights.fc1.shape[1], weights.fc1.shape[2], hidden_chunks
         self._fc2_shape = weights.fc2.shape[1], hidden_chunks, hidden_chunks
         self._fc1_blocks = -(-weights.fc1.shape[1] // self.fc1.panels)
+        self._grouping = problem.local_experts, self.fc1.token_tile
         self._sizes = lru_cache(maxsize=64)(self._size_for)
 
     def _fc2_slab_blocks(self, tokens: int) -> int:
@@ -131,9 +132,8 @@ class Pipeline:
         row_routes, route_rows = base + at.row_routes, base + at.route_rows
         rows = base + at.rows if problem.ordered else out
 
-        routes = ids.element_size(), tokens * problem.top_k, problem.top_k
-        experts = expert_offset, problem.local_experts, self.fc1.token_tile
-        sort = ids.data_ptr(), *tables, row_routes, route_rows, *routes, *experts
+        routes = ids.itemsize, tokens * problem.top_k, problem.top_k, expert_offset
+        sort = ids.data_ptr(), *tables, row_routes, route_rows, *routes, *self._grouping
         fc1 = x.data_ptr(), out, clear_bytes, 2 * x.stride()[0], 2 * width, *self._activation
         fc2 = rows, row_routes, route_weights.data_ptr(), width, blocks, ctas
         arguments: list[tuple[Any, ...]] = [
@@ -148,8 +148,8 @@ class Pipeline:
     def launch(self, call: Call, device_index: int) -> None:
         """Runs the layer on the current stream."""
         stream = _current_stream(device_index)
-        for kernel, arguments in zip(self.kernels, self._arguments(call), strict=True):
-            kernel(*arguments, stream)
+        for index, arguments in enumerate(self._arguments(call)):
+            self.kernels[index](*arguments, stream)
 
     def launches(self, call: Call) -> list[Launch]:
         """The same, as data that `run` takes. The tensors must outlive it."""
