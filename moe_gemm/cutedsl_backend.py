@@ -44,6 +44,13 @@ def _has_aligned_rows(tensor: torch.Tensor) -> bool:
     return step == 1 and pitch < 1 << 30 and (tensor.data_ptr() | 2 * pitch) % VECTOR_BYTES == 0
 
 
+def _workspace_bytes(
+    problem: Callable[[int, torch.dtype], Problem], tokens: int, top_k: int
+) -> int:
+    """The same for both dtypes."""
+    return plan_workspace(problem(top_k, torch.bfloat16), tokens).size if tokens else 0
+
+
 class _Plan(NamedTuple):
     pipeline: Pipeline
     needs_tuning: bool
@@ -67,7 +74,7 @@ class CuteDslBackend:
         self._planner = Planner(settings, autotune.Device.of(weights.device))
         self._kernels = KernelCache(settings.cache_dir, ARCH)
         self._plans: dict[tuple[int, bool, int, torch.dtype], _Plan] = {}
-        self.workspace_bytes = lru_cache(maxsize=256)(self._workspace_bytes)
+        self.workspace_bytes = lru_cache(maxsize=256)(partial(_workspace_bytes, problem))
 
     def __getstate__(self) -> tuple[object, ...]:
         # Plans hold addresses and loaded code, which a copy must not inherit.
@@ -75,10 +82,6 @@ class CuteDslBackend:
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         CuteDslBackend.__init__(self, *state)
-
-    def _workspace_bytes(self, tokens: int, top_k: int) -> int:
-        """The same for both dtypes."""
-        return plan_workspace(self._problem(top_k, torch.bfloat16), tokens).size if tokens else 0
 
     def explain(self, tokens: int, top_k: int, dtype: torch.dtype) -> dict[str, dict[str, Any]]:
         """See `Planner.explain`."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -52,6 +52,25 @@ class _Sizes(NamedTuple):
     slab_blocks: int
 
 
+def _slab_blocks(problem: Problem, n_tile: int, tokens: int) -> int:
+    """With a short K, FC2's atomics that miss L2 cost more than reading FC1's output again."""
+    blocks = max(SLAB_BYTES // (2 * tokens * n_tile), 1)
+    pays = 2 * problem.intermediate <= blocks * n_tile < problem.hidden / 2
+    return blocks if pays and not problem.ordered else -(-problem.hidden // n_tile)
+
+
+def _sizes_for(problem: Problem, fc2: GemmSpec, tokens: int) -> _Sizes:
+    routes, width = tokens * problem.top_k, problem.hidden
+    return _Sizes(
+        workspace=plan_workspace(problem, tokens),
+        max_tiles=max_tiles(problem, tokens, fc2.token_tile),
+        sort_ctas=min(-(-routes // ROUTES_PER_SORT_CTA), MAX_SORT_CTAS),
+        combine_ctas=tokens * -(-width // (CombineSpec.threads * CombineSpec.columns_per_thread)),
+        clear_bytes=0 if problem.ordered else 2 * tokens * width,
+        slab_blocks=_slab_blocks(problem, fc2.n_tile, tokens),
+    )
+
+
 def kernel_specs(problem: Problem, fc1: GemmSpec, fc2: GemmSpec) -> list[KernelSpec]:
     """In the order of launch."""
     specs: list[KernelSpec] = [SortSpec(), fc1, fc2]
@@ -97,28 +116,8 @@ class Pipeline:
         self._fc2_shape = weights.fc2.shape[1], hidden_chunks, hidden_chunks
         self._fc1_blocks = -(-weights.fc1.shape[1] // self.fc1.panels)
         self._grouping = problem.local_experts, self.fc1.token_tile
-        self._sizes = lru_cache(maxsize=64)(self._size_for)
-
-    def _fc2_slab_blocks(self, tokens: int) -> int:
-        """With a short K, atomics that miss L2 cost more than reading FC1's output again."""
-        hidden, n_tile = self.problem.hidden, self.fc2.n_tile
-        blocks = -(-hidden // n_tile)
-        slab_blocks = max(SLAB_BYTES // (2 * tokens * n_tile), 1)
-        pays = 2 * self.problem.intermediate <= slab_blocks * n_tile < hidden / 2
-        return slab_blocks if pays and not self.problem.ordered else blocks
-
-    def _size_for(self, tokens: int) -> _Sizes:
-        problem = self.problem
-        routes, width = tokens * problem.top_k, problem.hidden
-        return _Sizes(
-            workspace=plan_workspace(problem, tokens),
-            max_tiles=max_tiles(problem, tokens, self.fc1.token_tile),
-            sort_ctas=min(-(-routes // ROUTES_PER_SORT_CTA), MAX_SORT_CTAS),
-            combine_ctas=tokens
-            * -(-width // (CombineSpec.threads * CombineSpec.columns_per_thread)),
-            clear_bytes=0 if problem.ordered else 2 * tokens * width,
-            slab_blocks=self._fc2_slab_blocks(tokens),
-        )
+        # No bound method: the cycle would keep the weights alive after the layer is deleted.
+        self._sizes = lru_cache(maxsize=64)(partial(_sizes_for, problem, self.fc2))
 
     def _arguments(self, call: Call) -> list[tuple[Any, ...]]:
         """Each kernel's, in the order of its named tuples. Making those would cost 5 us a call."""

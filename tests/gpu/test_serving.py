@@ -1,6 +1,7 @@
 """Graphs, streams, memory, warm-up and tuning on the GPU."""
 
 import csv
+import gc
 import json
 
 import pytest
@@ -161,20 +162,26 @@ def test_no_deadlock_while_another_stream_holds_sms(tokens):
     assert_all(torch.stack(outs), 54)
 
 
+def requested_bytes(statistic):
+    """Unlike `memory_allocated`, this does not depend on which cached blocks get reused."""
+    return torch.cuda.memory_stats()[f"requested_bytes.all.{statistic}"]
+
+
 def test_sixty_layers_take_one_copy_of_their_weights_and_one_scratch():
     matrices = [constant((8, *shape), 1e-3, "cuda") for shape in [(512, 256)] * 2 + [(256, 512)]]
     FusedMoE(*matrices).warmup(4096, 2)
     inputs = uniform_inputs("cuda", 4096)
-    start = torch.cuda.memory_allocated()
+    gc.collect()
+    start = requested_bytes("current")
     layers = [FusedMoE(*matrices) for _ in range(60)]
-    built = torch.cuda.memory_allocated()
+    built = requested_bytes("current")
     assert built - start <= 60 * 1.01 * 3 * 8 * 512 * 256 * 0.5625
     torch.cuda.reset_peak_memory_stats()
     for layer in layers:
         layer(*inputs)
     allowed = layers[0].workspace_bytes(4096, 2) + inputs[0].nbytes
-    assert torch.cuda.max_memory_allocated() - built <= allowed + (1 << 20)
-    assert torch.cuda.memory_allocated() == built
+    assert requested_bytes("peak") - built <= allowed
+    assert requested_bytes("current") == built
 
 
 WARM_SERVER = """

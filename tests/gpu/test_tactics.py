@@ -56,5 +56,5 @@ def test_fc2_in_slabs_of_columns(monkeypatch, offset):
     case = Random("cuda", 8, 2576, 48)
     layer = case.layer(num_experts=16, expert_offset=offset)
     inputs = case.inputs(1000, 3)
-    assert layer._backend._pipeline(1000, 3, BF16)._fc2_slab_blocks(1000) in (3, 6)
+    assert layer._backend._pipeline(1000, 3, BF16)._sizes(1000).slab_blocks in (3, 6)
     case.check(layer, inputs, expert_offset=offset)
