@@ -1,0 +1,1 @@
+"""Runs the PTX that the compiler emits on the CPU, to test it. See docs/checker.md."""

@@ -1,0 +1,90 @@
+"""A random layer and call, with an empty expert, uneven experts and ids that are not local."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from moe_gemm import NVFP4Tensor, ReLU2, SwiGLU
+from moe_gemm.activations import Activation
+from moe_gemm.problem import MAX_RELATIVE_ERROR, MAX_ROW_ERROR, Problem
+from moe_gemm.synthetic import random_nvfp4
+from tests import reference
+from tests.ptxsim.faults import Kind, require
+
+EXPERT_OFFSET = 3
+_FOREIGN_SHARE = 0.15
+
+
+def as_bytes(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.contiguous().view(-1).view(torch.uint8).numpy()
+
+
+def check_accuracy(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """The relative L2 error, if it is within the bounds overall and in each row."""
+    wrong, sizes = (actual.double() - expected).norm(dim=1), expected.norm(dim=1)
+    error = float(wrong.norm() / sizes.norm()) if wrong.norm() != 0 else 0.0
+    bad_rows = (~(wrong <= MAX_ROW_ERROR * sizes)).nonzero().flatten().tolist()
+    require(
+        error <= MAX_RELATIVE_ERROR and not bad_rows,
+        Kind.WRONG_RESULT,
+        f"relative error {error:.3g}; {len(bad_rows)} rows are beyond their bound: {bad_rows[:8]}",
+    )
+    return error
+
+
+@dataclass(frozen=True)
+class LayerCase:
+    seed: int
+    tokens: int
+    hidden: int
+    intermediate: int
+    experts: int
+    top_k: int
+    activation: Activation = SwiGLU()
+    dtype: str = "bfloat16"
+    deterministic: bool = False
+
+    @cached_property
+    def problem(self) -> Problem:
+        return Problem(
+            self.hidden,
+            self.intermediate,
+            self.experts + 2 * EXPERT_OFFSET,
+            self.experts,
+            self.top_k,
+            self.dtype,
+            self.activation,
+            deterministic=self.deterministic,
+        )
+
+    @cached_property
+    def matrices(self) -> dict[str, NVFP4Tensor]:
+        generator = torch.Generator().manual_seed(self.seed)
+        inward = (self.experts, self.intermediate, self.hidden)
+        shapes = {"gate": inward, "up": inward, "down": (self.experts, self.hidden, inward[1])}
+        if isinstance(self.activation, ReLU2):
+            del shapes["gate"]
+        return {name: random_nvfp4(shape, generator) for name, shape in shapes.items()}
+
+    @cached_property
+    def inputs(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """x, ids and routing weights. Odd seeds have 64-bit ids."""
+        random = np.random.default_rng(self.seed)
+        shape = (self.tokens, self.top_k)
+        popularity = random.permutation(self.experts) + (self.experts == 1)
+        ids = random.choice(self.experts, shape, p=popularity / popularity.sum()) + EXPERT_OFFSET
+        foreign = [-1, EXPERT_OFFSET - 1, EXPERT_OFFSET + self.experts, self.problem.num_experts]
+        ids = np.where(random.random(shape) < _FOREIGN_SHARE, random.choice(foreign, shape), ids)
+        x = random.standard_normal((self.tokens, self.hidden))
+        return (
+            torch.tensor(x).to(getattr(torch, self.dtype)),
+            torch.tensor(ids, dtype=torch.int64 if self.seed % 2 else torch.int32),
+            torch.tensor(0.1 + random.random(shape), dtype=torch.float32),
+        )
+
+    @cached_property
+    def expected(self) -> torch.Tensor:
+        matrices = [self.matrices.get(name) for name in ("gate", "up", "down")]
+        return reference.moe(matrices, self.activation, *self.inputs, expert_offset=EXPERT_OFFSET)

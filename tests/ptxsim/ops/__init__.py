@@ -1,0 +1,13 @@
+"""The instruction forms. Importing a module registers its forms with the decoder."""
+
+from tests.ptxsim.ops import (  # noqa: F401
+    access,
+    copies,
+    floating,
+    integer,
+    mbarrier,
+    moves,
+    sync,
+    tcgen05,
+    wgmma,
+)

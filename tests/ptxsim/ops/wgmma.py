@@ -1,0 +1,111 @@
+"""Hopper's warpgroup MMA with A in registers. Each warp computes its own 16 rows."""
+
+from functools import cache
+
+import numpy as np
+
+from tests.ptxsim.clocks import Proxy
+from tests.ptxsim.decoder import Action, Decoder, form, vector
+from tests.ptxsim.faults import Kind, require
+from tests.ptxsim.formats import to_float
+from tests.ptxsim.lanes import ALL, LANE_IDS, PLANES, mask_of
+from tests.ptxsim.memory import PIECE
+from tests.ptxsim.ops.access import register_bytes
+from tests.ptxsim.ops.layouts import WGMMA_BITS, MatrixDescriptor, k_major, mn_major
+from tests.ptxsim.warp import Warp
+
+ROWS = DEPTH = 16
+_LANE_ZERO = np.array([0])
+
+
+@cache
+def _sum_places(width: int) -> np.ndarray:
+    """For each accumulator register and lane, the index into a row-major result."""
+    register = np.arange(width // 2)[:, None]
+    row = LANE_IDS // 4 + 8 * (register // 2 % 2)
+    return row * width + 8 * (register // 4) + 2 * (LANE_IDS % 4) + register % 2
+
+
+def _a_matrix(by_lane: np.ndarray) -> np.ndarray:
+    # The axes are row, column pair, column half, row half, and column in the pair.
+    return by_lane.reshape(8, 4, 2, 2, 2).transpose(3, 0, 2, 1, 4).reshape(ROWS, DEPTH)
+
+
+def _b_matrix(elements: np.ndarray, transposed: int) -> np.ndarray:
+    return elements.reshape(DEPTH, -1) if transposed else elements.reshape(-1, DEPTH).T
+
+
+@form(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k16\.f32\.(f16|bf16)\.\2")
+def multiply(decoder: Decoder, columns: str, kind: str) -> Action:
+    decoder.whole_warp()
+    width = int(columns)
+    sums, a, b, keep, *literals = decoder.operands(7)
+    scale_a, scale_b, transposed = map(decoder.literal, literals)
+    targets = [decoder.target(name) for name in vector(sums)]
+    fragment = [decoder.source(name, "b32") for name in vector(a)]
+    descriptor, keeps_sums = decoder.source(b, "b64"), decoder.source(keep, "pred")
+    legal = width in range(8, 257, 8) and (len(targets), len(fragment)) == (width // 2, 4)
+    legal &= abs(scale_a) == abs(scale_b) == 1 and transposed in (0, 1)
+    require(legal, Kind.ILLEGAL, "this shape or these operands")
+    places = _sum_places(width)
+
+    def run(warp: Warp) -> None:
+        require(warp.live == ALL, Kind.ILLEGAL, "some lanes have exited")
+        require(not warp.needs_wgmma_fence, Kind.RACE, "a batch starts with no wgmma.fence")
+        matrix = MatrixDescriptor.decode(warp.uniform(descriptor, "a descriptor"), WGMMA_BITS)
+        warp.machine.forms.add(f"wgmma B: swizzle {matrix.swizzle}, transposed {transposed}")
+        offsets = mn_major(matrix, DEPTH, width // 8) if transposed else k_major(matrix, width, 2)
+        access = warp.async_access("wgmma", Proxy.ASYNC, in_order=True)
+        a_bytes, a_garbage = register_bytes(warp, fragment, 4)
+        b_bytes, b_garbage = warp.cta.shared.read(offsets, PIECE, access)
+        a_values = _a_matrix(to_float(a_bytes.view(np.uint16), kind))
+        b_values = _b_matrix(to_float(b_bytes.view(np.uint16), kind), transposed)
+        # einsum, because a BLAS would start threads for this tiny product.
+        total = np.einsum("mk,kn->mn", a_values * (scale_a * scale_b), b_values).take(places)
+
+        taints = [0] * len(targets)
+        if warp.uniform(keeps_sums, "whether to accumulate"):
+            total += np.array([warp.values[target] for target in targets]).view(np.float32)
+            taints = [warp.taints[target] for target in targets]
+        if a_garbage is not None or b_garbage is not None:
+            spoiled = np.zeros((ROWS, width), bool)
+            if a_garbage is not None:
+                spoiled |= _a_matrix(a_garbage.view(np.uint16)).any(axis=1)[:, None]
+            if b_garbage is not None:
+                spoiled |= _b_matrix(b_garbage.view(np.uint16), transposed).any(axis=0)
+            by_register = zip(taints, spoiled.take(places), strict=True)
+            taints = [taint | mask_of(lanes) * PLANES[4] for taint, lanes in by_register]
+        for target, value, taint in zip(targets, total.view(np.uint32), taints, strict=True):
+            warp.values[target], warp.taints[target] = value, taint
+        warp.in_flight |= dict.fromkeys(targets, ("wgmma", access.time))
+
+    return run
+
+
+@form(r"wgmma\.(fence|commit_group)\.sync\.aligned")
+def delimit_batch(decoder: Decoder, name: str) -> Action:
+    """A batch's fragments are new register writes, so each batch needs its own fence."""
+    decoder.whole_warp()
+    decoder.operands(0)
+
+    def run(warp: Warp) -> None:
+        warp.needs_wgmma_fence = name != "fence"
+        if name == "commit_group":
+            warp.stream("wgmma").commit(_LANE_ZERO)
+
+    return run
+
+
+@form(r"wgmma\.wait_group\.sync\.aligned")
+def wait(decoder: Decoder) -> Action:
+    decoder.whole_warp()
+    pending = decoder.literal(decoder.operands(1)[0])
+
+    def run(warp: Warp) -> None:
+        stream = warp.stream("wgmma")
+        stream.wait(_LANE_ZERO, pending)
+        # One lane may then free a stage for the whole warp, as CUTLASS's pipelines do.
+        warp.clocks.synchronise(ALL)
+        warp.settle("wgmma", int(stream.awaited[0]))
+
+    return run
