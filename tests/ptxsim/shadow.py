@@ -20,13 +20,18 @@ class Use(Enum):
     WRITE = "write"
     ATOMIC = "atomic write"
     POLL = "atomic read"
+    LATE_READ = "unfinished read"
+    """Of tensor memory. It may outlast a `FREE`: kernels in service leave unused loads so."""
+    FREE = "deallocation"
 
 
 _CONFLICTS = {
-    Use.READ: (Use.WRITE, Use.ATOMIC),
+    Use.READ: (Use.WRITE, Use.ATOMIC, Use.FREE),
     Use.WRITE: tuple(Use),
     Use.ATOMIC: (Use.WRITE, Use.READ),
     Use.POLL: (Use.WRITE,),
+    Use.LATE_READ: (Use.WRITE, Use.FREE),
+    Use.FREE: (Use.WRITE, Use.READ),
 }
 
 

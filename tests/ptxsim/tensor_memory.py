@@ -7,7 +7,7 @@ import numpy as np
 from tests.ptxsim.clocks import Agents
 from tests.ptxsim.faults import KernelError, Kind, require
 from tests.ptxsim.memory import POISON, Bytes, Region
-from tests.ptxsim.shadow import Access, Shadow
+from tests.ptxsim.shadow import Access, Shadow, Use
 
 LANES, COLUMNS, WORD = 128, 512, 4
 _READERS = 16
@@ -41,24 +41,25 @@ class TensorMemory:
     def free(self, address: int, count: int, access: Access) -> None:
         known = self.allocations.pop(address, None) == count
         require(known, Kind.ILLEGAL, f"{count} columns at {address:#x} are not an allocation")
-        # As a write, so that it races with any use that is not ordered before it.
         poison = np.full((LANES, count * WORD), POISON, np.uint8)
-        self.write(address, (poison, np.ones(poison.shape, bool)), access)
+        self.write(address, (poison, np.ones(poison.shape, bool)), access, Use.FREE)
         self._columns(address, count)[:] = True
 
     def require_free(self) -> None:
         require(not self.allocations, Kind.ILLEGAL, f"{self.name} is still allocated at exit")
 
-    def read(self, address: int, lanes: int, columns: int, access: Access) -> Bytes:
+    def read(
+        self, address: int, lanes: int, columns: int, access: Access, use: Use = Use.READ
+    ) -> Bytes:
         """A row of bytes per lane."""
-        data, garbage = self.region.read(*self._pieces(address, lanes, columns), access)
+        data, garbage = self.region.read(*self._pieces(address, lanes, columns), access, use)
         return data.reshape(lanes, -1), None if garbage is None else garbage.reshape(lanes, -1)
 
-    def write(self, address: int, values: Bytes, access: Access) -> None:
+    def write(self, address: int, values: Bytes, access: Access, use: Use = Use.WRITE) -> None:
         data, garbage = values
         offsets, width = self._pieces(address, len(data), data.shape[1] // WORD)
         garbage = None if garbage is None else garbage.reshape(-1, width)
-        self.region.write(offsets, (data.reshape(-1, width), garbage), access)
+        self.region.write(offsets, (data.reshape(-1, width), garbage), access, use)
 
     def _columns(self, first: int, count: int) -> np.ndarray:
         return self.region.off_limits.reshape(LANES, COLUMNS, WORD)[:, first : first + count]

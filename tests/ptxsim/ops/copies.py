@@ -211,9 +211,13 @@ def bulk_store(decoder: Decoder, tensor: str | None, hint: str | None, added: st
     origin = decoder.pointer(source)
 
     def run(warp: Warp) -> None:
+        stored = set()
         for _ in warp.each_lane():
             shared = warp.address(origin)
             transfer, region = plan(warp, shared), warp.cta.owner(shared, remote=False).shared
+            # CuTeDSL has every lane issue the same tensor store, which does no harm.
+            if not added and (same := (shared, transfer.addresses.tobytes())) in stored:
+                continue
             reading, writing = (
                 warp.async_access(name, Proxy.ASYNC, in_order=False)
                 for name in ("bulk read", "bulk write")
@@ -226,5 +230,6 @@ def bulk_store(decoder: Decoder, tensor: str | None, hint: str | None, added: st
                 add_atomically(target, offsets, values, added, writing)
             else:
                 target.write(offsets, values, writing)
+                stored.add(same)
 
     return run

@@ -19,7 +19,7 @@ from tests.ptxsim.memory import PIECE
 from tests.ptxsim.ops.access import fill_registers, locate
 from tests.ptxsim.ops.layouts import TCGEN05_BITS, MatrixDescriptor, k_major
 from tests.ptxsim.ops.mbarrier import find_mbarrier
-from tests.ptxsim.shadow import Access
+from tests.ptxsim.shadow import Access, Use
 from tests.ptxsim.tensor_memory import LANES, WORD
 from tests.ptxsim.warp import Warp
 
@@ -119,7 +119,10 @@ def load(decoder: Decoder, columns: str) -> Action:
         if first >> 16 != warp.index % QUARTERS * WARP:
             raise KernelError(Kind.OUT_OF_BOUNDS, f"lane {first >> 16} is not this warp's first")
         access = warp.async_access("tcgen05.ld", Proxy.GENERIC, in_order=True)
-        values = warp.cta.tensor_memory.read(first, WARP, len(targets), access)
+        read = partial(warp.cta.tensor_memory.read, first, WARP, len(targets))
+        # Its start is the warp's own read, which has to come before a deallocation.
+        read(access._replace(agents=warp.clocks.first_thread, time=warp.clocks.time - 1))
+        values = read(access, Use.LATE_READ)
         fill_registers(warp, targets, "b32", values)
         warp.in_flight |= dict.fromkeys(targets, ("tcgen05.ld", access.time))
 
