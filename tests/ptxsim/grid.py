@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -32,9 +32,9 @@ def _indices(shape: Index) -> list[Index]:
 
 class Grid:
     def __init__(
-        self, machine: "Machine", launch: KernelLaunch, program: Program, ahead: "Grid | None"
+        self, machine: "Machine", launch: KernelLaunch, program: Program, earlier: list["Grid"]
     ) -> None:
-        self.machine, self.launch, self.program, self.ahead = machine, launch, program, ahead
+        self.machine, self.launch, self.program, self.earlier = machine, launch, program, earlier
         module = program.module
         fits = launch.threads % WARP == 0 and module.threads in (None, launch.threads)
         require(fits, Kind.ILLEGAL, f"{launch.name} cannot have {launch.threads} threads")
@@ -65,14 +65,14 @@ class Grid:
         return first
 
     def try_to_open(self) -> bool:
-        """Whether the stream lets this grid's CTAs start; if so, sets what they know."""
-        ahead = self.ahead
-        if ahead is None:
-            return True
-        if ahead.untriggered if self.launch.programmatic else ahead.unfinished:
+        """Whether the stream lets this grid's CTAs start; also sets what they know."""
+        if self.earlier and self.launch.programmatic:
+            ahead = self.earlier[-1]
+            self.start_clock = join(ahead.start_clock, ahead.trigger_clock)
+            return not ahead.untriggered
+        if any(grid.unfinished for grid in self.earlier):
             return False
-        inherited = ahead.trigger_clock if self.launch.programmatic else ahead.end_clock
-        self.start_clock = join(ahead.start_clock, inherited)
+        self.start_clock = reduce(join, (grid.end_clock for grid in self.earlier), NOTHING)
         return True
 
     @cached_property

@@ -13,7 +13,6 @@ from moe_gemm.settings import read_settings
 from moe_gemm.tactics import GemmTactic
 from moe_gemm.weights import PackedWeights
 from moe_gemm.workspace import ALIGNMENT, plan_workspace
-from tests.ptxsim.lanes import WARP
 from tests.ptxsim.launch import KernelLaunch
 from tests.ptxsim.layer_case import EXPERT_OFFSET, LayerCase, as_bytes, check_accuracy
 from tests.ptxsim.machine import Machine
@@ -93,7 +92,9 @@ def _relocated(value: float, moved: dict[int, int]) -> float:
 def _host_code(spec: KernelSpec, first: tuple, ctas: int) -> tuple[list[int], int]:
     """What a kernel's `launch` adds: further arguments, and the size of shared memory."""
     if isinstance(spec, SortSpec):
-        return [-(-first.routes // ctas)], 4 * spec.max_experts + 8 * (spec.threads // WARP)
+        from moe_gemm.kernels.sort import SHARED_BYTES  # noqa: PLC0415 - needs the compiler
+
+        return [-(-first.routes // ctas)], SHARED_BYTES
     if isinstance(spec, CombineSpec):
         return [ctas // first.tokens], 0
     return [], spec.shared_bytes

@@ -23,7 +23,7 @@ from tests.ptxsim.warp import Stream, Warp
 SM_SHARED_BYTES = 228 * 1024
 SM_THREADS = 2048
 MAX_QUIET_TURNS = 100_000
-"""Turns in which no warp is woken or started, after which the run counts as a livelock."""
+"""Turns with no store, finished barrier or new CTA, after which the run counts as a livelock."""
 _MAX_STEPS_PER_TURN = 4
 _LATENCY = 10.0
 """Of a typical asynchronous operation, in turns of a typical warp."""
@@ -51,10 +51,8 @@ class Machine:
 
     def run(self, launches: Sequence[KernelLaunch]) -> None:
         """Raises `KernelError` at the first fault."""
-        self._grids = []
         for launch in launches:
-            ahead = self._grids[-1] if self._grids else None
-            self._grids.append(Grid(self, launch, load_program(launch.ptx), ahead))
+            self._grids.append(Grid(self, launch, load_program(launch.ptx), list(self._grids)))
         self.start_clusters()
         with np.errstate(all="ignore"):
             while self._events and self._quiet_turns < MAX_QUIET_TURNS:
@@ -81,8 +79,9 @@ class Machine:
         self.start_clusters()
 
     def wake(self, waiters: list[Any]) -> None:
+        self._quiet_turns = 0
         for warp, path in waiters:
-            path.blocked, self._quiet_turns = False, 0
+            path.blocked = False
             self._schedule(warp)
         waiters.clear()
 

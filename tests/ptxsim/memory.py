@@ -77,9 +77,10 @@ class Region:
     def _pieces(self, offsets: np.ndarray, width: int) -> np.ndarray:
         low, high = offsets.min(), offsets.max()
         if low < 0 or high + width > self.size:
+            offset = low if low < 0 else high
             raise KernelError(
                 Kind.OUT_OF_BOUNDS,
-                f"{width} bytes at {low if low < 0 else high} of {self.name}, which has {self.size}",
+                f"{width} bytes at {offset} of {self.name}, which has {self.size}",
             )
         if np.bitwise_or.reduce(offsets) % width:
             offset = offsets[offsets % width != 0][0]

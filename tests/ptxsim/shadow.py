@@ -67,7 +67,9 @@ class History:
 
 
 class Shadow:
-    def __init__(self, name: str, size: int, agents: Agents, depth: int, fenced: int | None):
+    def __init__(
+        self, name: str, size: int, agents: Agents, depth: int, fenced: int | None
+    ) -> None:
         """`fenced` is the row of a clock that this space's proxy fences fill."""
         self.name, self.size, self.agents = name, size, agents
         self.depth, self.fenced = depth, fenced

@@ -1,7 +1,7 @@
 """Branches, barriers, fences and the order of grids."""
 
 from tests.ptxsim.barriers import Meeting
-from tests.ptxsim.clocks import FENCED_GLOBAL, FENCED_SHARED, NOTHING, join
+from tests.ptxsim.clocks import FENCED_GLOBAL, FENCED_SHARED, join
 from tests.ptxsim.decoder import Action, Decoder, form
 from tests.ptxsim.faults import Kind, require
 from tests.ptxsim.lanes import WARP
@@ -144,10 +144,11 @@ def wait_for_grid(decoder: Decoder) -> Action:
 
     def run(warp: Warp) -> Block | None:
         grid = warp.cta.grid
-        if grid.ahead and grid.ahead.unfinished:
-            return Block(grid.ahead.waiters)
-        warp.ended_grids = grid.awaited_clock = grid.ahead.end_clock if grid.ahead else NOTHING
-        warp.clocks.acquire(warp.lanes.mask, warp.ended_grids)
+        for ahead in grid.earlier[-1:]:
+            if ahead.unfinished:
+                return Block(ahead.waiters)
+            warp.ended_grids = grid.awaited_clock = ahead.end_clock
+            warp.clocks.acquire(warp.lanes.mask, ahead.end_clock)
         return None
 
     return run
