@@ -5,10 +5,11 @@ import pytest
 import torch
 
 from tests import reference
-from tests.ptxsim.faults import KernelError, Kind
+from tests.ptxsim.faults import Kind
 from tests.ptxsim.formats import from_float, to_float
 from tests.ptxsim.launch import KernelLaunch, TensorMap
 from tests.ptxsim.machine import Machine
+from tests.ptxsim.planting import READS_EARLY, finds
 
 # The body finds its thread in %r0 and shared memory at %r1, and leaves a word of output in %r2.
 KERNEL = """
@@ -51,6 +52,7 @@ def run(body, threads=32, seed=0):
         ("shf.l.clamp.b32 %r2, 0x10, 0x3, 36;", 0x10),
         ("prmt.b32 %r2, 0x83020100, 0x07060504, 0xB741;", 0xFF070401),
         ("bfe.u32 %r2, 0xABCD, 4, 8;", 0xBC),
+        ("bfi.b32 %r2, 0x712, 0xABCD, 4, 8;", 0xA12D),
         ("popc.b32 %r2, 0xF1;", 5),
         ("lop3.b32 %r2, 0xF0, 0xCC, 0xAA, 0x96;", 0x96),
         ("cvt.s32.s8 %r2, 0x80;", -128),
@@ -151,11 +153,46 @@ FIRST_WRITES = "setp.eq.b32 %p0, %r0, 0; @%p0 st.shared.b32 [%r1], 1;"
 )
 def test_a_fault_is_found_under_any_schedule(body, kind):
     for seed in range(1 if kind == Kind.DEADLOCK else 4):
-        with pytest.raises(KernelError) as caught:
+        with finds(kind):
             run(body, 64, seed)
-        assert caught.value.kind == kind, caught.value
+
+
+COPY = """
+setp.eq.b32 %p0, %r0, 0; @%p0 st.global.b32 [%rd1], 9; bar.sync 0;
+mad.lo.s32 %r3, %r0, 4, %r1;
+cp.async.ca.shared.global [%r3], [%rd1], 4; cp.async.commit_group;
+cp.async.wait_group {pending}; ld.shared.b32 %r2, [%r3];
+"""
+
+
+def test_a_copy_may_be_read_only_once_its_group_is_waited_for():
+    assert (run(COPY.format(pending=0)) == 9).all()
+    with finds(Kind.RACE):
+        run(COPY.format(pending=1))
+
+
+def test_a_launch_follows_all_earlier_ones_unless_it_is_programmatic():
+    def run_three(middle, *, programmatic):
+        machine = Machine(seed=0, sm_count=1)
+        scratch = machine.memory.scratch("scratch", 4)
+        early = "griddepcontrol.launch_dependents;"
+        bodies = [early + "st.global.b32 [%rd1], 9;", middle + early, "ld.global.b32 %r2, [%rd1];"]
+        outs = [machine.memory.output("out", 128) for _ in bodies]
+        options = {"grid": (1, 1, 1), "threads": 32, "programmatic": programmatic}
+        machine.run(
+            [
+                KernelLaunch("kernel", KERNEL.format(body=body), [out, scratch], **options)
+                for body, out in zip(bodies, outs, strict=True)
+            ]
+        )
+        return machine.memory.result(outs[2]).view(np.uint32)
+
+    assert (run_three("", programmatic=False) == 9).all()
+    assert (run_three("griddepcontrol.wait;", programmatic=True) == 9).all()
+    with finds(READS_EARLY):
+        run_three("", programmatic=True)
 
 
 def test_a_tensor_map_must_be_aligned():
-    with pytest.raises(KernelError, match="misaligned"):
+    with finds(Kind.MISALIGNED):
         TensorMap(1024, 8, (64, 8), (72,), (64, 8))

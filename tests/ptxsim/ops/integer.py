@@ -151,6 +151,16 @@ def extract_field(decoder: Decoder, kind: str) -> Action:
     return elementwise(decoder, [kind, "u32", "u32"], function, moved_by(function, 1))
 
 
+@form(r"bfi\.(b32|b64)")
+def insert_field(decoder: Decoder, kind: str) -> Action:
+    def function(field: np.ndarray, base: np.ndarray, *place: np.ndarray) -> np.ndarray:
+        start, length = (value & 0xFF for value in place)
+        mask = ~(~np.zeros_like(base) << length) << start
+        return base & ~mask | field << start & mask
+
+    return elementwise(decoder, [kind, kind, "u32", "u32"], function, moved_by(function, 2))
+
+
 @form(r"popc\.(b32|b64)")
 def count_ones(decoder: Decoder, kind: str) -> Action:
     def function(values: np.ndarray) -> np.ndarray:
