@@ -98,11 +98,13 @@ def _share_out(specs: list[KernelSpec], workers: int) -> list[list[KernelSpec]]:
 def _run_worker(specs: list[KernelSpec], arch: str, folder: Path, ptx_dir: Path | None) -> None:
     # A fresh interpreter, not multiprocessing, which would run the caller's script again.
     search_path = os.pathsep.join([str(Path(__file__).parents[1]), *map(os.path.abspath, sys.path)])
+    # Unless it is told the architecture, the DSL starts the CUDA driver to look for a GPU.
+    variables = {"PYTHONPATH": search_path, "CUTE_DSL_ARCH": f"{arch}a", "CUDA_VISIBLE_DEVICES": ""}
     result = subprocess.run(
         [sys.executable, "-P", "-m", "moe_gemm.kernels.build"],
         input=pickle.dumps((specs, arch, folder, ptx_dir)),
         capture_output=True,
-        env={**os.environ, "PYTHONPATH": search_path, "CUDA_VISIBLE_DEVICES": ""},
+        env={**os.environ, **variables},
         check=False,
     )
     if result.returncode:
