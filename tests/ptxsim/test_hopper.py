@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from moe_gemm import GeGLU, ReLU2
+from moe_gemm import GeGLU, ReLU2, pipeline
 from tests.ptxsim import hopper, planting
 from tests.ptxsim.__main__ import main
 from tests.ptxsim.faults import Kind
@@ -62,6 +62,14 @@ def test_a_case_has_an_empty_expert_tails_and_foreign_ids():
 def test_the_layer_runs_clean_and_meets_its_bounds(change, layout, cache):
     # Above zero, because the output is rounded: zero would mean that nothing was compared.
     assert 0 < run(replace(SMALL, **change), layout, cache) <= 0.006
+
+
+def test_several_sorting_ctas_and_fc2_in_slabs(cache, monkeypatch):
+    case = replace(SMALL, hidden=1104)
+    monkeypatch.setattr(pipeline, "ROUTES_PER_SORT_CTA", 20)
+    monkeypatch.setattr(pipeline, "SLAB_BYTES", 2 * case.tokens * 512)
+    assert pipeline._slab_blocks(case.problem, 256, case.tokens) == 2
+    assert 0 < run(case, (128, 16, 2), cache) <= 0.006
 
 
 BULK_LOAD = "cp.async.bulk.shared"
