@@ -25,6 +25,8 @@ from tests.ptxsim.machine import Machine
 from tests.ptxsim.memory import GlobalMemory
 
 VERSION = "0.7.2.post1"
+COMPILER_VERSION = "4.8.1"
+"""Other versions of CuTeDSL give these kernels other parameter lists."""
 TOKENS, TOP_K = 230, 2
 ROWS_PER_EXPERT = (37, 0, 300, 5)
 N, K = 512, 768
@@ -56,9 +58,10 @@ class Compiled(NamedTuple):
 
 def is_installed() -> bool:
     try:
-        return metadata.version("flashinfer-python") == VERSION
+        found = metadata.version("flashinfer-python"), metadata.version("nvidia-cutlass-dsl")
     except metadata.PackageNotFoundError:
         return False
+    return found == (VERSION, COMPILER_VERSION)
 
 
 def compile_variant(variant: Variant, cache_dir: Path) -> Compiled:

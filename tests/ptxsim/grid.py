@@ -38,13 +38,14 @@ class Grid:
         module = program.module
         fits = launch.threads % WARP == 0 and module.threads in (None, launch.threads)
         require(fits, Kind.ILLEGAL, f"{launch.name} cannot have {launch.threads} threads")
-        count = len(module.parameters)
-        require(
-            len(launch.arguments) == count, Kind.ILLEGAL, f"{launch.name} has {count} arguments"
-        )
+        arguments, count = launch.arguments, len(module.parameters)
+        if len(arguments) != count:
+            # From 4.9 on, CuTeDSL leaves out the parameters that a kernel never reads.
+            arguments = [argument for argument in arguments if argument is not None]
+        require(len(arguments) == count, Kind.ILLEGAL, f"{launch.name} has {count} arguments")
         self.arguments = [
             argument_bytes(argument, parameter.size)
-            for argument, parameter in zip(launch.arguments, module.parameters, strict=True)
+            for argument, parameter in zip(arguments, module.parameters, strict=True)
         ]
         self.clusters, rest = zip(*map(divmod, launch.grid, launch.cluster), strict=True)
         require(not any(rest), Kind.ILLEGAL, f"the grid of {launch.name} is not whole clusters")

@@ -21,6 +21,14 @@ from tests.tactics import tactic_pairs
 
 ARCH = "sm_90"
 Tactics = tuple[GemmTactic, GemmTactic]
+_SWIGLU_ONLY = ("limit", "alpha", "beta")
+_UNREAD = {
+    "fc1_geglu": _SWIGLU_ONLY,
+    "fc1_relu2": _SWIGLU_ONLY,
+    "fc2_ordered": ("row_tokens",),
+    "combine": ("tokens",),
+}
+"""The arguments that a kernel does not read, by the start of its name."""
 
 
 def default_tactics(case: LayerCase, sm_count: int) -> Tactics:
@@ -49,7 +57,14 @@ def run_layer(
     layer = pipeline.Pipeline(case.problem, weights, specs[1:3], specs, machine.sm_count)
     launches = []
     for _, spec, (*groups, ctas) in layer.launches(call):
-        arguments = [_relocated(value, moved) for group in groups for value in group]
+        unread = [
+            name for start in _UNREAD if spec.name.startswith(start) for name in _UNREAD[start]
+        ]
+        arguments = [
+            None if name in unread else _relocated(value, moved)
+            for group in groups
+            for name, value in group._asdict().items()
+        ]
         extra, shared_bytes = _host_code(spec, groups[0], ctas)
         launches.append(
             KernelLaunch(

@@ -10,7 +10,8 @@ from tests.ptxsim.planting import READS_EARLY, add_to_operand, finds, remove, sk
 pytest.importorskip("cutlass")
 pytestmark = pytest.mark.skipif(
     not flashinfer_cases.is_installed(),
-    reason=f"needs flashinfer-python {flashinfer_cases.VERSION}",
+    reason=f"needs flashinfer-python {flashinfer_cases.VERSION} "
+    f"and nvidia-cutlass-dsl {flashinfer_cases.COMPILER_VERSION}",
 )
 GATHER_1, GATHER_2 = Variant("gather", 1, 128), Variant("gather", 2, 256)
 FINALIZE_1, FINALIZE_2 = Variant("finalize", 1, 256), Variant("finalize", 2, 128)
