@@ -1,4 +1,4 @@
-"""The layer on our Hopper kernels."""
+"""The layer on our CuTeDSL kernels."""
 
 import logging
 from collections.abc import Callable, Iterable
@@ -11,32 +11,21 @@ import autotune
 from autotune.state import counts as tuner_counts
 from moe_gemm import pipeline
 from moe_gemm.kernel_cache import KernelCache
-from moe_gemm.kernels.specs import KernelSpec, SortSpec
-from moe_gemm.pipeline import Call, Launch, Pipeline
-from moe_gemm.planning import Planner, gemm_specs
+from moe_gemm.kernels.specs import KernelSpec
+from moe_gemm.nvfp4 import InputScales, NVFP4Tensor
+from moe_gemm.pipeline import VECTOR_BYTES, Call, Launch, Pipeline
+from moe_gemm.planning import Planner
 from moe_gemm.problem import Problem
 from moe_gemm.runners import LayerRunner
 from moe_gemm.settings import Settings
-from moe_gemm.tactics import GemmTactic
+from moe_gemm.tactics import GemmTactic, gemm_specs
+from moe_gemm.verify.first_contact import known_faults
 from moe_gemm.weights import PackedWeights
 from moe_gemm.workbench import GpuWorkbench
 from moe_gemm.workspace import plan_workspace
 
-ARCH = "sm_90"
 MAX_ROUTES = 1 << 30
-VECTOR_BYTES = 16
 log = logging.getLogger(__name__)
-
-
-def rejection(device: autotune.Device, precision: str, local_experts: int) -> str | None:
-    """Why this backend cannot run a layer, or None."""
-    if device.arch != ARCH:
-        return f"it has kernels for Hopper ({ARCH}) only, and the device is {device.arch}"
-    if precision != "w4a16":
-        return f"its kernels are w4a16, not {precision}"
-    if local_experts > SortSpec.max_experts:
-        return f"it takes at most {SortSpec.max_experts} local experts, not {local_experts}"
-    return None
 
 
 def _has_aligned_rows(tensor: torch.Tensor) -> bool:
@@ -45,10 +34,10 @@ def _has_aligned_rows(tensor: torch.Tensor) -> bool:
 
 
 def _workspace_bytes(
-    problem: Callable[[int, torch.dtype], Problem], tokens: int, top_k: int
+    problem: Callable[[int, torch.dtype], Problem], native_fp4: bool, tokens: int, top_k: int
 ) -> int:
     """The same for both dtypes."""
-    return plan_workspace(problem(top_k, torch.bfloat16), tokens).size if tokens else 0
+    return plan_workspace(problem(top_k, torch.bfloat16), tokens, native_fp4).size if tokens else 0
 
 
 class _Plan(NamedTuple):
@@ -68,17 +57,24 @@ class CuteDslBackend:
         weights: PackedWeights,
         problem: Callable[[int, torch.dtype], Problem],
         settings: Settings,
+        input_scales: tuple[float, float] | None = None,
     ) -> None:
         self.weights, self._problem, self._settings = weights, problem, settings
         self._device_index = weights.device.index
-        self._planner = Planner(settings, autotune.Device.of(weights.device))
-        self._kernels = KernelCache(settings.cache_dir, ARCH)
+        self.scales = input_scales and InputScales.on(weights.device, input_scales)
+        faults = known_faults(problem(1, torch.bfloat16), weights.device, settings)
+        self._planner = Planner(settings, autotune.Device.of(weights.device), faults)
+        if faults:
+            # Raises, with every reason, if the faults and the pins leave nothing to run.
+            self._planner.runner(problem(1, torch.bfloat16), 1).default()
+        self._kernels = KernelCache(settings.cache_dir, self._planner.device.arch)
         self._plans: dict[tuple[int, bool, int, torch.dtype], _Plan] = {}
-        self.workspace_bytes = lru_cache(maxsize=256)(partial(_workspace_bytes, problem))
+        sizes = partial(_workspace_bytes, problem, weights.packing.native_fp4)
+        self.workspace_bytes = lru_cache(maxsize=256)(sizes)
 
     def __getstate__(self) -> tuple[object, ...]:
         # Plans hold addresses and loaded code, which a copy must not inherit.
-        return self.weights, self._problem, self._settings
+        return self.weights, self._problem, self._settings, self.scales and self.scales[:2]
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         CuteDslBackend.__init__(self, *state)
@@ -101,7 +97,7 @@ class CuteDslBackend:
             x = torch.zeros(1, problem.hidden, dtype=dtype, device=device)
             ids = torch.full((1, top_k), -1, dtype=torch.int32, device=device)
             scratch = x.new_empty(self.workspace_bytes(1, top_k), dtype=torch.uint8)
-            idle = Call(x, ids, ids.float(), torch.empty_like(x), scratch, 0)
+            idle = Call(x, ids, ids.float(), torch.empty_like(x), scratch, 0, self.scales)
             # Tuning has outdated the earlier plans, and the driver loads code at its first launch.
             for tokens in token_counts:
                 self._pipeline(tokens, top_k, dtype).launch(idle, device.index)
@@ -109,11 +105,11 @@ class CuteDslBackend:
     def launches(self, call: Call) -> list[Launch]:
         """What a call launches, for timing its parts."""
         tokens, top_k = call.ids.shape
-        return self._pipeline(tokens, top_k, call.x.dtype).launches(call)
+        return self._pipeline(tokens, top_k, call.out.dtype).launches(call)
 
     def run(
         self,
-        x: torch.Tensor,
+        x: torch.Tensor | NVFP4Tensor,
         ids: torch.Tensor,
         weights: torch.Tensor,
         out: torch.Tensor,
@@ -128,16 +124,19 @@ class CuteDslBackend:
         tokens, top_k = ids.shape
         if tokens * top_k > MAX_ROUTES:
             raise ValueError(f"topk_ids may have {MAX_ROUTES} entries at most, got {ids.numel()}")
-        chosen = self._pipeline(tokens, top_k, x.dtype)
-        if not _has_aligned_rows(x):
+        chosen = self._pipeline(tokens, top_k, out.dtype)
+        if isinstance(x, NVFP4Tensor):
+            x = pipeline.in_whole_chunks(x) if self.scales else x.dequantize().to(out.dtype)
+        elif not _has_aligned_rows(x):
             x = x.new_empty(x.shape).copy_(x)
         if weights.dtype != torch.float32:
             weights = weights.float()
         is_direct = out.is_contiguous() and out.data_ptr() % VECTOR_BYTES == 0
-        result = out if is_direct else x.new_empty(x.shape)
+        result = out if is_direct else out.new_empty(out.shape)
         if scratch is None:
-            scratch = x.new_empty(self.workspace_bytes(tokens, top_k) // x.itemsize)
-        call = Call(x, ids.contiguous(), weights.contiguous(), result, scratch, expert_offset)
+            scratch = out.new_empty(self.workspace_bytes(tokens, top_k) // 2)
+        ids, weights = ids.contiguous(), weights.contiguous()
+        call = Call(x, ids, weights, result, scratch, expert_offset, self.scales)
         chosen.launch(call, self._device_index)
         if not is_direct:
             out.copy_(result)

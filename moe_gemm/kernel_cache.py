@@ -95,16 +95,21 @@ def _share_out(specs: list[KernelSpec], workers: int) -> list[list[KernelSpec]]:
     return shares
 
 
+def child_environment() -> dict[str, str]:
+    """For a `python -P` that finds the same packages as this process."""
+    search_path = os.pathsep.join([str(Path(__file__).parents[1]), *map(os.path.abspath, sys.path)])
+    return {**os.environ, "PYTHONPATH": search_path}
+
+
 def _run_worker(specs: list[KernelSpec], arch: str, folder: Path, ptx_dir: Path | None) -> None:
     # A fresh interpreter, not multiprocessing, which would run the caller's script again.
-    search_path = os.pathsep.join([str(Path(__file__).parents[1]), *map(os.path.abspath, sys.path)])
     # Unless it is told the architecture, the DSL starts the CUDA driver to look for a GPU.
-    variables = {"PYTHONPATH": search_path, "CUTE_DSL_ARCH": f"{arch}a", "CUDA_VISIBLE_DEVICES": ""}
+    variables = {"CUTE_DSL_ARCH": f"{arch}a", "CUDA_VISIBLE_DEVICES": ""}
     result = subprocess.run(
         [sys.executable, "-P", "-m", "moe_gemm.kernels.build"],
         input=pickle.dumps((specs, arch, folder, ptx_dir)),
         capture_output=True,
-        env={**os.environ, **variables},
+        env={**child_environment(), **variables},
         check=False,
     )
     if result.returncode:

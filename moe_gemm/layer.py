@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 
 from autotune import Device
-from moe_gemm import cutedsl_backend, layer_checks
+from moe_gemm import layer_checks, targets
 from moe_gemm._checks import check_choice, check_int, check_tensor
 from moe_gemm.activations import Activation, SwiGLU
 from moe_gemm.cutedsl_backend import CuteDslBackend
@@ -18,7 +18,7 @@ from moe_gemm.nvfp4 import NVFP4Tensor, check_scales
 from moe_gemm.problem import Problem
 from moe_gemm.settings import Settings, TilePolicy, read_settings
 from moe_gemm.torch_backend import TorchBackend
-from moe_gemm.weights import Matrices, PackedWeights, RowMajorWeights, Weights
+from moe_gemm.weights import Biases, Matrices, PackedWeights, RowMajorWeights, Weights
 
 _FP4_ARCHS = ("sm_100", "sm_103")
 _MAX_EXPERTS = (1 << 31) - 1
@@ -44,6 +44,7 @@ class FusedMoE(torch.nn.Module):
         deterministic: Sum each token's experts in a fixed order.
         policy: Limits the N tiles.
         backend: `cutedsl`, `torch` or `auto`.
+        biases: Those of gate, up and down: `[L, I]`, `[L, I]` and `[L, H]`. Any may be None.
     """
 
     def __init__(
@@ -60,9 +61,11 @@ class FusedMoE(torch.nn.Module):
         deterministic: bool = False,
         policy: TilePolicy | None = None,
         backend: str = "auto",
+        biases: tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None] | None = None,
     ) -> None:
         super().__init__()
         matrices = layer_checks.check_matrices(gate, up, down, activation)
+        named_biases = layer_checks.check_biases(biases, matrices)
         local = up.shape[0]
         self._expert_offset = check_int("expert_offset", expert_offset, 0)
         self._num_experts = (
@@ -89,15 +92,18 @@ class FusedMoE(torch.nn.Module):
             deterministic,
         )
         self._wanted_backend, self._settings = backend, read_settings(policy)
-        self._backend = self._place(matrices, up.device)
+        self._backend = self._place(matrices, named_biases, up.device)
 
-    def _place(self, matrices: Matrices, device: torch.device) -> CuteDslBackend | TorchBackend:
+    def _place(
+        self, matrices: Matrices, biases: Biases, device: torch.device
+    ) -> CuteDslBackend | TorchBackend:
         """Copies the weights to a device, in the layout of the backend that runs there."""
         if self._wanted_backend != "torch":
-            experts = matrices["up"].shape[0]
-            reason = cutedsl_backend.rejection(Device.of(device), self._precision, experts)
+            card = Device.of(device)
+            reason = targets.rejection(card, self._precision, matrices["up"].shape[0])
             if reason is None:
-                return self._backend_on(PackedWeights(matrices, device))
+                packing = targets.TARGETS[card.arch].packing
+                return self._backend_on(PackedWeights(matrices, device, packing, biases))
             if self._wanted_backend == "cutedsl":
                 raise ValueError(f"backend 'cutedsl' cannot run this layer: {reason}")
             if device.type != "cpu":
@@ -106,11 +112,11 @@ class FusedMoE(torch.nn.Module):
                     f"captured in a CUDA graph. The cutedsl backend is not eligible: {reason}.",
                     stacklevel=3,
                 )
-        return self._backend_on(RowMajorWeights(matrices, device))
+        return self._backend_on(RowMajorWeights(matrices, device, biases))
 
     def _backend_on(self, weights: Weights) -> CuteDslBackend | TorchBackend:
+        scales = self._input_scales if self._precision == "w4a4" else None
         if not isinstance(weights, PackedWeights):
-            scales = self._input_scales if self._precision == "w4a4" else None
             return TorchBackend(weights, self._activation, scales, self._settings)
         problem = partial(
             _make_problem,
@@ -121,8 +127,9 @@ class FusedMoE(torch.nn.Module):
             activation=self._activation,
             precision=self._precision,
             deterministic=self._deterministic,
+            biased=bool(weights.biases),
         )
-        return CuteDslBackend(weights, problem, self._settings)
+        return CuteDslBackend(weights, problem, self._settings, scales)
 
     def _sharing_weights(self, expert_offset: int, settings: Settings) -> Self:
         """Another rank or policy on the same storage, which lets a benchmark compare them."""
@@ -148,7 +155,7 @@ class FusedMoE(torch.nn.Module):
 
     def forward(
         self,
-        x: torch.Tensor,
+        x: torch.Tensor | NVFP4Tensor,
         topk_ids: torch.Tensor,
         topk_weights: torch.Tensor,
         out: torch.Tensor | None = None,
@@ -157,7 +164,7 @@ class FusedMoE(torch.nn.Module):
         """Returns `[T, H]` in x's dtype: the sum over each token's local experts.
 
         Args:
-            x: `[T, H]`, bfloat16 or float16.
+            x: `[T, H]`, bfloat16 or float16; or an `NVFP4Tensor`, which gives bfloat16.
             topk_ids: `[T, k]` global expert ids. One outside the local range adds nothing.
             topk_weights: `[T, k]`.
             out: Is overwritten and returned. It may not overlap an input.
@@ -165,12 +172,12 @@ class FusedMoE(torch.nn.Module):
         """
         backend = self._backend
         device = backend.weights.device
-        layer_checks.check_inputs(x, topk_ids, topk_weights, backend.weights.hidden, device)
+        dtype = layer_checks.check_inputs(x, topk_ids, topk_weights, backend.weights.hidden, device)
         written = {}
         if out is None:
-            out = torch.empty_like(x, memory_format=torch.contiguous_format)
+            out = layer_checks.new_output(x)
         else:
-            check_tensor("out", out, (x.dtype,), x.shape, device)
+            check_tensor("out", out, (dtype,), x.shape, device)
             written["out"] = out
         tokens, top_k = topk_ids.shape
         if workspace is not None:
@@ -178,7 +185,7 @@ class FusedMoE(torch.nn.Module):
             written["workspace"] = workspace
         if tokens:
             if written:
-                inputs = {"x": x, "topk_ids": topk_ids, "topk_weights": topk_weights}
+                inputs = layer_checks.named_inputs(x, topk_ids, topk_weights)
                 layer_checks.check_apart(inputs, written)
             backend.run(x, topk_ids, topk_weights, out, workspace, self._expert_offset)
         return out
@@ -221,13 +228,16 @@ class FusedMoE(torch.nn.Module):
         # A move shows on a byte tensor; a dtype cast, which must change nothing, does not.
         device = fn(torch.empty(0, dtype=torch.uint8, device=self.device)).device
         if device != self.device:
-            self._backend = self._place(self._backend.weights.row_major(), device)
+            weights = self._backend.weights
+            self._backend = self._place(weights.row_major(), weights.biases, device)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         for name, matrix in self._backend.weights.row_major().items():
             for part in _PARTS:
                 destination[f"{prefix}{name}.{part}"] = getattr(matrix, part)
+        for name, bias in self._backend.weights.biases.items():
+            destination[f"{prefix}{name}.bias"] = bias
 
     def _load_from_state_dict(
         self,
@@ -242,7 +252,8 @@ class FusedMoE(torch.nn.Module):
         """Loads all of the weights, in place, or none."""
         weights = self._backend.weights
         keys = {name: [f"{prefix}{name}.{part}" for part in _PARTS] for name in weights.names}
-        own = [key for names in keys.values() for key in names]
+        bias_keys = {name: f"{prefix}{name}.bias" for name in weights.biases}
+        own = [*(key for names in keys.values() for key in names), *bias_keys.values()]
         unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in own]
         if absent := [key for key in own if key not in state_dict]:
             missing_keys += absent
@@ -256,7 +267,9 @@ class FusedMoE(torch.nn.Module):
                 if matrix.shape != weights.shape(name):
                     raise ValueError(f"expected shape {weights.shape(name)}, got {matrix.shape}")
                 check_scales(name, matrix)
+                if name in bias_keys:
+                    layer_checks.check_bias("bias", state_dict[bias_keys[name]], matrix, None)
             except (TypeError, ValueError) as error:
                 error_msgs.append(f"{prefix}{name}: {error}")
                 return
-        weights.load(matrices)
+        weights.load(matrices, {name: state_dict[key] for name, key in bias_keys.items()})

@@ -9,11 +9,11 @@ import torch
 from moe_gemm._checks import check_tensor
 from moe_gemm.activations import Activation, ReLU2
 from moe_gemm.nvfp4 import BLOCK, NVFP4Tensor, check_scales
-from moe_gemm.weights import Matrices
+from moe_gemm.weights import Biases, Matrices
 
 ACTIVATION_DTYPES = (torch.bfloat16, torch.float16)
 ID_DTYPES = (torch.int32, torch.int64)
-ROUTING_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def check_matrices(gate: object, up: object, down: object, activation: object) -> Matrices:
@@ -49,6 +49,27 @@ def check_matrices(gate: object, up: object, down: object, activation: object) -
     return matrices
 
 
+def check_bias(name: str, bias: object, matrix: NVFP4Tensor, device: torch.device | None) -> None:
+    """One value for each row of each expert's matrix."""
+    check_tensor(name, bias, FLOAT_DTYPES, matrix.shape[:2], device)
+
+
+def check_biases(biases: object, matrices: Matrices) -> Biases:
+    """Returns those that are given, by the name of their matrix."""
+    if biases is None:
+        return {}
+    if not isinstance(biases, Sequence) or len(biases) != 3:
+        raise TypeError(f"biases must be (gate, up, down) or None, got {type(biases).__name__}")
+    given = {}
+    for index, (name, bias) in enumerate(zip(("gate", "up", "down"), biases, strict=True)):
+        if bias is not None:
+            if name not in matrices:
+                raise ValueError("biases[0] must be None, since gate is")
+            check_bias(f"biases[{index}]", bias, matrices[name], matrices[name].device)
+            given[name] = bias
+    return given
+
+
 def check_input_scales(input_scales: object) -> tuple[float, float] | None:
     """Returns two floats. Of a tensor with one scale per expert, the largest serves all."""
     if input_scales is None:
@@ -67,10 +88,19 @@ def check_input_scales(input_scales: object) -> tuple[float, float] | None:
 
 
 def check_inputs(
-    x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, hidden: int, device: torch.device
-) -> None:
-    """Checks a call's three inputs, without reading their data."""
-    check_tensor("x", x, ACTIVATION_DTYPES, device=device)
+    x: torch.Tensor | NVFP4Tensor,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+    hidden: int,
+    device: torch.device,
+) -> torch.dtype:
+    """Checks a call's three inputs, without reading their data. Returns the output's dtype."""
+    if isinstance(x, NVFP4Tensor):
+        check_tensor("x.codes", x.codes, (torch.uint8,), device=device)
+        dtype = torch.bfloat16
+    else:
+        check_tensor("x", x, ACTIVATION_DTYPES, device=device)
+        dtype = x.dtype
     check_tensor("topk_ids", ids, ID_DTYPES, device=device)
     x_shape, ids_shape = x.shape, ids.shape
     if len(x_shape) != 2 or x_shape[1] != hidden:
@@ -79,7 +109,23 @@ def check_inputs(
         raise ValueError(
             f"topk_ids must have shape [{x_shape[0]}, k] with k at least 1, got {list(ids_shape)}"
         )
-    check_tensor("topk_weights", weights, ROUTING_DTYPES, ids_shape, device)
+    check_tensor("topk_weights", weights, FLOAT_DTYPES, ids_shape, device)
+    return dtype
+
+
+def new_output(x: torch.Tensor | NVFP4Tensor) -> torch.Tensor:
+    """Uninitialised."""
+    if isinstance(x, NVFP4Tensor):
+        return x.codes.new_empty(x.shape, dtype=torch.bfloat16)
+    return torch.empty_like(x, memory_format=torch.contiguous_format)
+
+
+def named_inputs(
+    x: torch.Tensor | NVFP4Tensor, ids: torch.Tensor, weights: torch.Tensor
+) -> dict[str, torch.Tensor]:
+    """Every tensor that a call reads."""
+    parts = {f"x.{n}": t for n, t in vars(x).items()} if isinstance(x, NVFP4Tensor) else {"x": x}
+    return {**parts, "topk_ids": ids, "topk_weights": weights}
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """The NVFP4 format: 4-bit e2m1 codes, an e4m3 scale per 16 of them, and a scale per matrix."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -67,12 +68,30 @@ class NVFP4Tensor:
 
     def dequantize(self) -> torch.Tensor:
         """The values, in float32."""
-        values = torch.tensor([*_MAGNITUDES, *(-m for m in _MAGNITUDES)], dtype=torch.float32)
-        byte_values = torch.cartesian_prod(values, values).flip(1).to(self.device)
+        # Worked out on the device, since a copy from the host could not be captured in a graph.
+        code = torch.arange(_SIGN_BIT, dtype=torch.float32, device=self.device)
+        magnitudes = torch.maximum(code / 2, torch.maximum(code - 2, 2 * code - 8))
+        values = torch.cat([magnitudes, -magnitudes])
+        byte_values = torch.cartesian_prod(values, values).flip(1)
         decoded = torch.nn.functional.embedding(self.codes.int(), byte_values)
         blocks = decoded.reshape(*self.block_scales.shape, BLOCK)
         blocks *= self.block_scales.float()[..., None]
         return blocks.reshape(self.shape).mul_(self.global_scale[..., None, None])
+
+
+class InputScales(NamedTuple):
+    """W4A4's global scales of the two GEMMs' inputs, rounded to float32."""
+
+    fc1: float
+    fc2: float
+    fc1_on_device: torch.Tensor
+    """Stands where an NVFP4 input would have its own."""
+
+    @staticmethod
+    def on(device: torch.device, scales: tuple[float, float]) -> "InputScales":
+        """For calls on a device."""
+        values = torch.tensor(scales, dtype=torch.float32, device="cpu")
+        return InputScales(float(values[0]), float(values[1]), values[0].to(device))
 
 
 def check_scales(name: str, tensor: NVFP4Tensor) -> None:
@@ -104,7 +123,8 @@ def quantize_with_scale(tensor: torch.Tensor, global_scale: torch.Tensor) -> NVF
     """Quantises under a given global scale. Values beyond its range clip; NaN stays NaN."""
     blocks = tensor.float().unflatten(-1, (tensor.shape[-1] // BLOCK, BLOCK))
     encode = (1 / global_scale)[..., None, None, None]
-    scales = encode * blocks.abs().amax(-1, keepdim=True) / MAX_CODE
+    # By a tensor, as the kernels divide: on a GPU, torch multiplies by a number's reciprocal.
+    scales = encode * blocks.abs().amax(-1, keepdim=True) / torch.full_like(encode, MAX_CODE)
     scales = scales.clamp(max=MAX_BLOCK_SCALE).to(torch.float8_e4m3fn)
     rounded = scales.float()
     codes = _nearest_codes(torch.where(rounded > 0, blocks * encode / rounded, 0.0)).flatten(-2)

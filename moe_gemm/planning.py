@@ -5,30 +5,24 @@ from dataclasses import asdict
 from typing import Any
 
 from autotune import Choice, Device, Runner, Tuner, bucket
-from moe_gemm.kernels.sm90.spec import GemmSpec
 from moe_gemm.kernels.specs import KernelSpec
 from moe_gemm.pipeline import kernel_specs
 from moe_gemm.problem import Problem
-from moe_gemm.runners import GEMMS, Context, LayerRunner, Workbench
+from moe_gemm.runners import NO_FAULTS, Context, Faults, LayerRunner, Workbench
 from moe_gemm.settings import Settings
-from moe_gemm.tactics import GemmTactic, gemm_spec
-
-
-def gemm_specs(problem: Problem, fc1: GemmTactic, fc2: GemmTactic) -> tuple[GemmSpec, GemmSpec]:
-    """The kernels of a pair of tactics."""
-    return gemm_spec(problem, "fc1", fc1), gemm_spec(problem, "fc2", fc2)
+from moe_gemm.tactics import GEMMS, gemm_specs
 
 
 class Planner:
     """The tuner, for one kind of device under one set of settings."""
 
-    def __init__(self, settings: Settings, device: Device) -> None:
-        self.settings, self.device = settings, device
+    def __init__(self, settings: Settings, device: Device, faults: Faults = NO_FAULTS) -> None:
+        self.settings, self.device, self.faults = settings, device, faults
         self.tuner = Tuner(settings.cache_table, settings.tables)
 
     def runner(self, problem: Problem, tokens: int, bench: Workbench | None = None) -> LayerRunner:
         """The layer's runner for a call."""
-        context = Context(problem, self.device, self.tuner, bench)
+        context = Context(problem, self.device, self.tuner, bench, self.faults)
         return LayerRunner(context, self.settings.rules(tokens), tokens)
 
     def token_counts(self, max_tokens: int) -> list[int]:
@@ -57,11 +51,11 @@ class Planner:
         for tried in layer.search() if layout.needs_tuning else [layout.tactic]:
             for gemm in layer.gemms[tried]:
                 choice = self.tuner.lookup(gemm)
-                yield gemm_spec(problem, gemm.op, choice.tactic)
+                yield choice.tactic.kernel(problem, gemm.op)
                 if choice.needs_tuning:
                     partner = gemm.partner()
-                    yield gemm_spec(problem, partner.op, partner.default())
-                    yield from (gemm_spec(problem, gemm.op, tactic) for tactic in gemm.search())
+                    yield partner.default().kernel(problem, partner.op)
+                    yield from (tactic.kernel(problem, gemm.op) for tactic in gemm.search())
 
     def explain(self, problem: Problem, tokens: int) -> dict[str, dict[str, Any]]:
         """Keys, candidates, rejections and choices, ready for JSON."""

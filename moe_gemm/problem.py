@@ -26,6 +26,12 @@ class Problem:
     activation: Activation
     precision: str = "w4a16"
     deterministic: bool = False
+    biased: bool = False
+
+    @cached_property
+    def w4a4(self) -> bool:
+        """Whether both GEMMs' inputs are rounded to NVFP4."""
+        return self.precision == "w4a4"
 
     @cached_property
     def fc1_rows(self) -> int:
@@ -36,6 +42,11 @@ class Problem:
     def ordered(self) -> bool:
         """Whether a token's rows are stored and then summed in order, not added atomically."""
         return self.deterministic or self.top_k > MAX_ATOMIC_TOP_K
+
+    @cached_property
+    def finalize(self) -> tuple[str, str]:
+        """FC2's epilogue, and the dtype of the rows that it adds or stores."""
+        return ("ordered", "bfloat16") if self.ordered else ("atomic", self.dtype)
 
     def matrix(self, op: str) -> tuple[int, int]:
         """N and K of `fc1` or `fc2`."""

@@ -1,24 +1,24 @@
 """The layer, FC1 and FC2 as the tuner sees them. Listing candidates needs no GPU or compiler."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from types import MappingProxyType
 from typing import Protocol
 
 from autotune import Device, Runner, Trial, Tuner
 from autotune.keys import Field
 from moe_gemm.activations import SwiGLU
-from moe_gemm.cost import gemm_us
 from moe_gemm.problem import Problem
-from moe_gemm.settings import N_TILES, TileRule
-from moe_gemm.tactics import LAYOUTS, GemmTactic, Layout, gemm_spec, gemm_tactic, hardware_rejection
+from moe_gemm.settings import TileRule
+from moe_gemm.tactics import GEMMS, GemmTactic, Layout
+from moe_gemm.targets import TARGETS, Target
 
-BUILD = "sm90-r1"
-"""Raise it when a change to the kernels could change which tactic wins."""
-GEMMS = ("fc1", "fc2")
 SEARCHED_LAYOUTS = 4
-SEARCH_WITHIN = 1.2
-"""Layouts whose estimate is further than this from the best are not timed."""
+Faults = Mapping[tuple[str, str], str]
+"""By op and tactic name, how it failed its check on this architecture."""
+NO_FAULTS: Faults = MappingProxyType({})
+_IDENTITY_DEFAULTS = MappingProxyType({"biased": False})
 
 
 class Workbench(Protocol):
@@ -36,6 +36,12 @@ class Context:
     device: Device
     tuner: Tuner
     workbench: Workbench | None = None
+    faults: Faults = field(default_factory=dict)
+
+    @property
+    def target(self) -> Target:
+        """The device's kernels."""
+        return TARGETS[self.device.arch]
 
     def trial(self, tactics: Mapping[str, GemmTactic]) -> Trial:
         """See `Workbench`."""
@@ -59,6 +65,7 @@ def _problem_identity(problem: Problem) -> dict[str, Field]:
         "activation": activation,
         "precision": problem.precision,
         "deterministic": problem.deterministic,
+        "biased": problem.biased,
     }
 
 
@@ -72,13 +79,14 @@ def _rule_identity(op: str, rule: TileRule) -> dict[str, Field]:
 class GemmRunner(Runner[GemmTactic]):
     """`fc1` or `fc2` under one layout. It knows nothing of the other's pin."""
 
-    build = BUILD
+    identity_defaults = _IDENTITY_DEFAULTS
 
     def __init__(
         self, context: Context, op: str, layout: Layout, rule: TileRule, tokens: int
     ) -> None:
         super().__init__(context.device, tokens)
         self.context, self.op, self.layout, self.rule = context, op, layout, rule
+        self.build = context.target.build
 
     def identity(self) -> Mapping[str, Field]:
         """See `Runner`."""
@@ -86,20 +94,20 @@ class GemmRunner(Runner[GemmTactic]):
         return {**_problem_identity(self.context.problem), **own}
 
     def candidates(self) -> Sequence[GemmTactic]:
-        """One per N tile."""
-        tactics = (gemm_tactic(self.context.problem, self.op, self.layout, n) for n in N_TILES)
-        return sorted(tactics, key=self.estimate)
+        """See `Runner`."""
+        return sorted(self.layout.tactics(self.context.problem, self.op), key=self.estimate)
 
     def rejection(self, tactic: GemmTactic) -> str | None:
         """See `Runner`."""
-        spec = gemm_spec(self.context.problem, self.op, tactic)
-        return self.rule.rejection(tactic.n_tile) or hardware_rejection(spec)
+        return (
+            self.rule.rejection(tactic.n_tile)
+            or tactic.rejection(self.context.problem, self.op)
+            or self.context.faults.get((self.op, str(tactic)))
+        )
 
     def estimate(self, tactic: GemmTactic) -> float:
         """By the cost model."""
-        problem = self.context.problem
-        spec = gemm_spec(problem, self.op, tactic)
-        return gemm_us(problem, self.op, spec, self.tokens, self.device.sm_count)
+        return tactic.estimate(self.context.problem, self.op, self.tokens, self.device.sm_count)
 
     def partner(self) -> "GemmRunner":
         """The other GEMM, unpinned. Its default completes the layer while this one is tried."""
@@ -116,11 +124,11 @@ class LayerRunner(Runner[Layout]):
     """Chooses the layout, by timing the whole layer with the best FC1 and FC2 under each."""
 
     op = "layer"
-    build = BUILD
+    identity_defaults = _IDENTITY_DEFAULTS
 
     def __init__(self, context: Context, rules: Mapping[str, TileRule], tokens: int) -> None:
         super().__init__(context.device, tokens)
-        self.context, self.rules = context, rules
+        self.context, self.rules, self.build = context, rules, context.target.build
 
     @cached_property
     def gemms(self) -> dict[Layout, list[GemmRunner]]:
@@ -129,7 +137,7 @@ class LayerRunner(Runner[Layout]):
             layout: [
                 GemmRunner(self.context, op, layout, self.rules[op], self.tokens) for op in GEMMS
             ]
-            for layout in LAYOUTS
+            for layout in self.context.target.layouts
         }
 
     def identity(self) -> Mapping[str, Field]:
@@ -141,13 +149,13 @@ class LayerRunner(Runner[Layout]):
 
     def candidates(self) -> Sequence[Layout]:
         """See `Runner`."""
-        return sorted(LAYOUTS, key=self.estimate)
+        return sorted(self.context.target.layouts, key=self.estimate)
 
     def rejection(self, tactic: Layout) -> str | None:
         """A layout is eligible if both GEMMs have an eligible tactic under it."""
         for gemm in self.gemms[tactic]:
             if not gemm.eligible:
-                reasons = (f"N{t.n_tile} {gemm.rejection(t)}" for t in gemm.candidates())
+                reasons = (f"{t} {gemm.rejection(t)}" for t in gemm.candidates())
                 return f"{gemm.op} has no tactic: {'; '.join(reasons)}"
         return None
 
@@ -160,7 +168,7 @@ class LayerRunner(Runner[Layout]):
 
     def search(self) -> Sequence[Layout]:
         """See `Runner`."""
-        limit = SEARCH_WITHIN * self.estimate(self.default())
+        limit = self.context.target.search_within * self.estimate(self.default())
         return [item for item in self.eligible[:SEARCHED_LAYOUTS] if self.estimate(item) <= limit]
 
     def trial(self, tactic: Layout) -> Trial:

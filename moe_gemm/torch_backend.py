@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from moe_gemm.activations import Activation, ReLU2
-from moe_gemm.nvfp4 import quantize_with_scale
+from moe_gemm.activations import Activation
+from moe_gemm.nvfp4 import NVFP4Tensor, quantize_with_scale
 from moe_gemm.settings import Settings
 from moe_gemm.weights import Weights
 
@@ -14,7 +14,8 @@ ROWS_AT_ONCE = 8192
 """Bounds the temporaries of a hot expert."""
 
 
-def _rounded(values: torch.Tensor, global_scale: float | None) -> torch.Tensor:
+def rounded(values: torch.Tensor, global_scale: float | None) -> torch.Tensor:
+    """To NVFP4 and back, if there is a scale."""
     if global_scale is None:
         return values
     scale = torch.tensor(global_scale, dtype=torch.float32, device=values.device)
@@ -27,10 +28,33 @@ def count_local(local_ids: torch.Tensor, experts: int) -> tuple[int, int]:
     return local.numel(), local.unique().numel()
 
 
+class Expert:
+    """One expert's two steps, in `dtype`."""
+
+    def __init__(
+        self, weights: Weights, index: int, activation: Activation, dtype: torch.dtype
+    ) -> None:
+        self._matrices, self._activation, self._dtype = weights.expert(index), activation, dtype
+        self._biases = {name: bias[index].to(dtype) for name, bias in weights.biases.items()}
+
+    def _linear(self, name: str, rows: torch.Tensor) -> torch.Tensor:
+        matrix = self._matrices[name].dequantize().to(self._dtype)
+        return torch.nn.functional.linear(rows, matrix, self._biases.get(name))
+
+    def fc1(self, rows: torch.Tensor) -> torch.Tensor:
+        """With the activation."""
+        names = [name for name in ("gate", "up") if name in self._matrices]
+        return self._activation(*(self._linear(name, rows) for name in names))
+
+    def fc2(self, hidden: torch.Tensor) -> torch.Tensor:
+        """Without the routing weight."""
+        return self._linear("down", hidden)
+
+
 def run_experts(
     weights: Weights,
     activation: Activation,
-    x: torch.Tensor,
+    x: torch.Tensor | NVFP4Tensor,
     local_ids: torch.Tensor,
     topk_weights: torch.Tensor,
     input_scales: tuple[float, float] | None = None,
@@ -41,23 +65,18 @@ def run_experts(
     It reads the ids on the host, so it cannot be captured in a CUDA graph.
     """
     fc1_scale, fc2_scale = input_scales or (None, None)
+    if isinstance(x, NVFP4Tensor):
+        x, fc1_scale = x.dequantize(), None
     out = torch.zeros(x.shape, dtype=dtype, device=x.device)
     is_local = (local_ids >= 0) & (local_ids < weights.experts)
     with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
-        for expert in local_ids[is_local].unique().tolist():
-            matrices = {
-                name: w.dequantize().to(dtype).T for name, w in weights.expert(expert).items()
-            }
-            chosen = local_ids == expert
+        for index in local_ids[is_local].unique().tolist():
+            expert, chosen = Expert(weights, index, activation, dtype), local_ids == index
             # A token that names an expert twice is one row, so no two rows add to one place.
             factors = torch.where(chosen, topk_weights.to(dtype), 0.0).sum(1, keepdim=True)
             for tokens in chosen.any(1).nonzero().flatten().split(ROWS_AT_ONCE):
-                rows = _rounded(x[tokens].to(dtype), fc1_scale)
-                if isinstance(activation, ReLU2):
-                    hidden = activation(rows @ matrices["up"])
-                else:
-                    hidden = activation(rows @ matrices["gate"], rows @ matrices["up"])
-                out[tokens] += _rounded(hidden, fc2_scale) @ matrices["down"] * factors[tokens]
+                hidden = expert.fc1(rounded(x[tokens].to(dtype), fc1_scale))
+                out[tokens] += expert.fc2(rounded(hidden, fc2_scale)) * factors[tokens]
     return out
 
 
@@ -111,7 +130,7 @@ class TorchBackend:
 
     def run(
         self,
-        x: torch.Tensor,
+        x: torch.Tensor | NVFP4Tensor,
         ids: torch.Tensor,
         weights: torch.Tensor,
         out: torch.Tensor,
@@ -119,7 +138,7 @@ class TorchBackend:
         expert_offset: int,
     ) -> None:
         """Fills `out`."""
-        if x.is_cuda and torch.cuda.is_current_stream_capturing():
+        if out.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 "the torch backend reads the ids on the host, so it cannot be captured "
                 "in a CUDA graph"

@@ -1,28 +1,60 @@
-"""A layer's one copy of its weights, row-major or packed for Hopper."""
+"""A layer's one copy of its weights, row-major or packed for the kernels."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import NamedTuple
 
 import torch
 
-from moe_gemm import packing
+from moe_gemm.kernels.specs import PANEL_ROWS
 from moe_gemm.nvfp4 import BLOCK, NVFP4Tensor
+from moe_gemm.placement import RowPlaces
 
 Matrices = Mapping[str, NVFP4Tensor]
 """`up`, `down` and, if the experts are gated, `gate`."""
+Biases = Mapping[str, torch.Tensor]
+"""`[L, N]` for any of the matrices."""
+NO_BIASES: Biases = MappingProxyType({})
+
+
+class Packing(NamedTuple):
+    """One architecture's data layouts.
+
+    Attributes:
+        native_fp4: Whether the tensor cores take NVFP4 as it is, from FC1's output too.
+        gate_run: FC1 alternates this many rows of gate and of up, so one thread gets both.
+        shape: Of a packed matrix, from its rows and width. It starts with the panels.
+        pack: From a matrix's row-major codes and scale bytes.
+        unpack: Back to those, padding included.
+        read_hidden: Rows of a given width from the bytes that FC1 wrote, with no global scale.
+    """
+
+    native_fp4: bool
+    gate_run: int
+    shape: Callable[[int, int], tuple[int, ...]]
+    pack: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+    unpack: Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
+    read_hidden: Callable[[torch.Tensor, RowPlaces, int], torch.Tensor]
 
 
 class Weights(ABC):
     """The experts of one rank. Their storage is private, and never moves."""
 
-    def __init__(self, matrices: Matrices, device: torch.device) -> None:
+    def __init__(
+        self, matrices: Matrices, device: torch.device, biases: Biases = NO_BIASES
+    ) -> None:
         self.experts, self.intermediate, self.hidden = matrices["up"].shape
         self.names = tuple(matrices)
         self.device = device
         # Storage made in inference mode could not be reloaded outside it.
         with torch.inference_mode(False):
+            self.biases = {
+                name: torch.empty(bias.shape, dtype=torch.float32, device=device)
+                for name, bias in biases.items()
+            }
             self._allocate(matrices)
-        self.load(matrices)
+        self.load(matrices, biases)
 
     def shape(self, name: str) -> torch.Size:
         """The logical shape of `gate`, `up` or `down`."""
@@ -33,8 +65,13 @@ class Weights(ABC):
     def _allocate(self, matrices: Matrices) -> None: ...
 
     @abstractmethod
-    def load(self, matrices: Matrices) -> None:
+    def _store(self, matrices: Matrices) -> None: ...
+
+    def load(self, matrices: Matrices, biases: Biases = NO_BIASES) -> None:
         """Overwrites the values in place, so captured graphs see the new ones."""
+        for name, bias in self.biases.items():
+            bias.copy_(biases[name].detach())
+        self._store(matrices)
 
     @abstractmethod
     def expert(self, index: int) -> Matrices:
@@ -64,8 +101,7 @@ class RowMajorWeights(Weights):
             for name, matrix in matrices.items()
         }
 
-    def load(self, matrices: Matrices) -> None:
-        """See `Weights`."""
+    def _store(self, matrices: Matrices) -> None:
         for name, matrix in self._matrices.items():
             for target, source in zip(_parts(matrix), _parts(matrices[name]), strict=True):
                 target.copy_(source.detach())
@@ -83,44 +119,66 @@ def _parts(matrix: NVFP4Tensor) -> tuple[torch.Tensor, ...]:
     return matrix.codes, matrix.block_scales, matrix.global_scale
 
 
+class PackedGemm(NamedTuple):
+    """What one kernel reads of the matrices in `names`, each `[rows, width]`. All start with L."""
+
+    names: list[str]
+    rows: int
+    width: int
+    data: torch.Tensor
+    global_scales: torch.Tensor
+    biases: torch.Tensor | None
+
+    @property
+    def panels(self) -> int:
+        """Per expert."""
+        return self.data.shape[1]
+
+
 class PackedWeights(Weights):
-    """For Hopper. FC1 alternates 8 gate rows and 8 up rows, so one thread holds both."""
+    """In the layout of one architecture's kernels."""
+
+    def __init__(
+        self, matrices: Matrices, device: torch.device, packing: Packing, biases: Biases = NO_BIASES
+    ) -> None:
+        self.packing = packing
+        super().__init__(matrices, device, biases)
 
     def _allocate(self, matrices: Matrices) -> None:
-        self._fc1_names = [name for name in ("gate", "up") if name in matrices]
-        count = len(self._fc1_names)
+        def zeros(*shape: int) -> torch.Tensor:
+            return torch.zeros((self.experts, *shape), dtype=torch.float32, device=self.device)
 
-        def empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-            return torch.empty((self.experts, *shape), dtype=dtype, device=self.device)
+        def gemm(names: list[str], rows: int, width: int) -> PackedGemm:
+            shape = self.packing.shape(len(names) * rows, width)
+            data = torch.empty((self.experts, *shape), dtype=torch.uint8, device=self.device)
+            biases = zeros(shape[0] * PANEL_ROWS) if self.biases else None
+            return PackedGemm(names, rows, width, data, zeros(len(names)), biases)
 
-        self.fc1 = empty(packing.packed_shape(count * self.intermediate, self.hidden), torch.uint8)
-        self.fc2 = empty(packing.packed_shape(self.hidden, self.intermediate), torch.uint8)
-        self.fc1_scales = empty((count,), torch.float32)
-        self.fc2_scales = empty((1,), torch.float32)
+        inward = [name for name in ("gate", "up") if name in matrices]
+        self.fc1 = gemm(inward, self.intermediate, self.hidden)
+        self.fc2 = gemm(["down"], self.hidden, self.intermediate)
 
-    def _gemms(self) -> list[tuple[list[str], torch.Tensor, torch.Tensor, int, int]]:
-        return [
-            (self._fc1_names, self.fc1, self.fc1_scales, self.intermediate, self.hidden),
-            (["down"], self.fc2, self.fc2_scales, self.hidden, self.intermediate),
-        ]
-
-    def load(self, matrices: Matrices) -> None:
-        """See `Weights`. One expert at a time, to need little memory beside the result."""
-        for names, packed, scales, _, _ in self._gemms():
+    def _store(self, matrices: Matrices) -> None:
+        """One expert at a time, to need little memory beside the result."""
+        for names, rows, _, data, scales, biases in (self.fc1, self.fc2):
             scales.copy_(torch.stack([matrices[name].global_scale.detach() for name in names], 1))
             for index in range(self.experts):
                 parts = [matrices[name][index].to(self.device) for name in names]
-                packed[index] = packing.pack(
-                    _interleave([part.codes for part in parts]),
-                    _interleave([part.block_scales.view(torch.uint8) for part in parts]),
+                data[index] = self.packing.pack(
+                    self._interleave([part.codes for part in parts]),
+                    self._interleave([part.block_scales.view(torch.uint8) for part in parts]),
                 )
+            if biases is not None:
+                none = biases.new_zeros(self.experts, rows)
+                columns = [self.biases.get(name, none).T for name in names]
+                biases[:, : len(names) * rows] = self._interleave(columns).T
 
     def expert(self, index: int) -> Matrices:
         """See `Weights`."""
         matrices = {}
-        for names, packed, scales, rows, width in self._gemms():
+        for names, rows, width, data, scales, _ in (self.fc1, self.fc2):
             codes, scale_bytes = (
-                _deinterleave(tensor, len(names)) for tensor in packing.unpack(packed[index])
+                self._deinterleave(part, len(names)) for part in self.packing.unpack(data[index])
             )
             for part, name in enumerate(names):
                 matrices[name] = NVFP4Tensor(
@@ -130,10 +188,10 @@ class PackedWeights(Weights):
                 )
         return matrices
 
+    def _interleave(self, parts: list[torch.Tensor]) -> torch.Tensor:
+        runs = [part.unflatten(0, (-1, self.packing.gate_run)) for part in parts]
+        return torch.stack(runs, 1).flatten(0, 2)
 
-def _interleave(parts: list[torch.Tensor]) -> torch.Tensor:
-    return torch.stack([part.unflatten(0, (-1, 8)) for part in parts], 1).flatten(0, 2)
-
-
-def _deinterleave(rows: torch.Tensor, parts: int) -> torch.Tensor:
-    return rows.reshape(-1, parts, 8, rows.shape[1]).transpose(0, 1).flatten(1, 2)
+    def _deinterleave(self, rows: torch.Tensor, parts: int) -> torch.Tensor:
+        runs = rows.reshape(-1, parts, self.packing.gate_run, rows.shape[1])
+        return runs.transpose(0, 1).flatten(1, 2)

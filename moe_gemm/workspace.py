@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
+from moe_gemm.blackwell.tactics import LAYOUTS
 from moe_gemm.kernels import specs
+from moe_gemm.kernels.sm100.spec import IMAGE_SCALE_BYTES, MMA_ROWS, STAGE_STEPS
 from moe_gemm.problem import Problem
 
 ALIGNMENT = 128
@@ -16,10 +18,18 @@ class Workspace(NamedTuple):
     row_tokens: int
     row_routes: int
     route_rows: int
+    x_codes: int
+    x_scales: int
+    x_values: int
     hidden: int
     rows: int
     size: int
     """Includes the room to align any buffer."""
+
+
+def aligned(value: int) -> int:
+    """Rounds an address or a size up."""
+    return -(-value // ALIGNMENT) * ALIGNMENT
 
 
 def max_tiles(problem: Problem, tokens: int, token_tile: int) -> int:
@@ -28,11 +38,20 @@ def max_tiles(problem: Problem, tokens: int, token_tile: int) -> int:
     return (routes + min(routes, problem.local_experts) * (token_tile - 1)) // token_tile
 
 
-def plan_workspace(problem: Problem, tokens: int) -> Workspace:
+def _hidden_bytes(problem: Problem, tokens: int, rows: int, native_fp4: bool) -> int:
+    chunks = -(-problem.intermediate // specs.CHUNK_K)
+    if not native_fp4:
+        return chunks * rows * specs.CHUNK_ROW_BYTES
+    token_tiles = [layout.token_tile for layout in LAYOUTS]
+    parts = max(max_tiles(problem, tokens, tile) * -(-tile // MMA_ROWS) for tile in token_tiles)
+    return -(-chunks // STAGE_STEPS) * (parts * IMAGE_SCALE_BYTES + rows * specs.CHUNK_ROW_BYTES)
+
+
+def plan_workspace(problem: Problem, tokens: int, native_fp4: bool = False) -> Workspace:
     """Room for the worst routing, in which every route is local."""
     tiles = max_tiles(problem, tokens, specs.ROW_GROUP)
     rows = tiles * specs.ROW_GROUP
-    hidden_chunks = -(-problem.intermediate // specs.CHUNK_K)
+    quantized = tokens * -(-problem.hidden // specs.CHUNK_K) * specs.CHUNK_K * problem.w4a4
     sizes = (
         specs.COUNTER_BYTES,
         tiles * specs.TILE_ENTRY_BYTES,
@@ -40,12 +59,15 @@ def plan_workspace(problem: Problem, tokens: int) -> Workspace:
         rows * 4,
         rows * 4,
         tokens * problem.top_k * 4,
-        rows * hidden_chunks * specs.CHUNK_ROW_BYTES,
+        quantized // 2,
+        quantized // specs.SCALE_BLOCK,
+        0 if native_fp4 else quantized * 2,
+        _hidden_bytes(problem, tokens, rows, native_fp4),
         rows * problem.hidden * 2 if problem.ordered else 0,
     )
     ends, end = [], 0
     for size in sizes:
-        end += -(-size // ALIGNMENT) * ALIGNMENT
+        end += aligned(size)
         ends.append(end)
     ends[-1] += ALIGNMENT
     return Workspace(*ends)

@@ -29,6 +29,12 @@ def constant(shape, global_scale, device, codes=ONE_CODES, scale=ONE_SCALE):
     return nvfp4(full(shape[2] // 2, codes), full(shape[2] // 16, scale), global_scale)
 
 
+def identity(size, device):
+    codes = torch.eye(size, dtype=torch.uint8, device=device) * 2
+    ones = torch.full((1, size, size // 16), ONE_SCALE, dtype=torch.uint8, device=device)
+    return nvfp4((codes[:, ::2] | codes[:, 1::2] << 4)[None], ones, 1.0)
+
+
 def uniform_matrices(device, up_scale=1 / 1024):
     """On x = 6, gate is 24, up is 1.5, SwiGLU gives 36, and expert e returns 36 (e + 1)."""
     return (
@@ -87,6 +93,9 @@ class Random:
         return nvfp4(
             self.bytes(0, 256, rows, width // 2), self.bytes(0x58, 0x7F, rows, width // 16), scale
         )
+
+    def biases(self):
+        return [None if w is None else self.rand(*w.shape[:2]) - 0.5 for w in self.matrices]
 
     def layer(self, **options):
         return FusedMoE(*self.matrices, activation=self.activation, **options)

@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+from tests.cases import uniform
+
 HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 
 
@@ -12,6 +14,12 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.filterwarnings("error::UserWarning"), append=False)
         if item.get_closest_marker("hopper") and not HAS_HOPPER:
             item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.hopper)])
+def device(request):
+    assert uniform(request.param).backend == {"cpu": "torch", "cuda": "cutedsl"}[request.param]
+    return request.param
 
 
 @pytest.fixture(scope="session")

@@ -48,23 +48,62 @@ def activate(activation, gate, up):
     return gate / (1 + torch.exp(-activation.alpha * gate)) * (up + activation.beta)
 
 
-def moe(matrices, activation, x, ids, weights, expert_offset=0, input_scales=None):
-    """`matrices` is gate (or None), up and down."""
-    x = round_to_nvfp4(x, input_scales[0]) if input_scales else x.double()
-    out = torch.zeros_like(x)
+def linear(rows, matrix, bias, expert):
+    if matrix is None:
+        return None
+    parts = matrix.codes, matrix.block_scales, matrix.global_scale
+    product = rows @ decode(*(part[expert] for part in parts)).T
+    return product if bias is None else product + bias[expert].double()
+
+
+def moe(
+    matrices,
+    activation,
+    x,
+    ids,
+    weights,
+    expert_offset=0,
+    input_scales=None,
+    biases=(None, None, None),
+    own_hidden=None,
+):
+    """`matrices` is gate (or None), up and down.
+
+    For W4A4's two steps, `own_hidden` is a kernel's FC1 output by token and slot, without its
+    global scale. It is judged, and then takes the place of the reference's.
+    """
+    if not isinstance(x, torch.Tensor):
+        x = decode(x.codes, x.block_scales, x.global_scale)
+    else:
+        x = round_to_nvfp4(x, input_scales[0]) if input_scales else x.double()
+    out, compared = torch.zeros_like(x), []
     for expert in range(len(matrices[1].codes)):
         tokens, slots = (ids == expert + expert_offset).nonzero(as_tuple=True)
         if not len(tokens):
             continue
-        gate, up, down = (
-            w and decode(w.codes[expert], w.block_scales[expert], w.global_scale[expert]).T
-            for w in matrices
-        )
-        hidden = activate(activation, None if gate is None else x[tokens] @ gate, x[tokens] @ up)
+        gate, up = (linear(x[tokens], matrices[i], biases[i], expert) for i in (0, 1))
+        hidden = activate(activation, gate, up)
         if input_scales:
             hidden = round_to_nvfp4(hidden, input_scales[1])
-        out.index_add_(0, tokens, hidden @ down * weights[tokens, slots, None].double())
+        if own_hidden is not None:
+            compared.append((own_hidden[tokens, slots].double(), hidden / input_scales[1]))
+            hidden = compared[-1][0] * input_scales[1]
+        rows = linear(hidden, matrices[2], biases[2], expert)
+        out.index_add_(0, tokens, rows * weights[tokens, slots, None].double())
+    if compared:
+        assert_few_flips(*(torch.cat(parts) for parts in zip(*compared, strict=True)))
     return out
+
+
+def assert_few_flips(actual, expected):
+    """At most 0.1% differ, each by one step of a code or of its block's scale."""
+    actual, expected = actual.view(-1, 16), expected.view(-1, 16)
+    largest = torch.maximum(actual.abs(), expected.abs()).amax(1, keepdim=True)
+    wrong = (actual - expected).abs()
+    flipped = int((~(wrong <= 1e-9 * largest)).sum())
+    assert flipped <= 0.001 * wrong.numel(), f"{flipped} of FC1's {wrong.numel()} values differ"
+    widest_step = (largest / 3).clamp(min=6 * E4M3[1])
+    assert (wrong <= widest_step * (1 + 1e-9)).all(), "one of FC1's values is off by over a step"
 
 
 def assert_matches(actual, expected, label=""):

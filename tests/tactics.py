@@ -1,15 +1,31 @@
-"""Lists the tactics that are offered."""
+"""Lists the tactics that are offered, and reads back what they leave in the scratch."""
 
-from moe_gemm.planning import Planner
-from moe_gemm.settings import read_settings
-from tests.unit.toy import CARD
+from itertools import cycle
+
+import torch
+
+from moe_gemm.accuracy import read_hidden
+from moe_gemm.tactics import GEMMS
+from moe_gemm.targets import TARGETS
 
 
-def tactic_pairs(problem):
+def tactic_pairs(problem, arch="sm_90"):
     """FC1 and FC2 pairs that hold every eligible tactic, and mix the N tiles."""
-    layer = Planner(read_settings(), CARD).runner(problem, 1)
     pairs = []
-    for layout in layer.eligible:
-        fc1, fc2 = (sorted(g.eligible, key=lambda t: t.n_tile) for g in layer.gemms[layout])
-        pairs += zip(fc1, reversed(fc2), strict=True)
+    for layout in TARGETS[arch].layouts:
+        fc1, fc2 = (
+            [tactic for tactic in layout.tactics(problem, op) if not tactic.rejection(problem, op)]
+            for op in GEMMS
+        )
+        pairs += zip(cycle(fc1), reversed(fc2))
     return pairs
+
+
+def hidden_by_slot(pipeline, call):
+    """FC1's output as `[T, k, I]`, with zeros for the routes that are not local."""
+    problem, local_ids = pipeline.problem, call.ids.flatten() - call.expert_offset
+    routes = ((local_ids >= 0) & (local_ids < problem.local_experts)).nonzero().flatten()
+    hidden = torch.zeros(len(local_ids), problem.intermediate, device=routes.device)
+    if len(routes):
+        hidden[routes] = read_hidden(problem, pipeline.weights, pipeline.fc1, call, routes).float()
+    return hidden.unflatten(0, call.ids.shape)

@@ -13,6 +13,7 @@ from tests.cases import (
     Random,
     assert_all,
     constant,
+    identity,
     nvfp4,
     poison,
     uniform,
@@ -24,12 +25,6 @@ DTYPES = [torch.bfloat16, torch.float16]
 ACTIVATIONS = [SwiGLU(), SwiGLU(limit=0.7, alpha=1.702, beta=1.0), GeGLU(), ReLU2()]
 both_sums = pytest.mark.parametrize("deterministic", [False, True])
 both_dtypes = pytest.mark.parametrize("dtype", DTYPES, ids=str)
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.hopper)])
-def device(request):
-    assert uniform(request.param).backend == {"cpu": "torch", "cuda": "cutedsl"}[request.param]
-    return request.param
 
 
 @both_dtypes
@@ -133,12 +128,6 @@ def every_weight(device):
     return matrix, reference.decode(matrix.codes, matrix.block_scales, matrix.global_scale)[0]
 
 
-def identity(size, device):
-    codes = torch.eye(size, dtype=torch.uint8, device=device) * 2
-    ones = torch.full((1, size, size // 16), 0x38, dtype=torch.uint8, device=device)
-    return nvfp4((codes[:, ::2] | codes[:, 1::2] << 4)[None], ones, 1.0)
-
-
 @both_dtypes
 def test_every_code_times_every_scale_is_exact_in_fc1(device, dtype):
     narrow, values = every_weight(device)
@@ -221,32 +210,30 @@ def test_deterministic_gives_one_bit_pattern(device):
     assert all(torch.equal(layer(*inputs), first) for _ in range(200 if device == "cuda" else 5))
 
 
-@pytest.mark.parametrize(
-    ("scales", "value"), [((1, 1), 54), ((1 / 64, 1 / 16), 54), ((1 / 896, 1), 13.5)]
-)
-def test_w4a4_by_hand(device, scales, value):
-    layer = uniform(device, precision="w4a4", input_scales=scales, backend="torch")
-    assert layer.precision == "w4a4"
-    assert_all(layer(*uniform_inputs(device)), value)
+@both_sums
+@pytest.mark.parametrize("activation", [ACTIVATIONS[1], ReLU2()], ids=repr)
+@pytest.mark.parametrize("given", [(0, 1, 2), (1,), (2,)], ids=str)
+def test_biases(device, activation, given, deterministic):
+    case = Random(device, 4, 400, 48, activation)
+    biases = [bias if index in given else None for index, bias in enumerate(case.biases())]
+    layer = case.layer(biases=biases, deterministic=deterministic, num_experts=6)
+    for tokens in (3, 300):
+        case.check(layer, case.inputs(tokens, ids=case.rand(tokens, 6).topk(2)[1]), biases=biases)
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS, ids=repr)
-def test_w4a4_in_two_steps(device, activation):
-    case, scales = Random(device, 1, 128, 128, activation), (2.0**-8, 2.0**-6)
-    options = {"activation": activation, "input_scales": scales, "backend": "torch"}
-    x, ids, weights = case.inputs(200, 1)
-    # With an identity for FC2, the output is FC1's, decoded: at most 6 bits, so exact in bfloat16.
-    fc1 = (*case.matrices[:2], identity(128, device))
-    hidden = FusedMoE(*fc1, precision="w4a4", **options)(x, ids, ids + 1.0).double()
-    expected = reference.moe(fc1, activation, x, ids, ids + 1.0, input_scales=scales)
-    assert (hidden != expected).double().mean() <= 0.001
-    largest = expected.view(200, -1, 16).abs().amax(-1).repeat_interleave(16, -1)
-    assert ((hidden - expected).abs() <= largest / 3).all()
-
-    down = case.matrices[2]
-    down = reference.decode(down.codes, down.block_scales, down.global_scale)[0]
-    out = FusedMoE(*case.matrices, precision="w4a4", **options)(x, ids, weights)
-    reference.assert_matches(out, hidden @ down.T * weights)
+def test_biases_are_saved_loaded_and_moved(device):
+    case = Random(device)
+    biases, inputs = case.biases(), case.inputs(9)
+    layer = case.layer(biases=[torch.zeros_like(bias) for bias in biases])
+    state = case.layer(biases=biases).state_dict()
+    layer.load_state_dict(state)
+    expected = case.expected(inputs, biases=biases)
+    reference.assert_matches(layer(*inputs), expected)
+    reference.assert_matches(layer.cpu()(*(tensor.cpu() for tensor in inputs)), expected.cpu())
+    with pytest.raises(RuntimeError, match=r"up: bias must have shape \[8, 128\]"):
+        layer.load_state_dict({**state, "up.bias": biases[2]})
+    with pytest.raises(RuntimeError, match=r"Unexpected.*gate\.bias"):
+        case.layer().load_state_dict(state)
 
 
 def test_state_dict_is_row_major_and_loads_in_place(device):

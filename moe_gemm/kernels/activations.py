@@ -1,11 +1,13 @@
-"""FC1's activations, in float32."""
+"""From sums to activations, in float32."""
 
 import math
 
-from cutlass import Float32, cute
+import cutlass
+from cutlass import Float32, Int32, Int64, cute
 
 from moe_gemm.kernels import ptx
-from moe_gemm.kernels.specs import Fc1Args
+from moe_gemm.kernels.scheduler import Work
+from moe_gemm.kernels.specs import PANEL_ROWS, Fc1Args, GemmArgs
 
 LOG2_E = math.log2(math.e)
 GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
@@ -38,3 +40,21 @@ def relu2(value: Float32) -> Float32:
 
 
 GATED = {"swiglu": swiglu, "geglu": geglu}
+
+
+def load_fc1_alphas(
+    activation: str, args: GemmArgs, fc1: Fc1Args, work: Work, *, w4a4: bool
+) -> list[Float32]:
+    """What turns the sums of gate and up, or of up alone, into their values."""
+    count = 2 if activation in GATED else 1
+    alphas = ptx.load(args.global_scales + Int64(work.expert) * (4 * count), count, Float32)
+    if not w4a4:
+        return alphas
+    x_scale = ptx.load(fc1.x_global_scale, kind=Float32)[0]
+    return [alpha * x_scale for alpha in alphas]
+
+
+def bias_address(args: GemmArgs, work: Work, row: Int32, span: int) -> Int64:
+    """Of `span` weight rows from `row`. Rows beyond the matrix are not stored, so any will do."""
+    rows = args.panels * PANEL_ROWS
+    return args.biases + Int64(work.expert * rows + cutlass.min(row, rows - span)) * 4

@@ -26,13 +26,15 @@ def add_slots(
         for row in rows
     ]
     for piece in pieces:
-        for index, value in enumerate(v for word in piece for v in ptx.unpack_bfloat16(word)):
+        values = (value for word in piece for value in ptx.unpack_pair(word, "bfloat16"))
+        for index, value in enumerate(values):
             sums[index] += value
 
 
 @cute.kernel
 def combine(spec: Constexpr[CombineSpec], args: CombineArgs, ctas_per_token: Int32) -> None:
     """Each thread sums a few columns of one token."""
+    ptx.keep_parameters(args)
     cta = cute.arch.block_idx()[0]
     token = Int32(Uint32(cta) // Uint32(ctas_per_token))
     column = ((cta - token * ctas_per_token) * spec.threads + cute.arch.thread_idx()[0]) * COLUMNS

@@ -1,7 +1,7 @@
-"""The warps that prepare FC2's sum: one in FC1 clears the output, one in FC2 routes the rows."""
+"""FC2's weighted sum. A warp of FC1 clears the output, and one of FC2 routes the rows."""
 
 import cutlass
-from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32, const_expr, cute
 
 from moe_gemm.kernels import ptx, specs
 from moe_gemm.kernels.ring import Barriers, Ring, first_cursor
@@ -14,9 +14,9 @@ def row_factors(slot: Int32) -> Int32:
     return slot + WORK_BYTES
 
 
-def row_targets(slot: Int32, token_tile: int) -> Int32:
+def row_targets(slot: Int32, cta_rows: int) -> Int32:
     """After the factors: the output row that each row goes to."""
-    return row_factors(slot) + 4 * token_tile
+    return row_factors(slot) + 4 * cta_rows
 
 
 @cute.jit
@@ -31,42 +31,47 @@ def clear_output(args: GemmArgs, fc1: Fc1Args) -> None:
         ptx.publish(args.counters + specs.CLEARED_CTAS)
 
 
+def fc2_alpha(args: GemmArgs, fc2: Fc2Args, work: Work) -> Float32:
+    """What turns a sum into the expert's result."""
+    alpha = ptx.load(args.global_scales + Int64(work.expert) * 4, kind=Float32)[0]
+    return alpha * fc2.hidden_scale
+
+
 @cute.jit
 def route_tile(
-    args: GemmArgs,
-    fc2: Fc2Args,
-    work: Work,
-    slot: Int32,
-    token_tile: Constexpr[int],
-    scale: Constexpr[float],
-    ordered: Constexpr[bool],
+    spec: Constexpr[TileShape], args: GemmArgs, fc2: Fc2Args, work: Work, slot: Int32
 ) -> None:
-    """Writes the factor and the target of each row."""
-    alpha = ptx.load(args.global_scales + Int64(work.expert) * 4, kind=Float32)[0] * scale
+    """Writes the factor and the target of each row. Without a bias, the factor includes alpha."""
+    alpha = Float32(1.0) if const_expr(spec.biased) else fc2_alpha(args, fc2, work)
+    ordered = spec.epilogue == "ordered"
     for index in cutlass.range(cute.arch.lane_idx(), work.rows, WARP, unroll=1):
         row = work.first_row + index
         route = ptx.load(fc2.row_routes + Int64(row) * 4)[0]
         target = row if const_expr(ordered) else ptx.load(args.row_tokens + Int64(row) * 4)[0]
         weight = ptx.load(fc2.route_weights + Int64(route) * 4, kind=Float32)[0]
         ptx.store(row_factors(slot) + 4 * index, weight * alpha)
-        ptx.store(row_targets(slot, token_tile) + 4 * index, target)
+        ptx.store(row_targets(slot, spec.cta_rows) + 4 * index, target)
 
 
 @cute.jit
 def route_rows(
-    spec: Constexpr[TileShape],
-    args: GemmArgs,
-    fc2: Fc2Args,
-    queue: Ring,
-    routed: Barriers,
-    scale: Constexpr[float],
-    ordered: Constexpr[bool],
+    spec: Constexpr[TileShape], args: GemmArgs, fc2: Fc2Args, queue: Ring, routed: Barriers
 ) -> None:
     """An FC2 warp's role. No epilogue starts before the output has been cleared."""
     ptx.await_count(args.counters + specs.CLEARED_CTAS, fc2.fc1_ctas)
     place = first_cursor()
     work = receive_work(queue, place)
     while work.rows > 0:
-        route_tile(args, fc2, work, queue.slot(place), spec.token_tile, scale, ordered)
+        route_tile(spec, args, fc2, work, queue.slot(place))
         routed.arrive_for_warp(place)
         work, place = next_work(queue, place)
+    # Whoever waits for FC2 may then count on FC1 having ended too.
+    cute.arch.griddepcontrol_wait()
+
+
+def emit_if(spec: TileShape, wanted: Boolean, address: Int64, words: list[Uint32]) -> None:
+    """Adds packed results to the output, or stores them for the ordered sum."""
+    if spec.epilogue == "atomic":
+        ptx.add_pairs_if(wanted, address, words, spec.dtype)
+    else:
+        ptx.store_if(wanted, address, *words)

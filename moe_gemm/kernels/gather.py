@@ -49,7 +49,7 @@ def copy_stage(
         for chunk in range(spec.stage_chunks):
             offset = (first_chunk + chunk) * CHUNK_ROW_BYTES
             ptx.copy_piece(
-                target + (chunk * spec.token_tile * CHUNK_ROW_BYTES + group * GROUP_BYTES),
+                target + (chunk * spec.cta_rows * CHUNK_ROW_BYTES + group * GROUP_BYTES),
                 source + offset,
                 zeros=offset >= bytes_left - piece * PIECE_BYTES,
             )

@@ -22,6 +22,12 @@ def progress_counter(args: GemmArgs, work: Work) -> Int64:
     return args.tile_progress + Int64(work.tile) * 4
 
 
+def await_tile(args: GemmArgs, fc2: Fc2Args, work: Work) -> None:
+    """Waits until bulk copies may read a token tile of FC1's output."""
+    ptx.await_count(progress_counter(args, work), fc2.fc1_blocks)
+    ptx.asm("fence.proxy.async.global;")
+
+
 @cute.jit
 def announce_tiles(args: GemmArgs, queue: Ring, stored: Barriers) -> None:
     """An FC1 warp's role. It takes the wait for a device-wide fence off the math warps."""
@@ -48,15 +54,14 @@ def load_hidden(
     while work.rows > 0:
         chunk_bytes = work.padded_rows * CHUNK_ROW_BYTES
         source = hidden_tile(args, work)
-        ptx.await_count(progress_counter(args, work), fc2.fc1_blocks)
-        ptx.asm("fence.proxy.async.global;")
+        await_tile(args, fc2, work)
         for _ in cutlass.range(0, args.k_chunks, spec.stage_chunks, unroll=1):
             stages.acquire(cursor)
             with cute.arch.elect_one():
                 stages.full.arrive_expecting(cursor, chunk_bytes * spec.stage_chunks)
                 for chunk in cutlass.range_constexpr(spec.stage_chunks):
                     ptx.bulk_copy(
-                        stages.slot(cursor) + chunk * spec.token_tile * CHUNK_ROW_BYTES,
+                        stages.slot(cursor) + chunk * spec.cta_rows * CHUNK_ROW_BYTES,
                         source + chunk * chunk_bytes,
                         chunk_bytes,
                         stages.full.address(cursor),

@@ -34,6 +34,11 @@ def asm(
     return [kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(outputs)]
 
 
+def keep_parameters(*groups: Sequence[Any]) -> None:
+    """CuTeDSL 4.9 drops unread parameters. Kept, they match the spec under every version."""
+    asm("", [value for group in groups for value in group])
+
+
 def operands(first: int, count: int) -> str:
     """A vector operand."""
     return "{" + ", ".join(f"${first + index}" for index in range(count)) + "}"
@@ -79,6 +84,11 @@ def store_if(wanted: Boolean, address: Int32 | Int64, *words: Any) -> None:
     count = len(words)
     opcode = f"st.{_space(address)}{_vector(count)}.b32"
     asm(f"@$0 {opcode} [$1], {operands(2, count)};", [wanted, address, *words])
+
+
+def store_bytes_if(wanted: Boolean, address: Int64, word: Uint32, count: int) -> None:
+    """Stores the low 1, 2 or 4 bytes of a word."""
+    asm(f"@$0 st.global.b{8 * count} [$1], $2;", [wanted, address, word])
 
 
 def add_pairs_if(wanted: Boolean, address: Int64, words: Sequence[Uint32], dtype: str) -> None:
@@ -146,6 +156,11 @@ def copy_piece(target: Int32, source: Int64, *, zeros: Boolean) -> None:
     asm("cp.async.cg.shared.global.L2::256B [$0], [$1], 16, $2;", [target, source, zeros])
 
 
+def copy_word(target: Int32, source: Int64, *, zeros: Boolean) -> None:
+    """The same for 4 bytes."""
+    asm("cp.async.ca.shared.global [$0], [$1], 4, $2;", [target, source, zeros])
+
+
 def store_transposed(address: Int32, matrices: Sequence[Uint32]) -> None:
     """Stores 8x8 fragments transposed. Lane `8 * m + r` gives the address of row r of matrix m."""
     count = len(matrices)
@@ -158,6 +173,17 @@ def pack_pair(low: Float32, high: Float32, dtype: str) -> Uint32:
     return asm(f"cvt.rn.{PTX_TYPES[dtype]}x2.f32 $0, $2, $1;", [low, high], [Uint32])[0]
 
 
-def unpack_bfloat16(word: Uint32) -> list[Float32]:
+def unpack_pair(word: Uint32, dtype: str) -> list[Float32]:
     """The low and the high half of a word."""
-    return [half.bitcast(Float32) for half in (word << 16, word & Uint32(0xFFFF0000))]
+    if dtype == "bfloat16":
+        return [half.bitcast(Float32) for half in (word << 16, word & Uint32(0xFFFF0000))]
+    text = (
+        "{ .reg .b16 low, high; mov.b32 {low, high}, $2;\n"
+        "cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }"
+    )
+    return asm(text, [word], [Float32, Float32])
+
+
+def fma(first: Float32, second: Float32, addend: Float32) -> Float32:
+    """With one rounding, whatever the compiler would choose."""
+    return asm("fma.rn.f32 $0, $1, $2, $3;", [first, second, addend], [Float32])[0]

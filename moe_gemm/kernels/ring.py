@@ -11,7 +11,7 @@ BARRIER_BYTES = 8
 
 def barrier_pointer(address: Int32) -> cute.Pointer:
     """An mbarrier in the form that `cute.arch` takes."""
-    return cute.make_ptr(Int64, address, cute.AddressSpace.smem, assumed_align=BARRIER_BYTES)
+    return cute.make_ptr(Int64, address, cutlass.AddressSpace.smem, assumed_align=BARRIER_BYTES)
 
 
 class Cursor(NamedTuple):
@@ -36,7 +36,7 @@ class Barriers:
         """The barrier of the cursor's slot."""
         return self.base + cursor.slot * BARRIER_BYTES
 
-    def init(self, slot: Int32, arrivals: int) -> None:
+    def init(self, slot: Int32, arrivals: Int32 | int) -> None:
         """Sets how many arrivals complete a phase."""
         cute.arch.mbarrier_init(barrier_pointer(self.base + slot * BARRIER_BYTES), arrivals)
 

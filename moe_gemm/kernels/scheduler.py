@@ -15,7 +15,11 @@ TILES_PER_BAND = 4
 
 
 class Work(NamedTuple):
-    """A token tile times a block of weight rows. No rows means that the work has run out."""
+    """A token tile times a block of weight rows. No rows means that the work has run out.
+
+    Where two CTAs share a tile, each has a `part` of its rows. One with nothing to do repeats the
+    other's, and has no `stored_rows`.
+    """
 
     rows: Int32
     first_row: Int32
@@ -23,6 +27,8 @@ class Work(NamedTuple):
     block: Int32
     tile: Int32
     expert_tiles: Int32
+    part: Int32
+    stored_rows: Int32
 
     @property
     def padded_rows(self) -> Int32:
@@ -58,7 +64,7 @@ def find_in_slab(args: GemmArgs, ticket: Int32, blocks: Int32, token_tile: Const
         rows = cutlass.min((groups + Int32(index < larger_tiles)) * ROW_GROUP, rows - start)
         first_row += start
         tile = first_tile + index
-    return Work(rows, first_row, expert, block, tile, tiles)
+    return Work(rows, first_row, expert, block, tile, tiles, tile, rows)
 
 
 @cute.jit
@@ -106,7 +112,7 @@ def send_work(queue: Ring, cursor: Cursor, work: Work) -> None:
 def receive_work(queue: Ring, cursor: Cursor) -> Work:
     """Called by a whole warp, which then owes `queue.empty` one arrival."""
     queue.full.wait(cursor)
-    rows, *rest = ptx.load(queue.slot(cursor), 4) + ptx.load(queue.slot(cursor) + 16, 2)
+    rows, *rest = ptx.load(queue.slot(cursor), 4) + ptx.load(queue.slot(cursor) + 16, 4)
     # Branches on a value known to be uniform leave the loops below them in uniform registers.
     return Work(Int32(cute.arch.make_warp_uniform(rows)), *rest)
 

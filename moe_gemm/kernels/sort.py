@@ -14,7 +14,6 @@ from moe_gemm.kernels.specs import ROW_GROUP, WARP, SortArgs, SortSpec
 THREADS = SortSpec.threads
 LOADS_IN_FLIGHT = 8
 SCAN_OFFSET = 4 * SortSpec.max_experts
-SHARED_BYTES = SCAN_OFFSET + 8 * (THREADS // WARP)
 
 
 def load_id(args: SortArgs, route: Int32, end: Int32, words: int) -> list[Int32]:
@@ -72,14 +71,12 @@ def sums_before(rows: Int32, tiles: Int32, scratch: Int32) -> tuple[Int32, Int32
 
 
 @cute.jit
-def list_tiles(args: SortArgs, rows: Int32, scratch: Int32) -> Int32:
+def list_tiles(args: SortArgs, rows: Int32, scratch: Int32, ctas: Int32) -> Int32:
     """Writes the tile entries of this thread's expert, and returns that expert's first row."""
     expert, cta = cute.arch.thread_idx()[0], cute.arch.block_idx()[0]
     tiles = Int32(Uint32(rows + args.token_tile - 1) // Uint32(args.token_tile))
     first_row, first_tile = sums_before((rows + ROW_GROUP - 1) & -ROW_GROUP, tiles, scratch)
-    for tile in cutlass.range(
-        first_tile + cta, first_tile + tiles, cute.arch.grid_dim()[0], unroll=1
-    ):
+    for tile in cutlass.range(first_tile + cta, first_tile + tiles, ctas, unroll=1):
         entry = args.tiles + Int64(tile) * specs.TILE_ENTRY_BYTES
         ptx.store(entry, expert, first_row, rows, first_tile)
         ptx.store(args.tile_progress + Int64(tile) * 4, Int32(0))
@@ -107,7 +104,7 @@ def place_routes(
 
 
 @cute.jit
-def sort_routes(args: SortArgs, share: Int32, words: Constexpr[int]) -> None:
+def sort_ids(args: SortArgs, share: Int32, ctas: Int32, words: Constexpr[int]) -> None:
     """The whole sort, for ids of one width. Thread e keeps the books of expert e."""
     counts = ptx.shared_base()
     own_count = counts + 4 * cute.arch.thread_idx()[0]
@@ -125,20 +122,26 @@ def sort_routes(args: SortArgs, share: Int32, words: Constexpr[int]) -> None:
     count_routes(args, counts, begin, args.routes, words)
     cute.arch.sync_threads()
 
-    first_row = list_tiles(args, ptx.load(own_count)[0], counts + SCAN_OFFSET)
+    first_row = list_tiles(args, ptx.load(own_count)[0], counts + SCAN_OFFSET, ctas)
     ptx.store(own_count, first_row + placed_by_others)
     cute.arch.sync_threads()
     place_routes(args, counts, begin, cutlass.min(begin + share, args.routes), words)
 
 
+@cute.jit
+def sort_routes(args: SortArgs, share: Int32, ctas: Int32) -> None:
+    """The work of the first `ctas` CTAs, each of which places `share` routes."""
+    if args.id_bytes == 8:
+        sort_ids(args, share, ctas, 2)
+    else:
+        sort_ids(args, share, ctas, 1)
+
+
 @cute.kernel
 def sort(args: SortArgs, share: Int32) -> None:
-    """Sorts; each CTA places `share` routes."""
+    """All CTAs sort."""
     cute.arch.griddepcontrol_launch_dependents()
-    if args.id_bytes == 8:
-        sort_routes(args, share, 2)
-    else:
-        sort_routes(args, share, 1)
+    sort_routes(args, share, cute.arch.grid_dim()[0])
 
 
 @cute.jit
@@ -148,7 +151,7 @@ def launch(spec: Constexpr[SortSpec], values: tuple, grid: Int32, stream: CUstre
     sort(args, (args.routes + grid - 1) // grid).launch(
         grid=(grid, 1, 1),
         block=(spec.threads, 1, 1),
-        smem=SHARED_BYTES,
+        smem=spec.shared_bytes,
         stream=stream,
         use_pdl=True,
         # The GEMMs' split of L1, so that FC1 can start on the same SM before the sort ends.

@@ -17,6 +17,12 @@ CHUNK_ROW_BYTES = 2 * CHUNK_K
 GROUP_BYTES = ROW_GROUP * CHUNK_ROW_BYTES
 GATHER_THREADS = 64
 WORK_BYTES = 32
+SCALE_BLOCK = 16
+"""Values under one NVFP4 block scale."""
+PANEL_ROWS = 128
+"""Weight rows are padded to, and packed in, panels of this many."""
+RESERVED_SHARED_BYTES = 1024
+SM_SHARED_BYTES = 228 * 1024
 
 # Byte offsets into the counters, which the sort resets. Each has a cache line of its own.
 TILE_COUNT = 0
@@ -55,6 +61,7 @@ class GemmArgs(NamedTuple):
 
     weights: Address
     global_scales: Address
+    biases: Address
     counters: Address
     tiles: Address
     tile_progress: Address
@@ -68,9 +75,14 @@ class GemmArgs(NamedTuple):
 
 
 class Fc1Args(NamedTuple):
-    """FC1's own arguments. It clears `clear_bytes` at `clear` for FC2 to add into."""
+    """FC1's own arguments. It clears `clear_bytes` at `clear` for FC2 to add into.
+
+    The scales are W4A4's: x's decode multiplier, and the reciprocal of that of FC1's output.
+    """
 
     x: Address
+    x_block_scales: Address
+    x_global_scale: Address
     clear: Address
     clear_bytes: Address
     x_stride_bytes: int
@@ -78,6 +90,7 @@ class Fc1Args(NamedTuple):
     limit: float
     alpha: float
     beta: float
+    hidden_encode: float
 
 
 class Fc2Args(NamedTuple):
@@ -89,6 +102,30 @@ class Fc2Args(NamedTuple):
     out_width: int
     fc1_blocks: int
     fc1_ctas: int
+    hidden_scale: float
+
+
+class QuantizeArgs(NamedTuple):
+    """Arguments of the input quantiser. Rows of `blocks` are padded with zeros to `row_blocks`."""
+
+    x: Address
+    codes: Address
+    block_scales: Address
+    tokens: int
+    x_stride_bytes: int
+    blocks: int
+    row_blocks: int
+    sort_ctas: int
+    encode: float
+
+
+class ExpandArgs(NamedTuple):
+    """Arguments of the decoder that gives Hopper an NVFP4 input in bfloat16."""
+
+    codes: Address
+    block_scales: Address
+    values: Address
+    blocks: int
 
 
 class CombineArgs(NamedTuple):
@@ -106,12 +143,24 @@ class TileShape(Protocol):
     """What the roles that architectures share need to know of a GEMM."""
 
     @property
-    def token_tile(self) -> int:
-        """The most rows in a tile."""
+    def epilogue(self) -> str:
+        """FC1's activation, or FC2's `atomic` or `ordered`."""
+
+    @property
+    def dtype(self) -> str:
+        """For FC2, that of the rows which it adds or stores."""
+
+    @property
+    def biased(self) -> bool:
+        """Whether each weight row has a bias."""
+
+    @property
+    def cta_rows(self) -> int:
+        """The most rows of a tile that one CTA takes."""
 
     @property
     def stage_chunks(self) -> int:
-        """Chunks of K per stage."""
+        """How many times `CHUNK_ROW_BYTES` of a row a stage holds."""
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -137,6 +186,30 @@ class KernelSpec(Protocol):
         """Relative to the simplest kernel, for sharing the work out evenly."""
 
 
+class GemmKernel(KernelSpec, Protocol):
+    """What the host needs to know of an FC1 or FC2 kernel."""
+
+    @property
+    def n_tile(self) -> int:
+        """Weight rows per tile."""
+
+    @property
+    def token_tile(self) -> int:
+        """The most rows in a tile."""
+
+    @property
+    def tile_ctas(self) -> int:
+        """CTAs that share a tile's rows."""
+
+    @property
+    def cluster_ctas(self) -> int:
+        """The grid is a multiple of this."""
+
+    @property
+    def native_fp4(self) -> bool:
+        """Whether the tensor cores take NVFP4 as it is."""
+
+
 @dataclass(frozen=True)
 class SortSpec:
     """The routing sort."""
@@ -144,8 +217,40 @@ class SortSpec:
     module: ClassVar[str] = "moe_gemm.kernels.sort"
     threads: ClassVar[int] = 1024
     max_experts: ClassVar[int] = threads
+    shared_bytes: ClassVar[int] = 4 * max_experts + 8 * (threads // WARP)
     name: ClassVar[str] = "sort"
     arguments: ClassVar[tuple[type, ...]] = (SortArgs,)
+    compile_effort: ClassVar[float] = 1
+
+
+@dataclass(frozen=True)
+class QuantizeSpec:
+    """The routing sort, with further CTAs that quantise x meanwhile."""
+
+    dtype: str
+    native_fp4: bool
+
+    module: ClassVar[str] = "moe_gemm.kernels.quantize"
+    threads: ClassVar[int] = SortSpec.threads
+    shared_bytes: ClassVar[int] = SortSpec.shared_bytes
+    arguments: ClassVar[tuple[type, ...]] = (SortArgs, QuantizeArgs)
+    compile_effort: ClassVar[float] = 2
+
+    @property
+    def name(self) -> str:
+        """See `KernelSpec`."""
+        return f"sort_quantize_{self.dtype}"
+
+
+@dataclass(frozen=True)
+class ExpandSpec:
+    """From NVFP4 to code times block scale, which bfloat16 holds exactly."""
+
+    module: ClassVar[str] = "moe_gemm.kernels.sm90.expand"
+    threads: ClassVar[int] = 256
+    shared_bytes: ClassVar[int] = 0
+    name: ClassVar[str] = "expand"
+    arguments: ClassVar[tuple[type, ...]] = (ExpandArgs,)
     compile_effort: ClassVar[float] = 1
 
 
@@ -157,6 +262,7 @@ class CombineSpec:
 
     module: ClassVar[str] = "moe_gemm.kernels.combine"
     threads: ClassVar[int] = 128
+    shared_bytes: ClassVar[int] = 0
     columns_per_thread: ClassVar[int] = 8
     arguments: ClassVar[tuple[type, ...]] = (CombineArgs,)
     compile_effort: ClassVar[float] = 1

@@ -7,8 +7,8 @@ import pytest
 from moe_gemm import GeGLU, ReLU2, SwiGLU
 from moe_gemm.kernel_cache import KernelCache
 from moe_gemm.kernels.specs import CombineSpec, SortSpec
-from moe_gemm.planning import gemm_specs
 from moe_gemm.problem import Problem
+from moe_gemm.tactics import gemm_specs
 from tests.compile import sass
 from tests.tactics import tactic_pairs
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from moe_gemm import GeGLU, ReLU2, SwiGLU, pipeline
-from moe_gemm.planning import gemm_specs
+from moe_gemm.tactics import gemm_specs
 from tests import reference
 from tests.cases import Random, poison
-from tests.tactics import tactic_pairs
+from tests.tactics import hidden_by_slot, tactic_pairs
 
 pytestmark = pytest.mark.hopper
 EDGES = [1, 127, 0, 128, 129, 255, 256, 257, 700, 1500]
@@ -18,36 +18,62 @@ ROWS_PER_EXPERT = EDGES + [rows - index % 8 for index, rows in enumerate(range(8
 # By the longest stage that K allows. No tile divides any of these sizes.
 K256, K128, K64 = (1776, 1008), (1648, 880), (1680, 304)
 BF16, FP16 = torch.bfloat16, torch.float16
+SCALES = (2.0**-10, 0.0078)
 
 
-@pytest.mark.parametrize(
-    ("hidden", "intermediate", "activation", "deterministic", "dtype"),
-    [
-        (*sizes, *variant, dtype)
-        for sizes in (K256, K128, K64)
-        for variant in ((SwiGLU(), False), (GeGLU(), True), (ReLU2(), False))
-        for dtype in (BF16, FP16)
-    ],
-    ids=str,
-)
-def test_every_tactic_matches(hidden, intermediate, activation, deterministic, dtype):
+def check_every_tactic(hidden, intermediate, activation, dtype, deterministic=False, **options):
+    """`options` go to the reference too."""
     case = Random("cuda", len(ROWS_PER_EXPERT), hidden, intermediate, activation)
     counts = torch.tensor([300 + sum(ROWS_PER_EXPERT) % 2, *ROWS_PER_EXPERT], device="cuda")
     ids = torch.arange(-1, case.experts, device="cuda").repeat_interleave(counts)
     ids = ids[case.rand(len(ids)).argsort()].view(-1, 2)
     inputs = case.inputs(len(ids), dtype=dtype, ids=ids)
-    expected = case.expected(inputs)
+    if options.pop("biased", False):
+        options["biases"] = case.biases()
+    precision = "w4a4" if "input_scales" in options else "w4a16"
+    expected = case.expected(inputs, **options)
 
-    layer = case.layer(deterministic=deterministic, backend="cutedsl")
+    layer = case.layer(
+        deterministic=deterministic, precision=precision, backend="cutedsl", **options
+    )
     backend = layer._backend
     problem = backend._problem(2, dtype)
     pairs = tactic_pairs(problem)
     backend._kernels.load(spec for pair in pairs for spec in gemm_specs(problem, *pair))
     for fc1, fc2 in pairs:
         out = torch.full_like(inputs[0], torch.nan)
-        call = pipeline.Call(*inputs, out, poison(layer.workspace_bytes(len(ids), 2), "cuda"), 0)
-        pipeline.run(backend._build(problem, fc1, fc2).launches(call), out.device.index)
+        scratch = poison(layer.workspace_bytes(len(ids), 2), "cuda")
+        call = pipeline.Call(*inputs, out, scratch, 0, backend.scales)
+        built = backend._build(problem, fc1, fc2)
+        built.launch(call, out.device.index)
+        if problem.w4a4:
+            expected = case.expected(inputs, own_hidden=hidden_by_slot(built, call), **options)
         reference.assert_matches(out, expected, f"{fc1} with {fc2}:")
+
+
+@pytest.mark.parametrize("sizes", [K256, K128, K64], ids=str)
+@pytest.mark.parametrize("activation", [SwiGLU(), GeGLU(), ReLU2()], ids=repr)
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_every_tactic_matches(sizes, activation, dtype):
+    check_every_tactic(*sizes, activation, dtype, deterministic=activation == GeGLU())
+
+
+@pytest.mark.parametrize(
+    ("sizes", "activation", "dtype", "biased"),
+    [
+        (K256, SwiGLU(), BF16, False),
+        (K128, GeGLU(), FP16, False),
+        (K64, ReLU2(), BF16, False),
+        (K64, SwiGLU(), BF16, True),
+    ],
+    ids=str,
+)
+def test_every_tactic_matches_as_w4a4(sizes, activation, dtype, biased):
+    check_every_tactic(*sizes, activation, dtype, input_scales=SCALES, biased=biased)
+
+
+def test_every_tactic_matches_with_biases():
+    check_every_tactic(*K64, SwiGLU(limit=7, alpha=1.702, beta=1), BF16, biased=True)
 
 
 @pytest.mark.parametrize("offset", [0, 8], ids=["busy", "idle"])

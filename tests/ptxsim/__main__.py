@@ -8,21 +8,20 @@ from collections.abc import Sequence
 from moe_gemm import GeGLU, ReLU2, SwiGLU
 from moe_gemm.nvfp4 import BLOCK
 from moe_gemm.settings import read_settings
-from tests.ptxsim import hopper
+from moe_gemm.targets import TARGETS
+from tests.ptxsim import layer
 from tests.ptxsim.faults import KernelError
 from tests.ptxsim.layer_case import LayerCase
 from tests.ptxsim.machine import Machine
 from tests.ptxsim.ptx_cache import compile_ptx
 
-LAYERS = {hopper.ARCH: hopper}
-"""By architecture, a module with `default_tactics`, `all_tactics`, `kernels` and `run_layer`."""
 ACTIVATIONS = {activation.name: activation for activation in (SwiGLU(), GeGLU(), ReLU2())}
 SIZES = {"tokens": 40, "hidden": 256, "intermediate": 128, "experts": 4, "top_k": 2, "sm_count": 2}
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m tests.ptxsim", description=__doc__)
-    parser.add_argument("--arch", required=True, choices=["sm_90", "sm_100", "sm_103"])
+    parser.add_argument("--arch", required=True, choices=TARGETS)
     parser.add_argument("--seed", type=int, default=0, help="of the data and the schedule")
     for name, default in SIZES.items():
         flags = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
@@ -30,11 +29,18 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--activation", choices=ACTIVATIONS, default="swiglu")
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
     parser.add_argument("--deterministic", action="store_true")
+    parser.add_argument("--precision", choices=["w4a16", "w4a4"], help="default: the GPU's own")
+    parser.add_argument("--biases", action="store_true")
+    parser.add_argument("--nvfp4-input", "--nvfp4_input", action="store_true")
     parser.add_argument("--all-tactics", "--all_tactics", action="store_true")
     parser.add_argument("--forms", action="store_true", help="list the forms that were executed")
     options = parser.parse_args(argv)
-    if options.arch not in LAYERS:
-        parser.error(f"moe-gemm has no {options.arch} kernels yet, so there is nothing to run")
+    precisions = TARGETS[options.arch].precisions
+    options.precision = options.precision or precisions[0]
+    if options.precision not in precisions:
+        parser.error(f"{options.arch} has no {options.precision} kernels")
+    if options.nvfp4_input and (options.precision, options.dtype) != ("w4a4", "bfloat16"):
+        parser.error("--nvfp4-input needs w4a4 and bfloat16")
     if options.seed < 0 or any(getattr(options, name) < 1 for name in SIZES):
         parser.error("sizes must be positive, and the seed must not be negative")
     if options.hidden % BLOCK or options.intermediate % BLOCK:
@@ -44,7 +50,6 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = parse_arguments(argv)
-    layer = LAYERS[options.arch]
     case = LayerCase(
         options.seed,
         options.tokens,
@@ -55,6 +60,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         ACTIVATIONS[options.activation],
         options.dtype,
         options.deterministic,
+        options.arch,
+        options.precision,
+        options.biases,
+        options.nvfp4_input,
     )
     if options.all_tactics:
         pairs = layer.all_tactics(case)
@@ -64,7 +73,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     ptx = compile_ptx(specs, options.arch, read_settings().cache_dir)
     faults, forms = 0, set[str]()
     for tactics in pairs:
-        machine, start = Machine(options.seed, options.sm_count), time.monotonic()
+        sm_count = max(options.sm_count, layer.least_sm_count(case, tactics))
+        machine, start = Machine(options.seed, sm_count), time.monotonic()
         try:
             outcome = f"relative error {layer.run_layer(case, tactics, ptx, machine):.5f}"
         except KernelError as error:

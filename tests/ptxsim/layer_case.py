@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from moe_gemm import NVFP4Tensor, ReLU2, SwiGLU
+from moe_gemm import NVFP4Tensor, ReLU2, SwiGLU, quantize_nvfp4
 from moe_gemm.activations import Activation
 from moe_gemm.problem import MAX_RELATIVE_ERROR, MAX_ROW_ERROR, Problem
 from moe_gemm.synthetic import random_nvfp4
@@ -45,6 +45,10 @@ class LayerCase:
     activation: Activation = SwiGLU()
     dtype: str = "bfloat16"
     deterministic: bool = False
+    arch: str = "sm_90"
+    precision: str = "w4a16"
+    biased: bool = False
+    quantized_x: bool = False
 
     @cached_property
     def problem(self) -> Problem:
@@ -56,8 +60,21 @@ class LayerCase:
             self.top_k,
             self.dtype,
             self.activation,
-            deterministic=self.deterministic,
+            self.precision,
+            self.deterministic,
+            self.biased,
         )
+
+    @property
+    def input_scales(self) -> tuple[float, float] | None:
+        """A few values clip under them. The first is a power of two, so x has exact ties."""
+        return (2.0**-10, float(np.float32(0.0023))) if self.problem.w4a4 else None
+
+    @cached_property
+    def biases(self) -> dict[str, torch.Tensor]:
+        generator = torch.Generator().manual_seed(self.seed + 1)
+        shapes = {name: w.shape[:2] for name, w in self.matrices.items() if self.biased}
+        return {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
 
     @cached_property
     def matrices(self) -> dict[str, NVFP4Tensor]:
@@ -69,7 +86,7 @@ class LayerCase:
         return {name: random_nvfp4(shape, generator) for name, shape in shapes.items()}
 
     @cached_property
-    def inputs(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    def inputs(self) -> tuple[torch.Tensor | NVFP4Tensor, torch.Tensor, torch.Tensor]:
         """x, ids and routing weights. Odd seeds have 64-bit ids."""
         random = np.random.default_rng(self.seed)
         shape = (self.tokens, self.top_k)
@@ -77,14 +94,21 @@ class LayerCase:
         ids = random.choice(self.experts, shape, p=popularity / popularity.sum()) + EXPERT_OFFSET
         foreign = [-1, EXPERT_OFFSET - 1, EXPERT_OFFSET + self.experts, self.problem.num_experts]
         ids = np.where(random.random(shape) < _FOREIGN_SHARE, random.choice(foreign, shape), ids)
-        x = random.standard_normal((self.tokens, self.hidden))
+        x = torch.tensor(random.standard_normal((self.tokens, self.hidden)))
         return (
-            torch.tensor(x).to(getattr(torch, self.dtype)),
+            quantize_nvfp4(x) if self.quantized_x else x.to(getattr(torch, self.dtype)),
             torch.tensor(ids, dtype=torch.int64 if self.seed % 2 else torch.int32),
             torch.tensor(0.1 + random.random(shape), dtype=torch.float32),
         )
 
-    @cached_property
-    def expected(self) -> torch.Tensor:
-        matrices = [self.matrices.get(name) for name in ("gate", "up", "down")]
-        return reference.moe(matrices, self.activation, *self.inputs, expert_offset=EXPERT_OFFSET)
+    def expected(self, own_hidden: torch.Tensor | None = None) -> torch.Tensor:
+        names = ("gate", "up", "down")
+        return reference.moe(
+            [self.matrices.get(name) for name in names],
+            self.activation,
+            *self.inputs,
+            expert_offset=EXPERT_OFFSET,
+            input_scales=self.input_scales,
+            biases=[self.biases.get(name) for name in names],
+            own_hidden=own_hidden,
+        )

@@ -125,6 +125,11 @@ class GlobalMemory:
         require(not unwritten, Kind.UNINITIALISED, f"{unwritten} bytes of {region.name} at the end")
         return region.data[: region.size][wanted].copy()
 
+    def contents(self, address: int) -> np.ndarray:
+        """All of an allocation's bytes, garbage included."""
+        region, _ = self.locate(np.array([address]))
+        return region.data[: region.size].copy()
+
     def locate(self, addresses: np.ndarray) -> tuple[Region, np.ndarray]:
         """The allocation of the first address, and the offsets of all of them in it."""
         number = int(addresses[0]) >> _ALLOCATION_SHIFT

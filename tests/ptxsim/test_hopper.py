@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from moe_gemm import GeGLU, ReLU2, pipeline
-from tests.ptxsim import hopper, planting
+from tests.ptxsim import layer, planting
 from tests.ptxsim.__main__ import main
 from tests.ptxsim.faults import Kind
 from tests.ptxsim.layer_case import EXPERT_OFFSET, LayerCase
@@ -21,16 +21,16 @@ SORT, FC1, FC2 = range(3)
 def tactics_for(case, n_tile, token_tile, ctas_per_sm):
     """FC1 has this N tile, and FC2 the other one if there are two."""
     wanted = (n_tile, token_tile, ctas_per_sm)
-    pairs = hopper.all_tactics(case)
+    pairs = layer.all_tactics(case)
     return next(p for p in pairs if (p[0].n_tile, p[0].token_tile, p[0].ctas_per_sm) == wanted)
 
 
 def run(case, layout, cache_dir, sm_count=2, kernel=SORT, edit=str):
     tactics = tactics_for(case, *layout)
-    specs = hopper.kernels(case, tactics)
+    specs = layer.kernels(case, tactics)
     ptx = compile_ptx(specs, "sm_90", cache_dir)
     ptx[specs[kernel]] = edit(ptx[specs[kernel]])
-    return hopper.run_layer(case, tactics, ptx, Machine(case.seed, sm_count))
+    return layer.run_layer(case, tactics, ptx, Machine(case.seed, sm_count))
 
 
 @pytest.fixture
@@ -122,13 +122,13 @@ def test_a_planted_fault_is_found(name, cache):
 def test_the_command_prints_the_error_and_fails_on_a_fault(cache, monkeypatch, capsys):
     monkeypatch.setenv("MOE_GEMM_CACHE_DIR", str(cache))
     compiled_anyway = [tactics_for(SMALL, 128, 16, 2)]
-    monkeypatch.setattr(hopper, "all_tactics", lambda _: compiled_anyway)
+    monkeypatch.setattr(layer, "all_tactics", lambda _: compiled_anyway)
     sizes = "--tokens 3 --hidden 432 --intermediate 80 --experts 3 --top_k 2"
     arguments = f"--arch sm_90 --seed 5 {sizes} --all-tactics".split()
     assert main(arguments) == 0
     assert "relative error 0.00" in capsys.readouterr().out
 
-    monkeypatch.setattr(hopper, "EXPERT_OFFSET", EXPERT_OFFSET + 1)
+    monkeypatch.setattr(layer, "EXPERT_OFFSET", EXPERT_OFFSET + 1)
     assert main(arguments) == 1
     assert "FAULT: wrong result" in capsys.readouterr().out
 

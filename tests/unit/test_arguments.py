@@ -31,6 +31,8 @@ X, IDS, WEIGHTS = uniform_inputs("cpu", 3)
         ({"input_scales": 1.0}, TypeError, "input_scales must be a pair"),
         ({"input_scales": (1.0, torch.zeros(8))}, ValueError, r"input_scales\[1\]"),
         ({"deterministic": "yes"}, TypeError, "deterministic"),
+        ({"biases": torch.zeros(8, 128)}, TypeError, r"biases must be \(gate, up, down\)"),
+        ({"biases": (None, None, torch.zeros(8, 128))}, ValueError, r"biases\[2\].*\[8, 256\]"),
         ({"policy": 128}, TypeError, "policy"),
         ({"backend": "cuda"}, ValueError, "backend"),
         ({"backend": "cutedsl"}, ValueError, "Hopper.*cpu"),

@@ -3,6 +3,7 @@ import torch
 
 from moe_gemm import NVFP4Tensor, quantize_nvfp4
 from moe_gemm.nvfp4 import quantize_with_scale
+from moe_gemm.targets import TARGETS
 from moe_gemm.weights import PackedWeights
 from tests import reference
 from tests.cases import Random, nvfp4
@@ -61,14 +62,15 @@ def test_parts_must_fit_together():
 
 
 @pytest.mark.parametrize("gated", [True, False])
-def test_packing_keeps_every_value(gated):
+@pytest.mark.parametrize("arch", ["sm_90", "sm_100"])
+def test_packing_keeps_every_value(arch, gated):
     case = Random("cpu", 2)
     shapes = {"up": (48, 208), "down": (208, 48)} | ({"gate": (48, 208)} if gated else {})
     matrices = {
         name: nvfp4(case.bytes(0, 256, n, k // 2), case.bytes(0, 127, n, k // 16), case.rand(2))
         for name, (n, k) in shapes.items()
     }
-    restored = PackedWeights(matrices, torch.device("cpu")).row_major()
+    restored = PackedWeights(matrices, torch.device("cpu"), TARGETS[arch].packing).row_major()
     for name, matrix in matrices.items():
         expected = reference.decode(*vars(matrix).values())
         assert torch.equal(reference.decode(*vars(restored[name]).values()), expected)

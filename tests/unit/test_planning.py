@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 import autotune
 from moe_gemm import GeGLU, ReLU2, SwiGLU, TilePolicy
 from moe_gemm.kernels.sm90.spec import BARRIER_AREA_BYTES, QUEUE_DEPTH
-from moe_gemm.planning import Planner, gemm_specs
+from moe_gemm.planning import Planner
 from moe_gemm.problem import Problem
 from moe_gemm.settings import read_settings
-from moe_gemm.tactics import gemm_spec
+from moe_gemm.tactics import gemm_specs
 from moe_gemm.workloads import MODELS
 from moe_gemm.workspace import plan_workspace
 from tests.cases import assert_all, uniform, uniform_inputs
@@ -178,7 +178,7 @@ def test_every_eligible_tactic_fits_an_sm(name):
     sizes = model.hidden_size, model.intermediate_size, model.num_experts, model.num_experts
     layer = planner().runner(Problem(*sizes, model.top_k, "bfloat16", model.activation), 64)
     for gemm in (gemm for pair in layer.gemms.values() for gemm in pair):
-        for spec in (gemm_spec(layer.context.problem, gemm.op, t) for t in gemm.eligible):
+        for spec in (t.kernel(layer.context.problem, gemm.op) for t in gemm.eligible):
             assert spec.stages >= 4
             assert spec.ctas_per_sm * (spec.shared_bytes + 1024) <= 228 * 1024
             assert 8 * (2 * spec.stages + 3 * QUEUE_DEPTH) <= BARRIER_AREA_BYTES

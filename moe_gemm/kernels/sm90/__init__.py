@@ -1,1 +1,1 @@
-"""Hopper's W4A16 grouped GEMM."""
+"""Hopper's grouped GEMM, which decodes NVFP4 weights in registers."""

@@ -1,4 +1,4 @@
-"""Exact decoding of packed NVFP4 into wgmma's A fragment. `moe_gemm.packing` is the other half."""
+"""Exact decoding of packed NVFP4 into wgmma's A fragment. `hopper.packing` is the other half."""
 
 from cutlass import Uint32
 

@@ -8,9 +8,10 @@ import cutlass
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32, const_expr, cute
 
 from moe_gemm.kernels import activations, ptx
-from moe_gemm.kernels.finalize import row_factors, row_targets
+from moe_gemm.kernels.finalize import emit_if, fc2_alpha, row_factors, row_targets
 from moe_gemm.kernels.handover import hidden_tile
 from moe_gemm.kernels.scheduler import Work
+from moe_gemm.kernels.sm90.rounding import round_matrices
 from moe_gemm.kernels.sm90.spec import DECODE_SCALE, STAGED_GROUPS, UNIT_ROWS, GemmSpec
 from moe_gemm.kernels.sm90.wgmma import CORE_MATRIX_BYTES
 from moe_gemm.kernels.specs import (
@@ -30,27 +31,37 @@ def first_unit(spec: GemmSpec, work: Work, warp: Int32) -> Int32:
     return (work.block * spec.math_warps + warp) * spec.warp_units
 
 
-def load_fc1_scales(spec: GemmSpec, args: GemmArgs, work: Work) -> list[Float32]:
-    """The global scales of gate and up, or of up alone."""
-    count = 2 if spec.epilogue in activations.GATED else 1
-    return ptx.load(args.global_scales + Int64(work.expert) * (4 * count), count, Float32)
+def load_biases(spec: GemmSpec, args: GemmArgs, work: Work, warp: Int32) -> list[Float32]:
+    """For this thread's two rows of each unit; none if the kernel has no biases."""
+    if not spec.biased:
+        return []
+    span = spec.warp_units * UNIT_ROWS
+    first = activations.bias_address(args, work, first_unit(spec, work, warp) * UNIT_ROWS, span)
+    first += (cute.arch.lane_idx() >> 2) * 4
+    return [ptx.load(first + row * 4, kind=Float32)[0] for row in range(0, span, 8)]
 
 
-def activate_group(
-    spec: GemmSpec, fc1: Fc1Args, sums: cute.Tensor, alphas: list[Float32], group: int
-) -> list[Uint32]:
-    """This thread's word of each 8-channel by 8-token core matrix of a row group."""
-    pairs = []
-    for unit in range(spec.warp_units):
-        values = [sums[4 * group + index, unit] for index in range(4)]
-        if spec.epilogue in activations.GATED:
-            activate = activations.GATED[spec.epilogue]
-            gates, ups = values[:2], values[2:]
-            pairs.append([activate(gates[t] * alphas[0], ups[t] * alphas[1], fc1) for t in (0, 1)])
-        else:
-            values = [activations.relu2(value * alphas[0]) for value in values]
-            pairs += [values[:2], values[2:]]
-    return [ptx.pack_pair(low, high, "bfloat16") for low, high in pairs]
+def row_pairs(spec: GemmSpec, sums: cute.Tensor, group: int) -> list[list[Float32]]:
+    """For each of this thread's weight rows, the sums of its two tokens in a row group."""
+    starts = (4 * group, 4 * group + 2)
+    return [[sums[at, u], sums[at + 1, u]] for u in range(spec.warp_units) for at in starts]
+
+
+def scale_rows(
+    pairs: list[list[Float32]], alphas: list[Float32], biases: list[Float32]
+) -> list[list[Float32]]:
+    """Rows take the alphas in turn."""
+    pairs = [[v * alphas[row % len(alphas)] for v in pair] for row, pair in enumerate(pairs)]
+    return [[v + biases[row] for v in pair] for row, pair in enumerate(pairs)] if biases else pairs
+
+
+def activate(spec: GemmSpec, fc1: Fc1Args, pairs: list[list[Float32]]) -> list[list[Float32]]:
+    """This thread's two values of each 8-channel by 8-token core matrix of a row group."""
+    if spec.epilogue not in activations.GATED:
+        return [[activations.relu2(value) for value in pair] for pair in pairs]
+    function = activations.GATED[spec.epilogue]
+    units = zip(pairs[::2], pairs[1::2], strict=True)
+    return [[function(gates[t], ups[t], fc1) for t in (0, 1)] for gates, ups in units]
 
 
 @cute.jit
@@ -61,10 +72,12 @@ def store_hidden(
     work: Work,
     sums: cute.Tensor,
     scales: list[Float32],
+    staging: Int32,
     warp: Int32,
 ) -> None:
     """FC1's epilogue. A warp's store is one whole core matrix of FC2's operand."""
     alphas = [scale * DECODE_SCALE for scale in scales]
+    biases = load_biases(spec, args, work, warp)
     matrix = first_unit(spec, work, warp) * (2 // len(scales))
     chunk = matrix // CHUNK_CORE_MATRICES
     target = hidden_tile(args, work) + (
@@ -74,21 +87,30 @@ def store_hidden(
     )
     rows = Int32(cutlass.select_(chunk < args.hidden_chunks, work.rows, Int32(0)))
     for group in cutlass.range_constexpr(sums.shape[0] // 4):
-        words = activate_group(spec, fc1, sums, alphas, group)
-        for index in cutlass.range_constexpr(len(words)):
+        pairs = activate(spec, fc1, scale_rows(row_pairs(spec, sums, group), alphas, biases))
+        if const_expr(spec.w4a4):
+            pairs = round_matrices(pairs, fc1.hidden_encode, staging, warp)
+        for index in cutlass.range_constexpr(len(pairs)):
             offset = group * GROUP_BYTES + index * CORE_MATRIX_BYTES
-            ptx.store_if(group * ROW_GROUP < rows, target + offset, words[index])
+            word = ptx.pack_pair(pairs[index][0], pairs[index][1], "bfloat16")
+            ptx.store_if(group * ROW_GROUP < rows, target + offset, word)
 
 
-def weigh_group(spec: GemmSpec, sums: cute.Tensor, slot: Int32, group: int) -> list[Uint32]:
-    """A row group's sums times their rows' factors, as 8x8 fragments."""
-    pair = row_factors(slot) + (cute.arch.lane_idx() & 3) * 8
-    factors = ptx.load(pair + group * ROW_GROUP * 4, 2, Float32)
-    return [
-        ptx.pack_pair(sums[at, unit] * factors[0], sums[at + 1, unit] * factors[1], spec.dtype)
-        for unit in range(spec.warp_units)
-        for at in (4 * group, 4 * group + 2)
-    ]
+def weigh_group(
+    spec: GemmSpec,
+    sums: cute.Tensor,
+    slot: Int32,
+    group: int,
+    alphas: list[Float32],
+    biases: list[Float32],
+) -> list[Uint32]:
+    """A row group's results times their rows' factors, as 8x8 fragments."""
+    own = row_factors(slot) + (cute.arch.lane_idx() & 3) * 8
+    first, second = ptx.load(own + group * ROW_GROUP * 4, 2, Float32)
+    pairs = row_pairs(spec, sums, group)
+    if spec.biased:
+        pairs = scale_rows(pairs, alphas, biases)
+    return [ptx.pack_pair(low * first, high * second, spec.dtype) for low, high in pairs]
 
 
 def transpose_groups(groups: list[list[Uint32]], staging: Int32) -> list[list[Uint32]]:
@@ -113,6 +135,7 @@ def transpose_groups(groups: list[list[Uint32]], staging: Int32) -> list[list[Ui
 @cute.jit
 def add_to_output(
     spec: Constexpr[GemmSpec],
+    args: GemmArgs,
     fc2: Fc2Args,
     work: Work,
     sums: cute.Tensor,
@@ -127,15 +150,14 @@ def add_to_output(
     rows = Int32(cutlass.select_(column < fc2.out_width, work.rows - row, Int32(0)))
     out = fc2.out + Int64(column) * 2
     targets = row_targets(slot, spec.token_tile) + row * 4
+    alphas = [fc2_alpha(args, fc2, work)] if const_expr(spec.biased) else []
+    biases = load_biases(spec, args, work, warp)
     groups = sums.shape[0] // 4
     for first in cutlass.range_constexpr(0, groups, STAGED_GROUPS):
         batch = range(first, min(first + STAGED_GROUPS, groups))
-        pieces = transpose_groups([weigh_group(spec, sums, slot, g) for g in batch], staging)
+        weighed = [weigh_group(spec, sums, slot, g, alphas, biases) for g in batch]
+        pieces = transpose_groups(weighed, staging)
         places = [ptx.load(targets + g * ROW_GROUP * 4)[0] for g in batch]
         for index in cutlass.range_constexpr(len(batch)):
-            wanted = batch[index] * ROW_GROUP < rows
             address = ptx.row_address(out, places[index], fc2.out_width * 2)
-            if const_expr(spec.epilogue == "atomic"):
-                ptx.add_pairs_if(wanted, address, pieces[index], spec.dtype)
-            else:
-                ptx.store_if(wanted, address, *pieces[index])
+            emit_if(spec, batch[index] * ROW_GROUP < rows, address, pieces[index])

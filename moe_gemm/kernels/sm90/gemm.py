@@ -8,6 +8,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int32, Int64, const_expr, cute
 
 from moe_gemm.kernels import ptx, specs
+from moe_gemm.kernels.activations import load_fc1_alphas
 from moe_gemm.kernels.finalize import clear_output, route_rows
 from moe_gemm.kernels.gather import gather_tokens
 from moe_gemm.kernels.handover import announce_tiles, load_hidden
@@ -22,7 +23,7 @@ from moe_gemm.kernels.scheduler import (
 )
 from moe_gemm.kernels.sm90 import epilogues
 from moe_gemm.kernels.sm90.mainloop import multiply_tile
-from moe_gemm.kernels.sm90.spec import DECODE_SCALE, PANEL_CHUNK_BYTES, QUEUE_DEPTH, GemmSpec
+from moe_gemm.kernels.sm90.spec import PANEL_CHUNK_BYTES, QUEUE_DEPTH, GemmSpec
 from moe_gemm.kernels.specs import GATHER_THREADS, WARP, Fc1Args, Fc2Args, GemmArgs
 
 # The warps of the feeding warpgroup.
@@ -147,11 +148,7 @@ def feed(
         else:
             gather_tokens(spec, args, own, queue, stages)
     elif warp == HELPER_WARP:
-        route_rows(
-            spec, args, own, queue, shared.epilogue, DECODE_SCALE, spec.epilogue == "ordered"
-        )
-        # Whoever waits for FC2 may then count on FC1 having ended too.
-        cute.arch.griddepcontrol_wait()
+        route_rows(spec, args, own, queue, shared.epilogue)
     elif warp == FIRST_TOKEN_WARP:
         load_hidden(spec, args, own, queue, stages)
 
@@ -169,16 +166,18 @@ def compute_tile(
     width: Constexpr[int],
 ) -> Cursor:
     """Each width has its own epilogue: with a shared one, the sums would be held twice."""
+    staging = shared.staging + warp * (spec.staging_bytes // spec.math_warps)
     if const_expr(spec.is_fc1):
-        scales = epilogues.load_fc1_scales(spec, args, work)
+        assert isinstance(own, Fc1Args)
+        alphas = load_fc1_alphas(spec.epilogue, args, own, work, w4a4=spec.w4a4)
         sums, cursor = multiply_tile(spec, shared.stages, cursor, warp, args.k_chunks, width)
-        epilogues.store_hidden(spec, args, own, work, sums, scales, warp)
+        epilogues.store_hidden(spec, args, own, work, sums, alphas, staging, warp)
         shared.epilogue.arrive_for_warp(place)
     else:
         sums, cursor = multiply_tile(spec, shared.stages, cursor, warp, args.k_chunks, width)
         shared.epilogue.wait(place)
-        staging = shared.staging + warp * (spec.staging_bytes // spec.math_warps)
-        epilogues.add_to_output(spec, own, work, sums, shared.queue.slot(place), staging, warp)
+        slot = shared.queue.slot(place)
+        epilogues.add_to_output(spec, args, own, work, sums, slot, staging, warp)
     return cursor
 
 
@@ -198,6 +197,7 @@ def compute(
 @cute.kernel
 def gemm(spec: Constexpr[GemmSpec], args: GemmArgs, own: Fc1Args | Fc2Args) -> None:
     """FC1 waits for the sort before it lets FC2 start, so FC2 may read the sort's tables."""
+    ptx.keep_parameters(args, own)
     shared = carve_shared(spec)
     init_barriers(spec, shared)
     if const_expr(spec.is_fc1):

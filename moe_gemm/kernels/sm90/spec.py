@@ -7,7 +7,10 @@ from typing import ClassVar
 from moe_gemm.kernels.specs import (
     CHUNK_K,
     CHUNK_ROW_BYTES,
+    PANEL_ROWS,
+    RESERVED_SHARED_BYTES,
     ROW_GROUP,
+    SM_SHARED_BYTES,
     WARP,
     WORK_BYTES,
     Fc1Args,
@@ -19,14 +22,11 @@ from moe_gemm.kernels.specs import (
 UNIT_ROWS = 16
 UNIT_CODE_BYTES = UNIT_ROWS * CHUNK_K // 2
 UNIT_BYTES = UNIT_CODE_BYTES + UNIT_ROWS * CHUNK_K // 16
-PANEL_ROWS = 128
 PANEL_UNITS = PANEL_ROWS // UNIT_ROWS
 PANEL_CHUNK_BYTES = PANEL_UNITS * UNIT_BYTES
 DECODE_SCALE = 256.0
 """Weights are decoded to their value divided by this."""
 
-SM_SHARED_BYTES = 228 * 1024
-RESERVED_SHARED_BYTES = 1024
 WARPGROUP_WARPS = 4
 STEP_K = 16
 BATCH_WGMMAS = 4
@@ -43,7 +43,8 @@ class GemmSpec:
     """One FC1 or FC2 kernel.
 
     `epilogue` is FC1's activation, or FC2's `atomic` or `ordered`. `dtype` is that of x for FC1
-    and that of the stored rows for FC2; between the two, values are always bfloat16.
+    and that of the stored rows for FC2; between the two, values are always bfloat16. A `w4a4`
+    FC1 takes and gives NVFP4 codes times their block scales.
     """
 
     epilogue: str
@@ -52,7 +53,12 @@ class GemmSpec:
     token_tile: int
     stage_k: int
     ctas_per_sm: int = 1
+    biased: bool = False
+    w4a4: bool = False
 
+    native_fp4: ClassVar[bool] = False
+    tile_ctas: ClassVar[int] = 1
+    cluster_ctas: ClassVar[int] = 1
     module: ClassVar[str] = "moe_gemm.kernels.sm90.gemm"
     math_warps: ClassVar[int] = 2 * WARPGROUP_WARPS
     """They decode and multiply. One more warpgroup feeds them."""
@@ -64,6 +70,7 @@ class GemmSpec:
         return (
             f"{'fc1' if self.is_fc1 else 'fc2'}_{self.epilogue}_{self.dtype}"
             f"_n{self.n_tile}_k{self.stage_k}_t{self.token_tile}_c{self.ctas_per_sm}"
+            f"{'_bias' * self.biased}{'_w4a4' * self.w4a4}"
         )
 
     @property
@@ -80,6 +87,11 @@ class GemmSpec:
     def is_fc1(self) -> bool:
         """Whether tokens are gathered from x, rather than taken from FC1."""
         return self.epilogue not in ("atomic", "ordered")
+
+    @property
+    def cta_rows(self) -> int:
+        """See `TileShape`."""
+        return self.token_tile
 
     @property
     def math_dtype(self) -> str:
@@ -154,8 +166,10 @@ class GemmSpec:
 
     @property
     def staging_bytes(self) -> int:
-        """Where FC2's math warps transpose their results."""
-        return 0 if self.is_fc1 else STAGED_GROUPS * ROW_GROUP * self.n_tile * 2
+        """Where FC2's math warps transpose their results, or FC1's share a block's maximum."""
+        if self.is_fc1:
+            return self.math_warps * ROW_GROUP * 4 if self.w4a4 else 0
+        return STAGED_GROUPS * ROW_GROUP * self.n_tile * 2
 
     @property
     def fixed_shared_bytes(self) -> int:

@@ -8,9 +8,11 @@ from functools import cache
 import torch
 from torch.nn.functional import pad
 
-from moe_gemm.kernels.sm90.spec import PANEL_ROWS, PANEL_UNITS, UNIT_BYTES, UNIT_CODE_BYTES
-from moe_gemm.kernels.specs import CHUNK_K
+from moe_gemm.kernels.sm90.spec import PANEL_UNITS, UNIT_BYTES, UNIT_CODE_BYTES, UNIT_ROWS
+from moe_gemm.kernels.specs import CHUNK_K, PANEL_ROWS, ROW_GROUP
 from moe_gemm.nvfp4 import BLOCK, MAX_SCALE_BYTE
+from moe_gemm.placement import RowPlaces
+from moe_gemm.weights import Packing
 
 # Where bits 0 to 3 of a code go within a 16-bit half, for each of a word's four pairs.
 _CODE_BITS = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (14, 10, 11, 13))
@@ -92,3 +94,24 @@ def unpack(packed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     doubled = scale_words | scale_words << 32
     scales = _tables(packed.device)[2][doubled >> doubled.new_tensor(_SCALE_ROTATIONS) & 0xFF]
     return codes, _restore(scales.unflatten(-1, (2, 2)), _SCALE_ORDER)
+
+
+def read_hidden(buffer: torch.Tensor, places: RowPlaces, width: int) -> torch.Tensor:
+    """See `Packing`. A tile is chunks of row groups, each with a channel's 8 rows together."""
+    channel, chunks = torch.arange(width, device=buffer.device), -(-width // CHUNK_K)
+    group, row = places.row // ROW_GROUP, places.row % ROW_GROUP
+    starts = (places.first_row * chunks + group * ROW_GROUP) * CHUNK_K + row
+    along = (
+        channel // CHUNK_K * CHUNK_K * places.padded_rows[:, None] + channel % CHUNK_K * ROW_GROUP
+    )
+    return buffer.view(torch.bfloat16)[starts[:, None] + along]
+
+
+PACKING = Packing(
+    native_fp4=False,
+    gate_run=UNIT_ROWS // 2,
+    shape=packed_shape,
+    pack=pack,
+    unpack=unpack,
+    read_hidden=read_hidden,
+)

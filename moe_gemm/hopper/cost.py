@@ -1,0 +1,38 @@
+"""A tile's time on Hopper. The constants are an H100's, and only their ratios matter."""
+
+from functools import lru_cache
+
+from moe_gemm.cost import soft_max, steady_us
+from moe_gemm.kernels.sm90.spec import STEP_K, GemmSpec
+from moe_gemm.problem import BYTES_PER_WEIGHT, Problem
+
+CYCLES_PER_US = 1550.0
+MEMORY_BYTES_PER_US = 3.05e6
+L2_BYTES_PER_CYCLE = 40.0
+"""Per SM."""
+DECODE_CYCLES = 28.0
+"""The least that a wgmma takes, however narrow."""
+WGMMA_OVERHEAD_CYCLES = 10.0
+STAGE_CYCLES = 100.0
+TILE_CYCLES = 600.0
+EPILOGUE_CYCLES_PER_SUM = 14.0
+START_US = {1: 3.5, 2: 2.3}
+"""By CTAs per SM: a kernel that shares its SMs starts up while the one before still runs."""
+SLOWDOWN = {1: 1.0, 2: 1.05}
+"""By CTAs per SM: with half an SM, a kernel has fewer registers and fewer loads in flight."""
+
+
+def _tile_us(spec: GemmSpec, rows: int, k: int) -> float:
+    width = next(width for width in spec.widths if width >= rows)
+    tensor = spec.n_tile / 64 * max(width / 2 + WGMMA_OVERHEAD_CYCLES, DECODE_CYCLES)
+    loads = STEP_K * (spec.n_tile * BYTES_PER_WEIGHT + 2 * width) / L2_BYTES_PER_CYCLE
+    epilogue = TILE_CYCLES + EPILOGUE_CYCLES_PER_SUM * spec.warp_units * width / 2
+    loop = k / STEP_K * soft_max(tensor, loads) + k / spec.stage_k * STAGE_CYCLES
+    return (loop + epilogue) / CYCLES_PER_US
+
+
+@lru_cache(maxsize=4096)
+def gemm_us(problem: Problem, op: str, spec: GemmSpec, tokens: int, sm_count: int) -> float:
+    """The expected time of `fc1` or `fc2`."""
+    steady = steady_us(problem, op, spec, tokens, sm_count, _tile_us, MEMORY_BYTES_PER_US)
+    return steady * SLOWDOWN[spec.ctas_per_sm] + START_US[spec.ctas_per_sm]

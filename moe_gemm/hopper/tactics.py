@@ -1,0 +1,90 @@
+"""Hopper's tactics, and which of them its registers and shared memory allow."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from moe_gemm.hopper.cost import gemm_us
+from moe_gemm.kernels.sm90.spec import GemmSpec
+from moe_gemm.kernels.specs import CHUNK_K
+from moe_gemm.problem import Problem
+from moe_gemm.settings import N_TILES
+
+MAX_ACCUMULATORS = 160
+"""Per math thread. With more, ptxas runs out of registers and serialises the wgmmas."""
+MAX_SHARING_ACCUMULATORS = 16
+"""The same when two CTAs share an SM's registers."""
+MIN_STAGES = 4
+
+
+@dataclass(frozen=True)
+class GemmTactic:
+    """Weight rows per tile and K per stage, under a layout. See `tactics.GemmTactic`."""
+
+    n_tile: int
+    stage_k: int
+    token_tile: int
+    ctas_per_sm: int
+
+    backend: ClassVar[str] = "cutedsl"
+
+    def __str__(self) -> str:
+        return f"n{self.n_tile}_k{self.stage_k}_t{self.token_tile}_c{self.ctas_per_sm}"
+
+    def kernel(self, problem: Problem, op: str) -> GemmSpec:
+        """W4A4's tokens reach FC1 in bfloat16, and FC2 is the same for both precisions."""
+        rounds = op == "fc1" and problem.w4a4
+        if op == "fc1":
+            epilogue, dtype = problem.activation.name, "bfloat16" if rounds else problem.dtype
+        else:
+            epilogue, dtype = problem.finalize
+        tile = self.n_tile, self.token_tile, self.stage_k, self.ctas_per_sm
+        return GemmSpec(epilogue, dtype, *tile, problem.biased, rounds)
+
+    def rejection(self, problem: Problem, op: str) -> str | None:
+        """Whether the kernel fits an SM."""
+        needed = self.kernel(problem, op).accumulators
+        limit = MAX_ACCUMULATORS if self.ctas_per_sm == 1 else MAX_SHARING_ACCUMULATORS
+        if needed > limit:
+            return f"needs {needed} accumulator registers per thread, and {limit} fit"
+        return None
+
+    def estimate(self, problem: Problem, op: str, tokens: int, sm_count: int) -> float:
+        """See `tactics.GemmTactic`."""
+        return gemm_us(problem, op, self.kernel(problem, op), tokens, sm_count)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """See `tactics.Layout`.
+
+    Attributes:
+        token_tile: The most rows in a tile.
+        ctas_per_sm: With 2, each kernel takes half an SM, so FC2 starts up while FC1 runs.
+    """
+
+    token_tile: int
+    ctas_per_sm: int = 1
+
+    backend: ClassVar[str] = "cutedsl"
+
+    def __str__(self) -> str:
+        return f"t{self.token_tile}_c{self.ctas_per_sm}"
+
+    def tactics(self, problem: Problem, op: str) -> list[GemmTactic]:
+        """One per N tile."""
+        return [self._longest_stage(problem, op, n_tile) for n_tile in N_TILES]
+
+    def _longest_stage(self, problem: Problem, op: str, n_tile: int) -> GemmTactic:
+        """It must divide K, and leave the pipeline deep enough."""
+        chunks = -(-problem.matrix(op)[1] // CHUNK_K)
+        for stage_chunks in (4, 2, 1):
+            tactic = GemmTactic(n_tile, stage_chunks * CHUNK_K, self.token_tile, self.ctas_per_sm)
+            if chunks % stage_chunks == 0 and tactic.kernel(problem, op).stages >= MIN_STAGES:
+                break
+        return tactic
+
+
+LAYOUTS = (
+    *(Layout(token_tile, 2) for token_tile in (8, 16, 32)),
+    *(Layout(token_tile) for token_tile in (8, 16, 32, 64, 96, 160, 256)),
+)

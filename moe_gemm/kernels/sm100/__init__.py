@@ -1,0 +1,1 @@
+"""Blackwell's W4A4 GEMM, on block-scaled tcgen05 MMA."""

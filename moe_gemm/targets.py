@@ -1,0 +1,68 @@
+"""The architectures that have CuTeDSL kernels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from autotune import Device
+from moe_gemm.blackwell import packing as blackwell
+from moe_gemm.blackwell import tactics as blackwell_tactics
+from moe_gemm.hopper import packing as hopper
+from moe_gemm.hopper import tactics as hopper_tactics
+from moe_gemm.kernels.specs import SortSpec
+from moe_gemm.tactics import Layout
+from moe_gemm.weights import Packing
+
+
+@dataclass(frozen=True)
+class Target:
+    """One family of kernels.
+
+    Attributes:
+        build: Raise it when a change to the kernels could change which tactic wins.
+        precisions: The first is the one that they are made for.
+        layouts: The layer's candidates.
+        packing: How the weights and FC1's output lie in memory.
+        search_within: Layouts whose estimate is further than this from the best are not timed.
+        has_run: Whether the kernels have been tested on such a GPU. If not, they are checked
+            before their first use.
+    """
+
+    build: str
+    precisions: tuple[str, ...]
+    layouts: Sequence[Layout]
+    packing: Packing
+    search_within: float
+    has_run: bool
+
+
+HOPPER = Target(
+    build="sm90-r1",
+    precisions=("w4a16", "w4a4"),
+    layouts=hopper_tactics.LAYOUTS,
+    packing=hopper.PACKING,
+    search_within=1.2,
+    has_run=True,
+)
+BLACKWELL = Target(
+    build="sm100-r1",
+    precisions=("w4a4",),
+    layouts=blackwell_tactics.LAYOUTS,
+    packing=blackwell.PACKING,
+    # Wide, because its cost model has not been compared with a GPU.
+    search_within=2.0,
+    has_run=False,
+)
+TARGETS = {"sm_90": HOPPER, "sm_100": BLACKWELL, "sm_103": BLACKWELL}
+
+
+def rejection(device: Device, precision: str, local_experts: int) -> str | None:
+    """Why the CuTeDSL kernels cannot run a layer, or None."""
+    target = TARGETS.get(device.arch)
+    if target is None:
+        known = ", ".join(TARGETS)
+        return f"it has kernels for Hopper and Blackwell ({known}), and the device is {device.arch}"
+    if precision not in target.precisions:
+        return f"its {device.arch} kernels are w4a4, which needs input_scales, and not {precision}"
+    if local_experts > SortSpec.max_experts:
+        return f"it takes at most {SortSpec.max_experts} local experts, not {local_experts}"
+    return None

@@ -1,0 +1,1 @@
+"""Checks of the kernels on the GPU at hand, and of the installation."""

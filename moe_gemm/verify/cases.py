@@ -1,0 +1,77 @@
+"""The small layers that put every tactic to the test, and whom to blame when one fails."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import product
+from typing import NamedTuple
+
+from moe_gemm.kernels.specs import KernelSpec
+from moe_gemm.pipeline import kernel_specs
+from moe_gemm.problem import Problem
+from moe_gemm.tactics import GEMMS, GemmTactic, gemm_specs
+from moe_gemm.targets import TARGETS
+
+SIZES = ((1776, 1008), (1648, 880), (1680, 304))
+"""Hidden and intermediate. No tile divides them, and each gives Hopper another stage length."""
+EXPERTS, LOCAL_EXPERTS, TOP_K = 16, 12, 2
+SUMS = (("bfloat16", False), ("float16", False), ("bfloat16", True))
+"""The dtypes and kinds of sum, deterministic or not, that have an FC2 kernel of their own."""
+
+
+class Case(NamedTuple):
+    """A layer, and a pair of tactics."""
+
+    problem: Problem
+    fc1: GemmTactic
+    fc2: GemmTactic
+
+    @property
+    def names(self) -> list[tuple[str, str]]:
+        """Each tactic's, with its op."""
+        return [("fc1", str(self.fc1)), ("fc2", str(self.fc2))]
+
+
+class Outcome(NamedTuple):
+    """A case's relative error, or how it failed."""
+
+    case: Case
+    error: float | None
+    fault: str | None
+
+
+def _every_pair(problem: Problem, arch: str) -> list[Case]:
+    cases: dict[tuple[GemmTactic, ...], Case] = {}
+    for (hidden, intermediate), layout in product(SIZES, TARGETS[arch].layouts):
+        sized = replace(problem, hidden=hidden, intermediate=intermediate)
+        eligible = [
+            [tactic for tactic in layout.tactics(sized, op) if not tactic.rejection(sized, op)]
+            for op in GEMMS
+        ]
+        for pair in product(*eligible):
+            cases.setdefault(pair, Case(sized, *pair))
+    return list(cases.values())
+
+
+def rounds_for(problem: Problem, arch: str) -> list[list[Case]]:
+    """A list for each of `SUMS`. Only the problem's activation, precision and biases count."""
+    small = replace(problem, num_experts=EXPERTS, local_experts=LOCAL_EXPERTS, top_k=TOP_K)
+    variants = (replace(small, dtype=dtype, deterministic=ordered) for dtype, ordered in SUMS)
+    return [_every_pair(variant, arch) for variant in variants]
+
+
+def kernels_of(rounds: Iterable[Iterable[Case]]) -> list[KernelSpec]:
+    """All that the cases launch."""
+    cases = (case for cases in rounds for case in cases)
+    specs = (spec for case in cases for spec in kernel_specs(case.problem, *gemm_specs(*case)))
+    return list(dict.fromkeys(specs))
+
+
+def blame(outcomes: Sequence[Outcome]) -> dict[tuple[str, str], str]:
+    """Of each pair that failed, those that passed with no other partner; both if each did."""
+    passed = {name for case, _, fault in outcomes if fault is None for name in case.names}
+    faults: dict[tuple[str, str], str] = {}
+    for case, _, fault in outcomes:
+        if fault is not None:
+            for name in [name for name in case.names if name not in passed] or case.names:
+                faults.setdefault(name, fault)
+    return faults

@@ -1,0 +1,139 @@
+"""Runs a layer's kernels, with the arguments that `Pipeline` gives the real ones."""
+
+from collections.abc import Mapping
+from itertools import pairwise
+
+import torch
+
+from autotune import Device
+from moe_gemm import NVFP4Tensor, pipeline
+from moe_gemm.kernels.specs import CombineSpec, KernelSpec, QuantizeSpec, SortSpec
+from moe_gemm.nvfp4 import InputScales
+from moe_gemm.planning import Planner
+from moe_gemm.settings import read_settings
+from moe_gemm.tactics import GemmTactic, gemm_specs
+from moe_gemm.targets import TARGETS
+from moe_gemm.weights import PackedWeights
+from moe_gemm.workspace import ALIGNMENT, aligned, plan_workspace
+from tests.ptxsim.faults import KernelError, Kind
+from tests.ptxsim.launch import KernelLaunch
+from tests.ptxsim.layer_case import EXPERT_OFFSET, LayerCase, as_bytes, check_accuracy
+from tests.ptxsim.machine import Machine
+from tests.ptxsim.memory import GlobalMemory
+from tests.tactics import hidden_by_slot, tactic_pairs
+
+Tactics = tuple[GemmTactic, GemmTactic]
+CPU = torch.device("cpu")
+
+
+def default_tactics(case: LayerCase, sm_count: int) -> Tactics:
+    planner = Planner(read_settings(), Device(case.arch, "PTX checker", sm_count))
+    _, fc1, fc2 = planner.lookup(planner.runner(case.problem, case.tokens))
+    return fc1.tactic, fc2.tactic
+
+
+def all_tactics(case: LayerCase) -> list[Tactics]:
+    return tactic_pairs(case.problem, case.arch)
+
+
+def kernels(case: LayerCase, tactics: Tactics) -> list[KernelSpec]:
+    return pipeline.kernel_specs(case.problem, *gemm_specs(case.problem, *tactics))
+
+
+def least_sm_count(case: LayerCase, tactics: Tactics) -> int:
+    return max(gemm.cluster_ctas for gemm in gemm_specs(case.problem, *tactics))
+
+
+def run_layer(
+    case: LayerCase, tactics: Tactics, ptx: Mapping[KernelSpec, str], machine: Machine
+) -> float:
+    """The output's relative error. Raises `KernelError` on any fault."""
+    weights = PackedWeights(case.matrices, CPU, TARGETS[case.arch].packing, case.biases)
+    call, specs = _make_call(case, weights), kernels(case, tactics)
+    layer = pipeline.Pipeline(case.problem, weights, specs[1:3], specs, machine.sm_count)
+    moved = _allocate_inputs(machine.memory, weights, call)
+    moved[call.out.data_ptr()] = machine.memory.output("out", call.out.nbytes)
+    parts = _scratch_parts(case, weights, call)
+    moved |= {start: machine.memory.scratch(name, size) for name, (start, size) in parts.items()}
+    machine.run([_describe(launch, ptx, moved) for launch in layer.launches(call)])
+
+    out = torch.from_numpy(machine.memory.result(moved[call.out.data_ptr()]))
+    own_hidden = None
+    if case.problem.w4a4:
+        for start, size in (parts["route_rows"], parts["hidden"]):
+            copy = call.scratch[start - call.scratch.data_ptr() :][:size]
+            copy.copy_(torch.from_numpy(machine.memory.contents(moved[start])))
+        own_hidden = hidden_by_slot(layer, call)
+    try:
+        expected = case.expected(own_hidden)
+    except AssertionError as error:
+        raise KernelError(Kind.WRONG_RESULT, str(error)) from None
+    return check_accuracy(out.view(call.out.dtype).view(call.out.shape), expected)
+
+
+def _make_call(case: LayerCase, weights: PackedWeights) -> pipeline.Call:
+    x, ids, factors = case.inputs
+    size = plan_workspace(case.problem, case.tokens, weights.packing.native_fp4).size
+    return pipeline.Call(
+        pipeline.in_whole_chunks(x) if isinstance(x, NVFP4Tensor) else x,
+        ids,
+        factors,
+        torch.empty(x.shape, dtype=getattr(torch, case.dtype)),
+        torch.empty(size, dtype=torch.uint8),
+        EXPERT_OFFSET,
+        case.input_scales and InputScales.on(CPU, case.input_scales),
+    )
+
+
+def _allocate_inputs(
+    memory: GlobalMemory, weights: PackedWeights, call: pipeline.Call
+) -> dict[int, int]:
+    """From host addresses to the checker's."""
+    inputs = dict(vars(call.x)) if isinstance(call.x, NVFP4Tensor) else {"x": call.x}
+    inputs |= {"ids": call.ids, "routing weights": call.weights}
+    inputs["x's scale"] = call.scales and call.scales.fc1_on_device
+    for op in ("fc1", "fc2"):
+        inputs |= {f"{op} {name}": part for name, part in getattr(weights, op)._asdict().items()}
+    tensors = {name: t for name, t in inputs.items() if isinstance(t, torch.Tensor)}
+    return {t.data_ptr(): memory.input(name, as_bytes(t)) for name, t in tensors.items()}
+
+
+def _scratch_parts(
+    case: LayerCase, weights: PackedWeights, call: pipeline.Call
+) -> dict[str, tuple[int, int]]:
+    """Host addresses and sizes. Each part gets bounds of its own."""
+    base = aligned(call.scratch.data_ptr())
+    at = plan_workspace(case.problem, case.tokens, weights.packing.native_fp4)
+    starts = {"counters": 0, **at._replace(size=at.size - ALIGNMENT)._asdict()}
+    spans = pairwise(starts.items())
+    return {name: (base + start, end - start) for (name, start), (_, end) in spans if end > start}
+
+
+def _describe(
+    launch: pipeline.Launch, ptx: Mapping[KernelSpec, str], moved: dict[int, int]
+) -> KernelLaunch:
+    """Here a launch's kernel is its spec."""
+    _, spec, (*groups, ctas) = launch
+    named = [kind(*group) for kind, group in zip(spec.arguments, groups, strict=True)]
+    arguments = [moved.get(v, v) if isinstance(v, int) else v for group in named for v in group]
+    return KernelLaunch(
+        spec.name,
+        ptx[spec],
+        [*arguments, *_host_code(spec, named, ctas)],
+        (ctas, 1, 1),
+        spec.threads,
+        spec.shared_bytes,
+        (getattr(spec, "cluster_ctas", 1), 1, 1),
+        programmatic=True,
+    )
+
+
+def _host_code(spec: KernelSpec, named: list[tuple], ctas: int) -> list[int]:
+    """The arguments that a kernel's `launch` adds."""
+    if isinstance(spec, SortSpec):
+        return [-(-named[0].routes // ctas)]
+    if isinstance(spec, QuantizeSpec):
+        return [-(-named[0].routes // named[1].sort_ctas)]
+    if isinstance(spec, CombineSpec):
+        return [ctas // named[0].tokens]
+    return []
