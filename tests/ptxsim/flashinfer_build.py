@@ -1,6 +1,7 @@
-"""A program that compiles FlashInfer's Blackwell MoE kernels to PTX, with no GPU.
+"""A program that compiles FlashInfer's Blackwell kernels to PTX, with no GPU.
 
-Arguments: the output path, `gather` or `finalize`, CTAs per MMA, the N tile, and top-k.
+Arguments: the output path, `gather`, `finalize` or `dense`, CTAs per MMA, the N tile, and top-k.
+The dense GEMM has one CTA per MMA, and takes that argument as its cluster's width.
 It writes the PTX there, and beside it the launch's threads and shared bytes.
 """
 
@@ -13,10 +14,11 @@ import tempfile
 from pathlib import Path
 from types import ModuleType
 
-from cutlass import BFloat16, Float4E2M1FN, Float8E4M3FN, Float32, Int32, cute
+from cutlass import BFloat16, Float4E2M1FN, Float8E4M3FN, Float32, Int32, Uint8, cute
 
-_KERNELS = "flashinfer.fused_moe.cute_dsl.blackwell.blockscaled_contiguous_"
+_MOE = "fused_moe.cute_dsl.blackwell.blockscaled_contiguous_"
 _PACKAGES = ("", ".cute_dsl", ".fused_moe", ".fused_moe.cute_dsl", ".jit", ".quantization")
+_PACKAGES += (".gemm", ".gemm.kernels")
 
 
 def import_kernel(name: str) -> ModuleType:
@@ -27,37 +29,51 @@ def import_kernel(name: str) -> ModuleType:
         package.__path__ = [str(root.joinpath(*suffix.split(".")))]
     builder = sys.modules["flashinfer.jit.moe_utils"] = ModuleType("flashinfer.jit.moe_utils")
     builder.gen_moe_utils_module = None
-    return importlib.import_module(_KERNELS + name)
+    return importlib.import_module(f"flashinfer.{name}")
 
 
-def build(path: Path, op: str, ctas: int, n_tile: int, top_k: int) -> None:
+def _pointer(kind):
+    return cute.runtime.make_ptr(kind, 1024, cute.AddressSpace.gmem, assumed_align=32)
+
+
+def _moe(op: str, ctas: int, n_tile: int, top_k: int) -> tuple:
     shape = (16, (128 * ctas, n_tile), (ctas, 1))
     operands = [Float4E2M1FN, Float4E2M1FN, Float8E4M3FN, Float8E4M3FN]
     if op == "gather":
-        module = import_kernel("gather_grouped_gemm_act_fusion")
+        module = import_kernel(_MOE + "gather_grouped_gemm_act_fusion")
         kernel = module.BlockScaledContiguousGatherGroupedGemmKernel(*shape, True, top_k)
         kinds, size_count = [*operands, Float4E2M1FN, Float8E4M3FN], 5
     else:
-        module = import_kernel("grouped_gemm_finalize_fusion")
+        module = import_kernel(_MOE + "grouped_gemm_finalize_fusion")
         kernel = module.Sm100BlockScaledContiguousGroupedGemmFinalizeFusionKernel(*shape)
         kinds, size_count = [*operands, BFloat16], 6
-    pointers = [
-        cute.runtime.make_ptr(kind, 1024, cute.AddressSpace.gmem, assumed_align=32)
-        for kind in (*kinds, Float32, *[Int32] * 4, Float32)
-    ]
+    pointers = map(_pointer, (*kinds, Float32, *[Int32] * 4, Float32))
+    named = {"tile_size": 128 * ctas, "scaling_vector_size": 16, "max_active_clusters": 1}
+    # Sizes are run-time arguments, so their values here do not matter.
+    arguments = [*pointers, None, *[512] * size_count]
+    return kernel, arguments, {**named, "stream": cute.runtime.make_fake_stream()}
+
+
+def _dense(cluster_n: int, n_tile: int) -> tuple:
+    def matrix(kind):
+        shape = cute.sym_int(), cute.sym_int()
+        options = {"stride_order": (1, 0), "assumed_align": 32}
+        return cute.runtime.make_fake_compact_tensor(kind, shape, **options)
+
+    module = import_kernel("gemm.kernels.dense_blockscaled_gemm_sm100")
+    kernel = module.Sm100BlockScaledPersistentDenseGemmKernel(16, (128, n_tile), (1, cluster_n))
+    alpha = cute.runtime.make_fake_compact_tensor(Float32, (1,))
+    arguments = [*map(matrix, (Uint8, Uint8, BFloat16)), 4, 1, 12, 1]
+    arguments += [*map(_pointer, [Float8E4M3FN] * 2), alpha, 1, cute.runtime.make_fake_stream()]
+    return kernel, arguments, {}
+
+
+def build(path: Path, op: str, ctas: int, n_tile: int, top_k: int) -> None:
+    made = _dense(ctas, n_tile) if op == "dense" else _moe(op, ctas, n_tile, top_k)
+    kernel, arguments, named = made
     with tempfile.TemporaryDirectory() as folder:
-        cute.compile(
-            kernel.wrapper,
-            *pointers,
-            None,
-            # Sizes are run-time arguments, so their values here do not matter.
-            *[512] * size_count,
-            tile_size=128 * ctas,
-            scaling_vector_size=16,
-            max_active_clusters=1,
-            stream=cute.runtime.make_fake_stream(),
-            options=f"--gpu-arch sm_100a --keep-ptx --dump-dir {shlex.quote(folder)}",
-        )
+        options = f"--gpu-arch sm_100a --keep-ptx --dump-dir {shlex.quote(folder)}"
+        cute.compile(kernel.wrapper, *arguments, **named, options=options)
         path.write_text(next(Path(folder).glob("*.ptx")).read_text())
     sizes = [kernel.threads_per_cta, kernel.shared_storage.size_in_bytes()]
     path.with_suffix(".json").write_text(json.dumps(sizes))
