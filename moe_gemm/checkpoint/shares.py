@@ -1,0 +1,52 @@
+"""Which experts and which intermediate channels a rank holds."""
+
+from dataclasses import dataclass
+
+from moe_gemm._checks import check_int
+from moe_gemm.nvfp4 import BLOCK
+
+
+def _split(total: int, rank: int, size: int) -> range:
+    each, extra = divmod(total, size)
+    start = rank * each + min(rank, extra)
+    return range(start, start + each + (rank < extra))
+
+
+@dataclass(frozen=True)
+class Rank:
+    """A place in expert and tensor parallelism. Where sizes do not divide, the first get more."""
+
+    ep_rank: int = 0
+    ep_size: int = 1
+    tp_rank: int = 0
+    tp_size: int = 1
+
+    def __post_init__(self) -> None:
+        for axis, rank, size in (
+            ("ep", self.ep_rank, self.ep_size),
+            ("tp", self.tp_rank, self.tp_size),
+        ):
+            if check_int(f"{axis}_rank", rank, 0) >= check_int(f"{axis}_size", size, 1):
+                raise ValueError(f"{axis}_rank must be below {axis}_size = {size}, got {rank}")
+
+    def experts(self, count: int) -> range:
+        """Of all `count`."""
+        if self.ep_size > count:
+            raise ValueError(f"ep_size must be at most the {count} experts, got {self.ep_size}")
+        return _split(count, self.ep_rank, self.ep_size)
+
+    def channels(self, intermediate: int) -> range:
+        """Whole scale blocks, since down's scales run along these channels."""
+        count = intermediate // BLOCK
+        if self.tp_size > count:
+            raise ValueError(
+                f"tp_size must be at most {count}, the blocks of {BLOCK} in {intermediate} "
+                f"intermediate channels, got {self.tp_size}"
+            )
+        blocks = _split(count, self.tp_rank, self.tp_size)
+        return range(BLOCK * blocks.start, BLOCK * blocks.stop)
+
+
+def nvfp4_bytes(values: int) -> int:
+    """Codes and block scales."""
+    return values // 2 + values // BLOCK
