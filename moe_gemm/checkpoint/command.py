@@ -7,9 +7,10 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from moe_gemm import packing
 from moe_gemm.checkpoint.shares import Rank, nvfp4_bytes
 from moe_gemm.checkpoint.survey import LayerSummary, Survey
+from moe_gemm.targets import BLACKWELL, HOPPER
+from moe_gemm.weights import Packing
 from moe_gemm.workloads import add_flag, positive_int
 
 _FLOAT_BYTES = 4
@@ -67,29 +68,34 @@ def _print_layers(layers: dict[str, LayerSummary]) -> None:
 def _print_memory(layers: list[LayerSummary], ep_size: int, tp_size: int) -> None:
     print(f"Expert weights per rank, at ep_size {ep_size} and tp_size {tp_size}:")
 
-    def totals(ep_rank: int) -> list[tuple[int, int]]:
+    def totals(ep_rank: int) -> list[str]:
         ranks = [Rank(ep_rank, ep_size, tp_rank, tp_size) for tp_rank in range(tp_size)]
-        sizes = [[_layer_bytes(layer, rank) for layer in layers] for rank in ranks]
-        return [(sum(s[0] for s in own), sum(s[1] for s in own)) for own in sizes]
+        return [_describe_memory(layers, rank) for rank in ranks]
 
     for by_tp_rank, ep_run in groupby(range(ep_size), totals):
         ep_ranks = _span(list(ep_run))
-        for (row_major, packed), tp_run in groupby(range(tp_size), by_tp_rank.__getitem__):
-            print(
-                f"  ep_rank {ep_ranks}, tp_rank {_span(list(tp_run))}: {_size(row_major)}, "
-                f"or {_size(packed)} as packed for Hopper"
-            )
+        for text, tp_run in groupby(range(tp_size), by_tp_rank.__getitem__):
+            print(f"  ep_rank {ep_ranks}, tp_rank {_span(list(tp_run))}: {text}")
 
 
-def _layer_bytes(layer: LayerSummary, rank: Rank) -> tuple[int, int]:
-    """Row-major, and packed with its padding."""
+def _describe_memory(layers: list[LayerSummary], rank: Rank) -> str:
+    row_major, hopper, blackwell = (
+        _size(sum(_layer_bytes(layer, rank, packing) for layer in layers))
+        for packing in (None, HOPPER.packing, BLACKWELL.packing)
+    )
+    return f"{row_major}; padded, {hopper} on Hopper and {blackwell} on Blackwell"
+
+
+def _layer_bytes(layer: LayerSummary, rank: Rank, packing: Packing | None) -> int:
     experts, channels = len(rank.experts(layer.experts)), len(rank.channels(layer.intermediate))
     bias_sizes = {"gate": channels, "up": channels, "down": 0 if rank.tp_rank else layer.hidden}
     floats = len(layer.kinds) + sum(bias_sizes[kind] for kind in layer.bias_kinds)
     gemms = [((len(layer.kinds) - 1) * channels, layer.hidden), (layer.hidden, channels)]
-    row_major = sum(nvfp4_bytes(rows * columns) for rows, columns in gemms)
-    packed = sum(math.prod(packing.packed_shape(*gemm)) for gemm in gemms)
-    return experts * (row_major + _FLOAT_BYTES * floats), experts * (packed + _FLOAT_BYTES * floats)
+    weights = sum(
+        math.prod(packing.shape(rows, width)) if packing else nvfp4_bytes(rows * width)
+        for rows, width in gemms
+    )
+    return experts * (weights + _FLOAT_BYTES * floats)
 
 
 def _span(ranks: list[int]) -> str:

@@ -14,12 +14,12 @@ from moe_gemm.checkpoint.experts import Experts, find_prefix, group_by_layer
 from moe_gemm.checkpoint.files import CheckpointError, Files
 from moe_gemm.checkpoint.shares import Rank, nvfp4_bytes
 from moe_gemm.nvfp4 import BLOCK, NVFP4Tensor
+from moe_gemm.targets import TARGETS
 
 Layer = TypeVar("Layer", bound=torch.nn.Module)
 
 _KINDS = ("gate", "up", "down")
 _PARTS = tuple(field.name for field in fields(NVFP4Tensor))
-_FP4_ARCHS = ("sm_100", "sm_103")
 _SET_BY_CHECKPOINT = ("num_experts", "expert_offset", "biases")
 
 
@@ -98,7 +98,8 @@ def _needs_input_scales(experts: Experts, device: torch.device, options: dict[st
     """A dead calibration scale must not stop a layer that would never use it."""
     precision = options.get("precision", "auto")
     if precision == "auto":
-        return experts.has_input_scales and Device.of(device).arch in _FP4_ARCHS
+        target = TARGETS.get(Device.of(device).arch)
+        return experts.has_input_scales and target is not None and target.packing.native_fp4
     return bool(precision == "w4a4")
 
 

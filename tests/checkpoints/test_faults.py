@@ -10,14 +10,18 @@ import torch
 
 from moe_gemm import ReLU2
 from moe_gemm.checkpoint import add_command
+from moe_gemm.targets import BLACKWELL, HOPPER
+from moe_gemm.weights import PackedWeights
 from tests.checkpoints.folders import (
     EXPORTS,
+    KINDS,
     PREFIX,
     SILU,
     by_expert_pairs,
     compressed_tensors,
     fused,
     load,
+    matrices_of,
     modelopt,
     per_expert,
     save,
@@ -289,6 +293,13 @@ def test_check_reports_what_each_rank_loads(check):
     _, out = check(folder, "--ep-size", 3, "--tp_size", 2)
     for label, ep_rank, tp_rank in [("0, tp_rank 0", 0, 0), ("1 to 2, tp_rank 1", 2, 1)]:
         ranks = {"ep_rank": ep_rank, "ep_size": 3, "tp_rank": tp_rank, "tp_size": 2}
-        states = [load(folder, number, **ranks).state_dict() for number in (0, 1)]
-        size = sum(tensor.nbytes for state in states for tensor in state.values())
-        assert f"ep_rank {label}: {size} bytes" in out
+        layer = load(folder, 0, **ranks)
+        matrices = dict(zip(KINDS, matrices_of(layer), strict=True))
+        sizes = [sum(tensor.nbytes for tensor in layer.state_dict().values())]
+        for target in (HOPPER, BLACKWELL):
+            packed = PackedWeights(matrices, torch.device("cpu"), target.packing)
+            sizes.append(
+                sum(g.data.nbytes + g.global_scales.nbytes for g in (packed.fc1, packed.fc2))
+            )
+        (line,) = (line for line in out.splitlines() if f"ep_rank {label}:" in line)
+        assert re.findall(r"(\d+) bytes", line) == [str(2 * size) for size in sizes]  # two layers
