@@ -15,7 +15,7 @@ import torch
 
 import autotune
 import moe_gemm
-from bench_moe import report
+from bench_moe import processes, report
 from bench_moe.peers import PEERS
 from bench_moe.ranks import ARMS, check_memory
 from bench_moe.roofline import Roofline, measure_roofline
@@ -40,7 +40,14 @@ def _some_of(allowed: Collection[str], text: str) -> tuple[str, ...]:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="bench_moe", description=__doc__, allow_abbrev=False)
     add_workload_flags(parser)
-    group = parser.add_argument_group("measurement")
+    if process := processes.this_process():
+        parser.set_defaults(world_size=process.world_size)
+    _add_measurement_flags(parser.add_argument_group("measurement"))
+    return parser
+
+
+def _add_measurement_flags(group: Any) -> None:
+    add_flag(group, "block", action="store_true", help="also time router and shared experts")
     add_flag(group, "routing", choices=ROUTINGS, default="random", help="default: random")
     add_flag(
         group,
@@ -64,7 +71,6 @@ def _parser() -> argparse.ArgumentParser:
     add_flag(group, "output_file", "-o", type=Path, metavar="FILE", help="also write JSON")
     add_flag(group, "plot", type=Path, metavar="FILE", help="also draw a picture, such as a .png")
     add_flag(group, "quiet", "-q", action="store_true", help="show no progress")
-    return parser
 
 
 def _shrink(workload: Workload, args: argparse.Namespace) -> Workload:
@@ -106,11 +112,18 @@ def _notes(sweep: Sweep) -> list[str]:
             "No GPU was found, so a small model runs on the CPU with the torch backend. "
             "These times say nothing about the GPU kernels."
         )
-    if sweep.workload.world_size > 1:
+    if sweep.process:
+        notes.append(
+            f"Each rank is a process, over {processes.backend_for(sweep.device)}. "
+            "The rank whose layer is slowest is reported."
+        )
+    elif sweep.workload.world_size > 1:
         notes.append(
             "Each rank's share runs in turn on one device, and the slowest is reported. "
             "Communication is left out."
         )
+        if sweep.block:
+            notes.append("The block's router and shared experts see all ranks' tokens.")
     notes += [f"Pinned: {pin}." for pin in read_settings().pins]
     return notes
 
@@ -127,6 +140,7 @@ def _environment(sweep: Sweep, roofline: Roofline | None) -> dict[str, Any]:
         "roofline": asdict(roofline) if roofline else None,
         "kernels_compiled": kernel_cache.counts["compiled"],
         "keys_tuned": autotune.stats()["tuned"],
+        "collectives": processes.backend_for(sweep.device) if sweep.process else None,
         "notes": _notes(sweep),
     }
 
@@ -134,43 +148,61 @@ def _environment(sweep: Sweep, roofline: Roofline | None) -> dict[str, Any]:
 def _describe_workload(sweep: Sweep) -> dict[str, Any]:
     described = asdict(sweep.workload)
     described["model"]["activation"]["name"] = sweep.workload.model.activation.name
-    return {**described, "routing": sweep.routing, "iters": sweep.rounds, "seed": sweep.seed}
+    method = {"routing": sweep.routing, "iters": sweep.rounds, "seed": sweep.seed}
+    return {**described, **method, "block": sweep.block}
 
 
-def _run(args: argparse.Namespace) -> None:
-    workload, has_gpu = read_workload(args), torch.cuda.is_available()
-    device = torch.device("cuda", torch.cuda.current_device()) if has_gpu else torch.device("cpu")
-    workload = workload if has_gpu else _shrink(workload, args)
-    sweep = Sweep(
-        workload,
-        device,
-        args.backend,
-        args.compare,
-        args.peers,
-        args.routing,
-        args.iters,
-        args.seed,
-    )
-    if args.output_file:
-        _check_writable("--output_file", args.output_file)
-    draw = _plotter(args.plot) if args.plot else None
+def _read_sweep(args: argparse.Namespace) -> Sweep:
+    workload, process = read_workload(args), processes.this_process()
+    if process and process.world_size != workload.world_size:
+        raise ValueError(
+            f"--world_size must be left out, or be torchrun's {process.world_size} processes, "
+            f"got {workload.world_size}"
+        )
+    device = processes.choose_device(process)
+    workload = workload if device.type == "cuda" else _shrink(workload, args)
+    if args.block:
+        if args.routing != "random":
+            raise ValueError(f"--block has a router, so cannot take --routing {args.routing}")
+        workload.model.router.check_sizes(workload.model.num_experts, workload.model.top_k)
     check_memory(workload.name, workload.shares()[0].problem, max(workload.token_counts), device)
-    heading = f"{workload}, {sweep.routing} routing, on {autotune.Device.of(device).name}"
-    print(heading, *_notes(sweep), sep="\n", flush=True)
+    method = args.backend, args.compare, args.peers, args.routing, args.iters, args.seed
+    return Sweep(workload, device, *method, args.block, process)
 
-    roofline = measure_roofline() if has_gpu else None
-    results = [report.summarize(*cell, ranks, roofline) for cell, ranks in sweep.run().items()]
-    environment = _environment(sweep, roofline)
+
+def _print_results(
+    results: list[report.Result], environment: dict[str, Any], roofline: Roofline | None
+) -> None:
     print(f"\n{report.format_table(results)}\n")
     if roofline:
         print(
             f"Roofline on this card: {roofline.launch_us:.1f} us + bytes at "
             f"{roofline.read_tbps:.2f} TB/s, or {roofline.bf16_tflops:.0f} TFLOP/s."
         )
+    router = results[0]["router_backend"]
     print(
-        f"Backend {results[0]['backend']}; {environment['kernels_compiled']} kernels compiled "
+        f"Backend {results[0]['backend']}{f', router {router}' if router else ''}; "
+        f"{environment['kernels_compiled']} kernels compiled "
         f"and {environment['keys_tuned']} keys tuned in this run."
     )
+
+
+def _run(args: argparse.Namespace) -> None:
+    sweep = _read_sweep(args)
+    if not processes.is_first():
+        sweep.run()
+        return
+    if args.output_file:
+        _check_writable("--output_file", args.output_file)
+    draw = _plotter(args.plot) if args.plot else None
+    card = autotune.Device.of(sweep.device).name
+    heading = f"{sweep.workload}, {sweep.routing} routing, on {card}"
+    print(heading, *_notes(sweep), sep="\n", flush=True)
+
+    roofline = measure_roofline() if sweep.device.type == "cuda" else None
+    results = [report.summarize(*cell, ranks, roofline) for cell, ranks in sweep.run().items()]
+    environment = _environment(sweep, roofline)
+    _print_results(results, environment, roofline)
     if args.output_file:
         document = {
             "format": report.FORMAT,
@@ -194,7 +226,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0, 1 for a wrong result, or 2 for a workload that cannot run."""
     args = _parser().parse_args(argv)
     print_warnings_plainly()
-    if not args.quiet:
+    if not args.quiet and processes.is_first():
         _show_progress()
     try:
         _run(args)

@@ -12,14 +12,12 @@ from autotune import MismatchError, Trial, check_close
 from autotune.decision import SCREENING_ROUNDS
 from autotune.timing import Timer, capture, time_on_gpu, time_on_host
 from bench_moe import peers
-from bench_moe.ranks import INPUT_SCALES
 from moe_gemm import FusedMoE, pipeline
 from moe_gemm.cutedsl_backend import CuteDslBackend
 from moe_gemm.problem import MAX_RELATIVE_ERROR, MAX_ROW_ERROR
 from moe_gemm.runners import GEMMS
 from moe_gemm.synthetic import route
-from moe_gemm.torch_backend import count_local, run_experts
-from moe_gemm.weights import Weights
+from moe_gemm.torch_backend import count_local
 from moe_gemm.workbench import POISON
 from moe_gemm.workloads import Share, Workload
 
@@ -28,7 +26,10 @@ Inputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
 @dataclass(frozen=True)
 class Measurement:
-    """One arm on one rank. Only our kernels have times for the GEMMs alone."""
+    """One arm on one rank. Only our kernels have times for the GEMMs alone.
+
+    The fields that have a default are filled by `--block` and under torchrun.
+    """
 
     rank: int
     backend: str
@@ -44,6 +45,14 @@ class Measurement:
     error: float
     flops: float
     weight_bytes: float
+    block_us: float | None = None
+    block_error: float | None = None
+    router_backend: str | None = None
+    dispatch_us: float | None = None
+    compute_us: float | None = None
+    combine_us: float | None = None
+    total_us: float | None = None
+    total_error: float | None = None
 
 
 def make_inputs(
@@ -57,15 +66,9 @@ def make_inputs(
     return x.to(getattr(torch, workload.dtype)), ids, weights
 
 
-def _reference(original: Weights, share: Share, inputs: Inputs) -> torch.Tensor:
-    x, ids, weights = inputs
-    compute = partial(
-        run_experts, original, share.problem.activation, x, ids - share.expert_offset, weights
-    )
-    # W4A4 rounds FC1's float32 output to 4 bits, so float64 would pick other codes at the ties.
-    if share.problem.precision == "w4a4":
-        return compute(INPUT_SCALES)
-    return compute(dtype=torch.float64)
+def check(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """The relative error, if it is within the layer's bounds."""
+    return check_close(actual, expected, overall=MAX_RELATIVE_ERROR, per_row=MAX_ROW_ERROR)
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,7 @@ def _own_entry(layer: FusedMoE, call: pipeline.Call, expected: torch.Tensor) -> 
     call.scratch.fill_(POISON)
     call.out.fill_(torch.nan)
     replay()
-    error = check_close(call.out, expected, overall=MAX_RELATIVE_ERROR, per_row=MAX_ROW_ERROR)
+    error = check(call.out, expected)
     report = layer.explain(len(call.x), call.ids.shape[1], call.x.dtype)
     tactics = {op: part["choice"]["name"] for op, part in report.items()}
     sources = {op: part["source"] for op, part in report.items()}
@@ -123,7 +126,8 @@ def _gemm_trial(backend: CuteDslBackend, op: str, call: pipeline.Call) -> Trial:
     return Trial(run=partial(run, own), reset=partial(run, before), check=float)
 
 
-def _timer(layer: FusedMoE) -> Timer:
+def timer_for(layer: FusedMoE) -> Timer:
+    """Graph replays, if the layer can be captured."""
     if layer.device.type != "cuda":
         return time_on_host
     return partial(time_on_gpu, graphs=layer.backend == "cutedsl")
@@ -132,9 +136,9 @@ def _timer(layer: FusedMoE) -> Timer:
 def measure_rank(
     layers: Mapping[str, FusedMoE],
     rivals: Mapping[str, peers.Peer],
-    original: Weights,
     share: Share,
     inputs: Inputs,
+    expected: Mapping[str, torch.Tensor],
     rounds: int,
 ) -> dict[str, Measurement]:
     """Raises `MismatchError`, and times nothing, if one of our arms is wrong."""
@@ -142,13 +146,12 @@ def measure_rank(
     first = next(iter(layers.values()))
     scratch = x.new_empty(first.workspace_bytes(*ids.shape), dtype=torch.uint8)
     call = pipeline.Call(*inputs, torch.empty_like(x), scratch, share.expert_offset)
-    expected = _reference(original, share, inputs)
-    entries = {arm: _own_entry(layer, call, expected) for arm, layer in layers.items()}
+    entries = {arm: _own_entry(layer, call, expected[arm]) for arm, layer in layers.items()}
     for name, peer in rivals.items():
-        if entry := _peer_entry(name, peer, share, inputs, expected):
+        if entry := _peer_entry(name, peer, share, inputs, next(iter(expected.values()))):
             entries[name] = entry
 
-    timer = _timer(first)
+    timer = timer_for(first)
     samples = timer([entry.trial for entry in entries.values()], rounds)
     gemms = {
         (arm, op): _gemm_trial(layer._backend, op, call)

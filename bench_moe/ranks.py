@@ -8,6 +8,7 @@ import torch
 
 from autotune.timing import FLUSH_BYTES
 from moe_gemm import FusedMoE, ReLU2, TilePolicy
+from moe_gemm.nvfp4 import MAX_BLOCK_SCALE, MAX_CODE
 from moe_gemm.problem import BYTES_PER_WEIGHT, Problem
 from moe_gemm.settings import Settings, read_settings
 from moe_gemm.synthetic import random_nvfp4
@@ -15,8 +16,9 @@ from moe_gemm.weights import RowMajorWeights
 from moe_gemm.workspace import plan_workspace
 
 ARMS = ("autotune", "default", "n128", "n256")
-INPUT_SCALES = (6 / 2688, 24 / 2688)
-"""For W4A4: they cover the benchmark's inputs, and FC1's outputs on them."""
+CALIBRATION_TOKENS, CALIBRATION_EXPERTS = 256, 4
+HEADROOM = 2
+"""Over the largest value in the calibration, since a run has many more."""
 _GIB = 1 << 30
 
 
@@ -26,6 +28,21 @@ class Experts:
 
     layer: FusedMoE
     original: RowMajorWeights
+    input_scales: tuple[float, float] | None
+
+
+def _calibrate(
+    problem: Problem, weights: RowMajorWeights, generator: torch.Generator
+) -> tuple[float, float]:
+    """W4A4's input scales, from tokens like the benchmark's and FC1's outputs on them."""
+    x = torch.randn(CALIBRATION_TOKENS, problem.hidden, generator=generator, device=weights.device)
+    largest = 0.0
+    for index in range(min(weights.experts, CALIBRATION_EXPERTS)):
+        expert = weights.expert(index)
+        products = (x @ expert[name].dequantize().T for name in ("gate", "up") if name in expert)
+        largest = max(largest, float(problem.activation(*products).abs().max()))
+    per_unit = HEADROOM / (MAX_CODE * MAX_BLOCK_SCALE)
+    return float(x.abs().max()) * per_unit, largest * per_unit
 
 
 def build_experts(problem: Problem, backend: str, device: torch.device, seed: int) -> Experts:
@@ -42,6 +59,7 @@ def build_experts(problem: Problem, backend: str, device: torch.device, seed: in
         matrices["gate"] = replace(gate, global_scale=matrices["up"].global_scale)
     original = RowMajorWeights(matrices, device)
     matrices = dict(original.row_major())
+    scales = _calibrate(problem, original, generator) if problem.precision == "w4a4" else None
     layer = FusedMoE(
         matrices.get("gate"),
         matrices["up"],
@@ -49,11 +67,11 @@ def build_experts(problem: Problem, backend: str, device: torch.device, seed: in
         num_experts=problem.num_experts,
         activation=problem.activation,
         precision=problem.precision,
-        input_scales=INPUT_SCALES,
+        input_scales=scales,
         deterministic=problem.deterministic,
         backend=backend,
     )
-    return Experts(layer, original)
+    return Experts(layer, original, scales)
 
 
 def arm_settings(arm: str, empty_table: Path) -> Settings:

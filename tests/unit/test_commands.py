@@ -6,6 +6,7 @@ import torch
 
 from bench_moe import cli as bench
 from moe_gemm import cli, synthetic, torch_backend
+from moe_gemm.router import Router
 from moe_gemm.workloads import MODELS, add_workload_flags, read_workload
 
 SMALL = "--hidden_size 64 --intermediate_size 48 --num_experts 6 --top_k 2 --iters 2 -q"
@@ -114,6 +115,43 @@ def test_benchmark_options(capsys, flags):
     assert capsys.readouterr().out.count("geometric mean") == (4 if "compare" in flags else 1)
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_every_presets_router_fits_its_model(name):
+    model = MODELS[name]
+    weight = torch.randn(model.num_experts, 16)
+    ids, _ = Router(weight, model.top_k, **vars(model.router))(torch.ones(1, 16))
+    assert len(ids.unique()) == model.top_k
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--model deepseek_r1 --world_size 2",
+        "--model nemotron3_nano --parallel_mode TTP --world_size 2 --dtype fp16",
+        "--model qwen3_30b --precision w4a4",
+    ],
+)
+def test_the_benchmark_times_the_block(capsys, tmp_path, flags):
+    flags = f"{flags} --block --num_tokens 1 20 --iters 1 -q -o {tmp_path}/out.json"
+    assert bench.main(flags.split()) == 0
+    assert "block us" in capsys.readouterr().out
+    for row in json.loads((tmp_path / "out.json").read_text())["results"]:
+        assert row["block_us"] > 0 and 0 < row["block_error"] < 0.006
+        assert (row["router_backend"], row["dispatch_us"]) == ("torch", None)
+
+
+def test_the_benchmark_notices_a_wrong_router(capsys, monkeypatch):
+    forward = Router.forward
+
+    def mispaired(self, x):
+        ids, weights = forward(self, x)
+        return ids, weights.flip(1)
+
+    monkeypatch.setattr(Router, "forward", mispaired)
+    assert bench.main(f"{SMALL} --num_tokens 20 --block".split()) == 1
+    assert "wrong result" in capsys.readouterr().err
+
+
 def test_a_peer_that_cannot_run_is_named_and_the_plot_is_drawn(tmp_path):
     with pytest.warns(UserWarning, match="peer (humming|torch) is left out: it needs a GPU"):
         flags = f"{SMALL} --num_tokens 20 1 --peers humming,torch --plot {tmp_path}/out.svg"
@@ -139,6 +177,8 @@ def test_the_benchmark_prints_no_time_for_a_wrong_result(capsys, monkeypatch):
     [
         ("--num_experts 1000000000", "does not fit"),
         ("-o absent/out.json", "--output_file"),
+        ("--block --routing skewed", "cannot take --routing skewed"),
+        ("--block --model deepseek_r1", "share the 6 experts out evenly"),
         ("--plot out.doc", "--plot must end in"),
     ],
 )

@@ -1,0 +1,128 @@
+"""Puts a random router and shared experts round a layer, and checks and times the block."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from statistics import median
+from typing import Any
+
+import torch
+
+from autotune import Trial
+from autotune.timing import capture
+from bench_moe.measure import Inputs, check, timer_for
+from moe_gemm import FusedMoE, ReLU2
+from moe_gemm.block import MoEBlock
+from moe_gemm.dense import DenseMatrices
+from moe_gemm.parallel import ParallelMoE
+from moe_gemm.router import Router
+from moe_gemm.routing import route_in_torch
+from moe_gemm.workloads import Workload
+
+NUDGE, NUDGES = 1e-3, 2
+"""A token whose experts change when its logits move by this much is too near a tie to check."""
+SELECTION_BIAS = 0.005
+"""Small beside the gaps between the best scores, so that the routing stays near uniform."""
+TOKENS_AT_ONCE = 1024
+
+
+class BlockParts:
+    """All of a preset's block but its routed experts. A seed gives every rank the same."""
+
+    def __init__(self, workload: Workload, backend: str, device: torch.device, seed: int) -> None:
+        model = self._model = workload.model
+        self._device, self._seed, self._dtype = device, seed, getattr(torch, workload.dtype)
+        generator = torch.Generator().manual_seed(seed)
+
+        def matrix(rows: int, width: int) -> torch.Tensor:
+            values = torch.randn(rows, width, generator=generator) / math.sqrt(width)
+            return values.to(device, self._dtype)
+
+        hidden, width = model.hidden_size, model.shared_experts * model.intermediate_size
+        nudges = SELECTION_BIAS * torch.randn(model.num_experts, generator=generator)
+        self.router = Router(
+            matrix(model.num_experts, hidden),
+            model.top_k,
+            selection_bias=nudges.to(device) if model.router.scoring == "sigmoid" else None,
+            backend="torch" if backend == "torch" else "auto",
+            **vars(model.router),
+        )
+        self._shared: DenseMatrices | None = None
+        if width:
+            gate = None if isinstance(model.activation, ReLU2) else matrix(width, hidden)
+            self._shared = gate, matrix(width, hidden), matrix(hidden, width)
+
+    def around(self, experts: FusedMoE | ParallelMoE) -> MoEBlock:
+        """The block."""
+        return MoEBlock(self.router, experts, shared_experts=self._shared)
+
+    def make_inputs(self, tokens: int) -> Inputs:
+        """Random tokens, with the ids and weights that the router gives them in float64."""
+        generator = torch.Generator(self._device).manual_seed(self._seed)
+        batches: list[Inputs] = []
+        while sum(len(batch[0]) for batch in batches) < tokens:
+            batches.append(self._clear_of_ties(min(tokens, TOKENS_AT_ONCE), generator))
+        x, ids, weights = (torch.cat(parts)[:tokens] for parts in zip(*batches, strict=True))
+        return x, ids, weights.float()
+
+    def _clear_of_ties(self, at_most: int, generator: torch.Generator) -> Inputs:
+        model, router = self._model, self.router
+        normal = partial(torch.randn, generator=generator, device=self._device)
+        route = partial(
+            route_in_torch,
+            model.router,
+            model.top_k,
+            bias=None,
+            selection_bias=router.selection_bias,
+        )
+        x = normal(at_most, model.hidden_size).to(self._dtype)
+        logits = x.double() @ router.weight.double().T
+        ids, weights = route(logits)
+        is_clear = torch.ones(at_most, dtype=torch.bool, device=self._device)
+        for nudge in NUDGE * normal(NUDGES, *logits.shape):
+            for nudged in (logits + nudge, logits - nudge):
+                is_clear &= (route(nudged)[0].sort().values == ids.sort().values).all(1)
+        return x[is_clear], ids[is_clear], weights[is_clear]
+
+    def expected(self, x: torch.Tensor, routed: torch.Tensor) -> torch.Tensor:
+        """The block's output in float64, given that of its routed experts."""
+        if self._shared is None:
+            return routed
+        *inward, down = (matrix.double().T for matrix in self._shared if matrix is not None)
+        activation, parts = self._model.activation, x.split(TOKENS_AT_ONCE)
+        shared = [activation(*(part.double() @ w for w in inward)) @ down for part in parts]
+        return torch.cat(shared).add_(routed)
+
+
+def _checked_trial(block: MoEBlock, x: torch.Tensor, expected: torch.Tensor) -> tuple[Trial, float]:
+    outs = [block(x)]
+    if block.experts.backend == "cutedsl":
+        # What is checked is what is timed: the graph's replay.
+        graph = capture(lambda: outs.append(block(x)))
+        outs[-1].fill_(torch.nan)
+        graph.replay()
+    return Trial(run=partial(block, x), check=float), check(outs[-1], expected)
+
+
+def measure_block(
+    layers: Mapping[str, FusedMoE],
+    parts: BlockParts,
+    x: torch.Tensor,
+    expected: Mapping[str, torch.Tensor],
+    rounds: int,
+) -> dict[str, dict[str, Any]]:
+    """Each arm's further fields of a `Measurement`."""
+    checked = {
+        arm: _checked_trial(parts.around(layer), x, parts.expected(x, expected[arm]))
+        for arm, layer in layers.items()
+    }
+    samples = timer_for(next(iter(layers.values())))([t for t, _ in checked.values()], rounds)
+    return {
+        arm: block_fields(parts, median(times), error)
+        for (arm, (_, error)), times in zip(checked.items(), samples, strict=True)
+    }
+
+
+def block_fields(parts: BlockParts, us: float, error: float) -> dict[str, Any]:
+    """Of a `Measurement`."""
+    return {"block_us": us, "block_error": error, "router_backend": parts.router.backend}
