@@ -101,7 +101,9 @@ class MoEBlock(torch.nn.Module):
             out: torch.Tensor = shared(x, x.new_zeros(column, dtype=torch.int32), factors)
             return out
         out = shared(x)
-        return out if factors is None else out * factors
+        if factors is not None:
+            out *= factors
+        return out
 
     def warmup(self, max_tokens: int, dtype: torch.dtype = torch.bfloat16) -> None:
         """As `FusedMoE.warmup`, for every part. It joins no collective.

@@ -9,14 +9,30 @@ WEIGHT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 DenseMatrices = tuple[torch.Tensor | None, torch.Tensor, torch.Tensor]
 
 
-def linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """`x @ weight.T` in float32: rounded logits would tie, and change the choice of experts."""
+def _multiply(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     if torch.is_autocast_enabled(x.device.type):
         with torch.autocast(x.device.type, enabled=False):
-            return linear(x, weight)
+            return _multiply(x, weight)
     if x.is_cuda and x.dtype == weight.dtype != torch.float32:
         return torch.mm(x, weight.T, out_dtype=torch.float32)
     return torch.mm(x.float(), weight.float().T)
+
+
+# Opaque to Inductor, some of whose rewrites of `mm` lose its `out_dtype`.
+_multiply_op = torch.library.custom_op("moe_gemm::float32_product", _multiply, mutates_args=())
+
+
+@_multiply_op.register_fake
+def _product_like(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return x.new_empty((x.shape[0], weight.shape[0]), dtype=torch.float32)
+
+
+def linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """`x @ weight.T` in float32: rounded logits would tie, and change the choice of experts."""
+    product: torch.Tensor = (_multiply_op if torch.compiler.is_compiling() else _multiply)(
+        x, weight
+    )
+    return product
 
 
 class DenseExpert(torch.nn.Module):
