@@ -10,8 +10,9 @@ import torch
 
 from autotune import Trial
 from autotune.timing import capture
-from bench_moe.measure import Inputs, check, timer_for
+from bench_moe.measure import Inputs, timer_for
 from moe_gemm import FusedMoE, ReLU2
+from moe_gemm.accuracy import check_output
 from moe_gemm.block import MoEBlock
 from moe_gemm.dense import DenseMatrices
 from moe_gemm.parallel import ParallelMoE
@@ -101,7 +102,7 @@ def _checked_trial(block: MoEBlock, x: torch.Tensor, expected: torch.Tensor) -> 
         graph = capture(lambda: outs.append(block(x)))
         outs[-1].fill_(torch.nan)
         graph.replay()
-    return Trial(run=partial(block, x), check=float), check(outs[-1], expected)
+    return Trial(run=partial(block, x), check=float), check_output(outs[-1], expected)
 
 
 def measure_block(

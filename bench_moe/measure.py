@@ -13,10 +13,10 @@ from autotune.decision import SCREENING_ROUNDS
 from autotune.timing import Timer, capture, time_on_gpu, time_on_host
 from bench_moe import peers
 from moe_gemm import FusedMoE, pipeline
+from moe_gemm.accuracy import check_output
 from moe_gemm.cutedsl_backend import CuteDslBackend
-from moe_gemm.problem import MAX_RELATIVE_ERROR, MAX_ROW_ERROR
-from moe_gemm.runners import GEMMS
 from moe_gemm.synthetic import route
+from moe_gemm.tactics import GEMMS
 from moe_gemm.torch_backend import count_local
 from moe_gemm.workbench import POISON
 from moe_gemm.workloads import Share, Workload
@@ -66,11 +66,6 @@ def make_inputs(
     return x.to(getattr(torch, workload.dtype)), ids, weights
 
 
-def check(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    """The relative error, if it is within the layer's bounds."""
-    return check_close(actual, expected, overall=MAX_RELATIVE_ERROR, per_row=MAX_ROW_ERROR)
-
-
 @dataclass(frozen=True)
 class _Entry:
     """An arm that has passed its check."""
@@ -89,8 +84,8 @@ def _own_entry(layer: FusedMoE, call: pipeline.Call, expected: torch.Tensor) -> 
     call.scratch.fill_(POISON)
     call.out.fill_(torch.nan)
     replay()
-    error = check(call.out, expected)
-    report = layer.explain(len(call.x), call.ids.shape[1], call.x.dtype)
+    error = check_output(call.out, expected)
+    report = layer.explain(len(call.ids), call.ids.shape[1], call.out.dtype)
     tactics = {op: part["choice"]["name"] for op, part in report.items()}
     sources = {op: part["source"] for op, part in report.items()}
     return _Entry(Trial(run=run, check=float), error, layer.backend, tactics, sources)
@@ -119,8 +114,8 @@ def _peer_entry(
 
 
 def _gemm_trial(backend: CuteDslBackend, op: str, call: pipeline.Call) -> Trial:
-    run = partial(pipeline.run, device_index=call.x.device.index)
-    launches = backend.launches(call)
+    run = partial(pipeline.run, device_index=call.out.device.index)
+    launches = backend.launches(call._replace(scales=backend.scales))
     own = [launch for launch in launches if launch.op == op]
     before = launches[: launches.index(own[0])]
     return Trial(run=partial(run, own), reset=partial(run, before), check=float)

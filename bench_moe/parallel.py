@@ -12,8 +12,9 @@ from torch import distributed
 
 from autotune.timing import FLUSH_BYTES, WARMUP_ROUNDS
 from bench_moe.block import BlockParts, block_fields
-from bench_moe.measure import Inputs, check
+from bench_moe.measure import Inputs
 from moe_gemm import FusedMoE
+from moe_gemm.accuracy import check_output
 from moe_gemm.parallel import ParallelMoE
 from moe_gemm.workloads import split_evenly
 
@@ -73,7 +74,7 @@ def _measure_arm(
     rounds: int,
 ) -> dict[str, Any]:
     x = inputs[0]
-    fields = {"total_error": check(whole(*inputs, token_counts=counts), expected)}
+    fields = {"total_error": check_output(whole(*inputs, token_counts=counts), expected)}
     steps: Steps = (
         partial(whole._dispatch, counts=counts),
         lambda gathered: whole.layer(*gathered),
@@ -83,7 +84,7 @@ def _measure_arm(
     fields.update(zip(names, _time_steps(steps, inputs, x.device, rounds), strict=True))
     if parts:
         block = partial(parts.around(whole), token_counts=counts)
-        error = check(block(x), parts.expected(x, expected))
+        error = check_output(block(x), parts.expected(x, expected))
         fields |= block_fields(parts, _time_steps([block], x, x.device, rounds)[0], error)
     return fields
 

@@ -8,10 +8,11 @@ import torch
 
 from autotune.timing import FLUSH_BYTES
 from moe_gemm import FusedMoE, ReLU2, TilePolicy
-from moe_gemm.nvfp4 import MAX_BLOCK_SCALE, MAX_CODE
+from moe_gemm.accuracy import global_scale_for
 from moe_gemm.problem import BYTES_PER_WEIGHT, Problem
 from moe_gemm.settings import Settings, read_settings
 from moe_gemm.synthetic import random_nvfp4
+from moe_gemm.torch_backend import Expert
 from moe_gemm.weights import RowMajorWeights
 from moe_gemm.workspace import plan_workspace
 
@@ -36,13 +37,10 @@ def _calibrate(
 ) -> tuple[float, float]:
     """W4A4's input scales, from tokens like the benchmark's and FC1's outputs on them."""
     x = torch.randn(CALIBRATION_TOKENS, problem.hidden, generator=generator, device=weights.device)
-    largest = 0.0
-    for index in range(min(weights.experts, CALIBRATION_EXPERTS)):
-        expert = weights.expert(index)
-        products = (x @ expert[name].dequantize().T for name in ("gate", "up") if name in expert)
-        largest = max(largest, float(problem.activation(*products).abs().max()))
-    per_unit = HEADROOM / (MAX_CODE * MAX_BLOCK_SCALE)
-    return float(x.abs().max()) * per_unit, largest * per_unit
+    some = range(min(weights.experts, CALIBRATION_EXPERTS))
+    hidden = torch.stack([Expert(weights, e, problem.activation, x.dtype).fc1(x) for e in some])
+    fc1, fc2 = (global_scale_for(HEADROOM * float(values.abs().max())) for values in (x, hidden))
+    return fc1, fc2
 
 
 def build_experts(problem: Problem, backend: str, device: torch.device, seed: int) -> Experts:

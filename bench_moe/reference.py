@@ -1,32 +1,50 @@
 """What a rank's layer should give."""
 
 from collections.abc import Mapping
-from functools import partial
 
 import torch
 
 from bench_moe.measure import Inputs
 from bench_moe.ranks import Experts
 from moe_gemm import FusedMoE
+from moe_gemm.accuracy import TwoStepReference
+from moe_gemm.cutedsl_backend import CuteDslBackend
+from moe_gemm.pipeline import Call
 from moe_gemm.torch_backend import run_experts
+from moe_gemm.workbench import POISON
 from moe_gemm.workloads import Share
+
+
+def _in_two_steps(
+    layer: FusedMoE, reference: TwoStepReference, share: Share, inputs: Inputs
+) -> torch.Tensor:
+    """FC2 on the layer's own FC1 output, once that has passed its check."""
+    x, ids, _ = inputs
+    scratch = x.new_full((layer.workspace_bytes(*ids.shape),), POISON, dtype=torch.uint8)
+    call = Call(*inputs, layer(*inputs, workspace=scratch), scratch, share.expert_offset)
+    assert isinstance(layer._backend, CuteDslBackend)
+    reference.check(call, layer._backend._pipeline(len(x), ids.shape[1], x.dtype).fc1)
+    return reference._last[1] if reference._last else torch.zeros_like(x, dtype=torch.float32)
 
 
 def expected_outputs(
     layers: Mapping[str, FusedMoE], experts: Experts, share: Share, inputs: Inputs
 ) -> dict[str, torch.Tensor]:
-    """By arm."""
+    """By arm: under W4A4, tactics may round FC1's output to different codes."""
     x, ids, weights = inputs
-    compute = partial(
-        run_experts,
-        experts.original,
-        share.problem.activation,
-        x,
+    local_ids, scales, backend = (
         ids - share.expert_offset,
-        weights,
+        experts.input_scales,
+        experts.layer._backend,
     )
-    # W4A4 rounds FC1's float32 output to 4 bits, so float64 would pick other codes at the ties.
-    expected = (
-        compute(experts.input_scales) if experts.input_scales else compute(dtype=torch.float64)
+    if scales and isinstance(backend, CuteDslBackend):
+        reference = TwoStepReference(share.problem, backend.weights, x, local_ids, scales)
+        return {
+            arm: _in_two_steps(layer, reference, share, inputs) for arm, layer in layers.items()
+        }
+    # The torch backend shows no FC1 output. In float32 like it, the reference picks the same codes.
+    dtype = torch.float32 if scales else torch.float64
+    activation = share.problem.activation
+    return dict.fromkeys(
+        layers, run_experts(experts.original, activation, x, local_ids, weights, scales, dtype)
     )
-    return dict.fromkeys(layers, expected)

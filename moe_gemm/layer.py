@@ -8,9 +8,10 @@ from functools import partial
 from typing import Any, Self
 
 import torch
+from torch.compiler import is_compiling
 
 from autotune import Device
-from moe_gemm import layer_checks, targets
+from moe_gemm import layer_checks, layer_op, padded_input, targets
 from moe_gemm._checks import check_choice, check_int, check_tensor
 from moe_gemm.activations import Activation, SwiGLU
 from moe_gemm.cutedsl_backend import CuteDslBackend
@@ -20,6 +21,7 @@ from moe_gemm.settings import Settings, TilePolicy, read_settings
 from moe_gemm.torch_backend import TorchBackend
 from moe_gemm.weights import Biases, Matrices, PackedWeights, RowMajorWeights, Weights
 
+Backend = CuteDslBackend | TorchBackend
 _FP4_ARCHS = ("sm_100", "sm_103")
 _MAX_EXPERTS = (1 << 31) - 1
 _PARTS = tuple(field.name for field in fields(NVFP4Tensor))
@@ -92,11 +94,20 @@ class FusedMoE(torch.nn.Module):
             deterministic,
         )
         self._wanted_backend, self._settings = backend, read_settings(policy)
-        self._backend = self._place(matrices, named_biases, up.device)
+        self._adopt(self._place(matrices, named_biases, up.device))
 
-    def _place(
-        self, matrices: Matrices, biases: Biases, device: torch.device
-    ) -> CuteDslBackend | TorchBackend:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._handle = layer_op.new_handle(self)
+
+    def _adopt(self, backend: Backend) -> None:
+        self._backend = self._expert_major_backend = backend
+        if isinstance(backend, CuteDslBackend) and self._settings.fc2_n256_min_tokens:
+            settings = padded_input.without_token_count(self._settings)
+            self._expert_major_backend = self._backend_on(backend.weights, settings)
+        self._handle = layer_op.new_handle(self)
+
+    def _place(self, matrices: Matrices, biases: Biases, device: torch.device) -> Backend:
         """Copies the weights to a device, in the layout of the backend that runs there."""
         if self._wanted_backend != "torch":
             card = Device.of(device)
@@ -114,10 +125,11 @@ class FusedMoE(torch.nn.Module):
                 )
         return self._backend_on(RowMajorWeights(matrices, device, biases))
 
-    def _backend_on(self, weights: Weights) -> CuteDslBackend | TorchBackend:
+    def _backend_on(self, weights: Weights, settings: Settings | None = None) -> Backend:
+        settings = settings or self._settings
         scales = self._input_scales if self._precision == "w4a4" else None
         if not isinstance(weights, PackedWeights):
-            return TorchBackend(weights, self._activation, scales, self._settings)
+            return TorchBackend(weights, self._activation, scales, settings)
         problem = partial(
             _make_problem,
             hidden=weights.hidden,
@@ -129,13 +141,13 @@ class FusedMoE(torch.nn.Module):
             deterministic=self._deterministic,
             biased=bool(weights.biases),
         )
-        return CuteDslBackend(weights, problem, self._settings, scales)
+        return CuteDslBackend(weights, problem, settings, scales)
 
     def _sharing_weights(self, expert_offset: int, settings: Settings) -> Self:
         """Another rank or policy on the same storage, which lets a benchmark compare them."""
         twin = copy.copy(self)
         twin._expert_offset, twin._settings = expert_offset, settings
-        twin._backend = twin._backend_on(self._backend.weights)
+        twin._adopt(twin._backend_on(self._backend.weights))
         return twin
 
     @property
@@ -156,10 +168,12 @@ class FusedMoE(torch.nn.Module):
     def forward(
         self,
         x: torch.Tensor | NVFP4Tensor,
-        topk_ids: torch.Tensor,
-        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor | None = None,
+        topk_weights: torch.Tensor | None = None,
         out: torch.Tensor | None = None,
         workspace: torch.Tensor | None = None,
+        *,
+        expert_counts: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Returns `[T, H]` in x's dtype: the sum over each token's local experts.
 
@@ -169,9 +183,31 @@ class FusedMoE(torch.nn.Module):
             topk_weights: `[T, k]`.
             out: Is overwritten and returned. It may not overlap an input.
             workspace: At least `workspace_bytes(T, k)` bytes to use as scratch.
+            expert_counts: `[L]`, in place of `topk_ids`, for expert-major input. x is then
+                `[L * C, H]`, and local expert e takes so many rows from `e * C` on. The weights
+                are `[L * C, 1]`, or None for ones.
         """
-        backend = self._backend
+        if is_compiling():
+            routing = topk_ids, topk_weights, expert_counts
+            return layer_op.trace_call(self._handle, x, routing, out)
+        return self._run(x, topk_ids, topk_weights, out, workspace, expert_counts)
+
+    def _run(
+        self,
+        x: torch.Tensor | NVFP4Tensor,
+        topk_ids: Any,
+        topk_weights: Any,
+        out: torch.Tensor | None,
+        workspace: torch.Tensor | None,
+        expert_counts: torch.Tensor | None,
+    ) -> torch.Tensor:
+        backend, offset = self._backend, self._expert_offset
         device = backend.weights.device
+        if expert_counts is not None:
+            backend, offset = self._expert_major_backend, 0
+            topk_ids, topk_weights = padded_input.routes(
+                x, topk_ids, topk_weights, expert_counts, backend.weights.experts, device
+            )
         dtype = layer_checks.check_inputs(x, topk_ids, topk_weights, backend.weights.hidden, device)
         written = {}
         if out is None:
@@ -187,7 +223,7 @@ class FusedMoE(torch.nn.Module):
             if written:
                 inputs = layer_checks.named_inputs(x, topk_ids, topk_weights)
                 layer_checks.check_apart(inputs, written)
-            backend.run(x, topk_ids, topk_weights, out, workspace, self._expert_offset)
+            backend.run(x, topk_ids, topk_weights, out, workspace, offset)
         return out
 
     def workspace_bytes(self, tokens: int, top_k: int) -> int:
@@ -196,24 +232,42 @@ class FusedMoE(torch.nn.Module):
             check_int("tokens", tokens, 0), check_int("top_k", top_k, 1)
         )
 
-    def warmup(self, max_tokens: int, top_k: int, dtype: torch.dtype = torch.bfloat16) -> None:
+    def warmup(
+        self,
+        max_tokens: int,
+        top_k: int,
+        dtype: torch.dtype = torch.bfloat16,
+        *,
+        expert_major: bool = False,
+    ) -> None:
         """Compiles and loads all that calls of up to `max_tokens` need.
 
-        Inside `autotune.tuning()` it also tunes every bucket.
+        Inside `autotune.tuning()` it also tunes every bucket. With `expert_major` it is for calls
+        with `expert_counts`: `max_tokens` counts x's rows, and `top_k` is 1.
         """
         check_choice("dtype", dtype, layer_checks.ACTIVATION_DTYPES)
         top_k = check_int("top_k", top_k, 1)
+        backend = self._backend_for(top_k, expert_major)
         if max_tokens := check_int("max_tokens", max_tokens, 0):
-            self._backend.warmup(max_tokens, top_k, dtype)
+            backend.warmup(max_tokens, top_k, dtype)
 
     def explain(
-        self, tokens: int, top_k: int, dtype: torch.dtype = torch.bfloat16
+        self,
+        tokens: int,
+        top_k: int,
+        dtype: torch.dtype = torch.bfloat16,
+        *,
+        expert_major: bool = False,
     ) -> dict[str, dict[str, Any]]:
         """What a call would run and why, as `moe-gemm explain --json` prints it."""
         check_choice("dtype", dtype, layer_checks.ACTIVATION_DTYPES)
-        return self._backend.explain(
-            check_int("tokens", tokens, 1), check_int("top_k", top_k, 1), dtype
-        )
+        tokens, top_k = check_int("tokens", tokens, 1), check_int("top_k", top_k, 1)
+        return self._backend_for(top_k, expert_major).explain(tokens, top_k, dtype)
+
+    def _backend_for(self, top_k: int, expert_major: bool) -> Backend:
+        if expert_major and top_k != 1:
+            raise ValueError(f"top_k must be 1 with expert_major, got {top_k}")
+        return self._expert_major_backend if expert_major else self._backend
 
     def extra_repr(self) -> str:
         """See `torch.nn.Module`."""
@@ -229,7 +283,7 @@ class FusedMoE(torch.nn.Module):
         device = fn(torch.empty(0, dtype=torch.uint8, device=self.device)).device
         if device != self.device:
             weights = self._backend.weights
-            self._backend = self._place(weights.row_major(), weights.biases, device)
+            self._adopt(self._place(weights.row_major(), weights.biases, device))
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

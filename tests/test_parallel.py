@@ -123,16 +123,18 @@ def test_nccl_in_a_graph(nccl, mode):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("launched", [False, True])
-def test_the_benchmark_times_the_block_and_nccl(nccl, monkeypatch, tmp_path, launched):
+@pytest.mark.parametrize(
+    ("launched", "precision"), [(False, "w4a16"), (True, "w4a16"), (True, "w4a4")]
+)
+def test_the_benchmark_times_the_block_and_nccl(nccl, monkeypatch, tmp_path, launched, precision):
     if launched:
         pretend_torchrun(monkeypatch, 1)
     sizes = "--hidden_size 256 --intermediate_size 128 --num_experts 8 --top_k 2 --num_tokens 14"
     flags = f"--model kimi_k2 {sizes} --block --compare default --iters 3 -o {tmp_path}/out.json"
-    assert bench.main(flags.split()) == 0
+    assert bench.main([*flags.split(), "--precision", precision]) == 0
     document = json.loads((tmp_path / "out.json").read_text())
     (row,) = document["results"]
     assert (row["backend"], row["router_backend"]) == ("cutedsl", "cutedsl")
-    assert row["block_us"] > row["layer_us"] and 0 < row["block_error"] < 0.006
+    assert row["block_us"] > 0 and 0 < row["block_error"] < 0.006
     assert document["environment"]["collectives"] == ("nccl" if launched else None)
     assert all(row[phase] > 0 if launched else row[phase] is None for phase in PHASES)

@@ -48,7 +48,7 @@ def test_explain_every_preset(capsys, name):
     ("flags", "message"),
     [
         ("--device Voodoo", "--device must name"),
-        ("--precision w4a4", "w4a16"),
+        ("--arch sm_100 --precision w4a16", "kernels are w4a4"),
         ("--hidden_size 64", "also needs --intermediate_size"),
         ("--model qwen3_30b --hidden_size 100", "multiple of 16"),
         ("--model mixtral_8x7b --world_size 16", "only 8 experts"),
