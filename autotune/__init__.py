@@ -1,13 +1,17 @@
 """A cached autotuner for any op: describe the op as a `Runner`, and ask a `Tuner` to choose."""
 
-from autotune.keys import Device, bucket
+from autotune.catalog import Catalog
+from autotune.commands import main
+from autotune.keys import Device, Key, bucket
 from autotune.runner import MismatchError, Runner, Tactic, Trial, check_close
 from autotune.state import is_tuning, stats, tuning
 from autotune.tuner import Choice, Tuner
 
 __all__ = [
+    "Catalog",
     "Choice",
     "Device",
+    "Key",
     "MismatchError",
     "Runner",
     "Tactic",
@@ -16,6 +20,7 @@ __all__ = [
     "bucket",
     "check_close",
     "is_tuning",
+    "main",
     "stats",
     "tuning",
 ]

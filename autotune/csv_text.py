@@ -2,25 +2,147 @@
 
 import codecs
 import csv
+import errno
 import io
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
 
+MAX_LINES = 250_000
+MAX_BYTES = 128 << 20
 _DELIMITERS = ",;\t"
 _HEADER_WITHIN_LINES = 20
+_LINES_AT_ONCE = 256
+"""Few enough to stay in the processor's cache, and not to wake the garbage collector."""
+_FAULTS_SHOWN = 5
 _FORMULA_STARTS = ("=", "+", "-", "@", "'")
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+([eE][-+]?\d+)?")
 _LINE_END = re.compile(r"\r\n|\r|\n")
 
+Parser = Callable[[str], str]
+"""From a cell to its one spelling. Its `ValueError` continues a sentence about the column."""
+
+
+def _too_large() -> OSError:
+    limit = f"{MAX_LINES:,} lines or {MAX_BYTES >> 20} MiB"
+    return OSError(errno.EFBIG, f"over the limit of {limit}; split it into several files")
+
+
+def check_size(data: bytes) -> bytes:
+    """Raises `OSError` for more than a file may hold."""
+    if len(data) > MAX_BYTES or max(data.count(b"\n"), data.count(b"\r")) > MAX_LINES:
+        raise _too_large()
+    return data
+
+
+def read_file(path: Path) -> bytes:
+    """Raises `OSError`, with no parsing, for a file that is over the limit."""
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise _too_large()
+        return check_size(path.read_bytes())
+    except OSError as error:
+        error.filename = str(path)
+        raise
+
+
+def describe_faults(path: Path, faults: Mapping[int, str]) -> str:
+    """The file, and the line and cause of its first few faults."""
+    lines = [f"\n  line {line}: {faults[line]}" for line in sorted(faults)[:_FAULTS_SHOWN]]
+    more = f"\n  and {len(faults) - _FAULTS_SHOWN} more" * (len(faults) > _FAULTS_SHOWN)
+    return f"{path} has damaged lines:{''.join(lines)}{more}"
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    # Line by line, so that one stray quote cannot swallow the rows after it.
+    if '"' not in line:
+        return line.split(delimiter)
+    reader = csv.reader([line.strip(" ")], delimiter=delimiter, skipinitialspace=True, strict=True)
+    return next(reader)
+
 
 @dataclass
 class Sheet:
-    """A file's records, and the faults of lines that gave none, by line number."""
+    """A file's lines below the header, and the faults found in them, by line number."""
 
-    columns: list[str] = field(default_factory=list)
-    records: dict[int, dict[str, str]] = field(default_factory=dict)
+    header: list[str] = field(default_factory=list)
+    delimiter: str = ","
+    lines: dict[int, str] = field(default_factory=dict)
     faults: dict[int, str] = field(default_factory=dict)
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that have a name."""
+        return [name for name in self.header if name]
+
+    def record(self, line: int) -> dict[str, str]:
+        """A line's cells that are not blank."""
+        cells = map(self._clean, _split(self.lines[line], self.delimiter))
+        return {name: cell for name, cell in zip(self.header, cells, strict=False) if cell}
+
+    def parse(self, parsers: Mapping[str, Parser]) -> tuple[list[int], dict[str, list[str]]]:
+        """The numbers of the lines that fit the header, and some of their columns, parsed.
+
+        Each distinct cell of a column is parsed once, which is what makes a large file quick. One
+        that its parser refuses comes back blank, and is a fault of its line.
+        """
+        numbers: list[int] = []
+        parsed: dict[str, list[str]] = {name: [] for name in parsers}
+        memos = {name: _Memo(name, parser, self._clean) for name, parser in parsers.items()}
+        every = list(self.lines)
+        for first in range(0, len(every), _LINES_AT_ONCE):
+            rows = self._rows(every[first : first + _LINES_AT_ONCE])
+            numbers += rows
+            columns = dict(zip(self.header, zip(*rows.values(), strict=True), strict=False))
+            for name, memo in memos.items():
+                cells = columns.get(name, [""] * len(rows))
+                parsed[name] += map(memo.__getitem__, cells)
+                for number, cell in zip(rows, cells, strict=True) if memo.faults else ():
+                    if cell in memo.faults:
+                        self.faults.setdefault(number, memo.faults[cell])
+        return numbers, parsed
+
+    def _rows(self, numbers: Iterable[int]) -> dict[int, list[str]]:
+        rows, width = {}, len(self.header)
+        unnamed = [index for index, name in enumerate(self.header) if not name]
+        for number in numbers:
+            line = self.lines[number]
+            try:
+                if "\ufffd" in line or "\0" in line:
+                    raise csv.Error("it is not UTF-8 text")
+                cells = _split(line, self.delimiter)
+                if len(cells) < width or (len(cells) > width and "".join(cells[width:]).strip()):
+                    raise csv.Error(f"it has {len(cells)} cells, and the header has {width}")
+                if unnamed and (stray := "".join(cells[index] for index in unnamed).strip()):
+                    raise csv.Error(f"{stray!r} is in a column that has no name")
+                rows[number] = cells if len(cells) == width else cells[:width]
+            except csv.Error as error:
+                self.faults[number] = str(error)
+        return rows
+
+    def _clean(self, cell: str) -> str:
+        cell = cell.strip()
+        if self.delimiter != "," and _DECIMAL_COMMA.fullmatch(cell):
+            return cell.replace(",", ".")
+        return cell.removeprefix("'")
+
+
+class _Memo(dict[str, str]):
+    """One column's cells, as they stand in the file and as parsed."""
+
+    def __init__(self, name: str, parser: Parser, clean: Parser) -> None:
+        self._name, self._parser, self._clean = name, parser, clean
+        self.faults: dict[str, str] = {}
+
+    def __missing__(self, cell: str) -> str:
+        try:
+            text = self._parser(self._clean(cell))
+        except ValueError as error:
+            text, self.faults[cell] = "", f"{self._name} {error}"
+        self[cell] = text
+        return text
 
 
 def _decode(data: bytes) -> str:
@@ -29,70 +151,51 @@ def _decode(data: bytes) -> str:
     return data.decode("utf-8-sig", errors="replace")
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    # Line by line, so that one stray quote cannot swallow the rows after it.
-    if '"' not in line:
-        return [cell.strip() for cell in line.split(delimiter)]
-    reader = csv.reader([line.strip(" ")], delimiter=delimiter, skipinitialspace=True, strict=True)
-    return [cell.strip() for cell in next(reader)]
+def _column_name(cell: str) -> str:
+    return re.sub(r"[\s-]+", "_", cell.strip().removeprefix("'").lower())
 
 
 def _find_header(lines: list[str], required: Collection[str]) -> tuple[int, str, list[str]] | None:
     for index, line in enumerate(lines[:_HEADER_WITHIN_LINES]):
         for delimiter in _DELIMITERS:
             try:
-                names = [re.sub(r"[\s-]+", "_", cell.lower()) for cell in _cells(line, delimiter)]
+                names = [_column_name(cell) for cell in _split(line, delimiter)]
             except csv.Error:
                 continue
             if set(required) <= set(names):
+                while not names[-1]:
+                    names.pop()
                 return index, delimiter, names
     return None
 
 
-def _record(line: str, delimiter: str, names: list[str], needed: int) -> dict[str, str]:
-    if "\ufffd" in line or "\0" in line:
-        raise csv.Error("it is not UTF-8 text")
-    cells = _cells(line, delimiter)
-    if not any(cells):
-        return {}
-    if len(cells) < needed or any(cells[len(names) :]):
-        raise csv.Error(f"it has {len(cells)} cells, and the header has {needed}")
-    if delimiter != ",":
-        cells = [c.replace(",", ".") if _DECIMAL_COMMA.fullmatch(c) else c for c in cells]
-    record = {n: cell.removeprefix("'") for n, cell in zip(names, cells, strict=False) if cell}
-    if "" in record:
-        raise csv.Error(f"{record['']!r} is in a column that has no name")
-    return record
-
-
 def read_sheet(data: bytes, required: Collection[str]) -> Sheet:
-    """Parses a file whose header has the required columns. Blank cells are left out."""
-    lines = _LINE_END.split(_decode(data))
-    if not any(line.strip() for line in lines):
+    """Finds the header, which has the required columns, and the lines that are not blank."""
+    text = _decode(data)
+    if not text or text.isspace():
         return Sheet()
+    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
     header = _find_header(lines, required)
     if header is None:
         return Sheet(faults={1: f"no header line has the columns {', '.join(required)}"})
     index, delimiter, names = header
-    sheet = Sheet([name for name in names if name])
-    if repeated := [name for name in sheet.columns if names.count(name) > 1]:
-        return Sheet(faults={index + 1: f"the header has the column {repeated[0]} twice"})
-    needed = names.index(sheet.columns[-1]) + 1
-    for number, line in enumerate(lines[index + 1 :], index + 2):
-        try:
-            if record := _record(line, delimiter, names, needed):
-                sheet.records[number] = record
-        except csv.Error as error:
-            sheet.faults[number] = str(error)
-    return sheet
+    if len(set(named := [name for name in names if name])) < len(named):
+        repeated = next(name for name in named if named.count(name) > 1)
+        return Sheet(faults={index + 1: f"the header has the column {repeated} twice"})
+    is_blank = re.compile(rf'(?:[\s{delimiter}]|"")*+').fullmatch
+    below = enumerate(lines[index + 1 :], index + 2)
+    # Files that were joined end to end repeat the header.
+    kept = {number: line for number, line in below if line != lines[index] and not is_blank(line)}
+    return Sheet(names, delimiter, kept)
 
 
-def write_sheet(columns: Sequence[str], records: Iterable[Mapping[str, str]]) -> bytes:
-    """One header line, then one line per record. No cell can act as a formula."""
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(columns)
-    for record in records:
-        cells = (_LINE_END.sub(" ", record.get(column, "")) for column in columns)
-        writer.writerow(f"'{cell}" if cell.startswith(_FORMULA_STARTS) else cell for cell in cells)
-    return text.getvalue().encode()
+def _inert(cell: str) -> str:
+    cell = _LINE_END.sub(" ", cell).strip()
+    return f"'{cell}" if cell.startswith(_FORMULA_STARTS) else cell
+
+
+def write_lines(rows: Iterable[Iterable[str]]) -> bytes:
+    """One line per row. No cell can act as a formula."""
+    text, inert = io.StringIO(), cache(_inert)
+    csv.writer(text, lineterminator="\n").writerows(map(inert, row) for row in rows)
+    return text.getvalue().encode(errors="backslashreplace")

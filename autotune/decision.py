@@ -31,11 +31,18 @@ def is_clearly_slower(times: Sequence[float], rival_times: Sequence[float]) -> b
 def pick_winner(trials: Sequence[Trial], timer: Timer) -> tuple[int, float, float]:
     """The winner's index, its time and the first trial's. Trials come in order of preference."""
     screened = [median(times) for times in timer(trials, SCREENING_ROUNDS)]
+    if len(trials) == 1:
+        return 0, screened[0], screened[0]
     limit = FINALIST_WITHIN * min(screened)
     finalists = [index for index, us in enumerate(screened) if index == 0 or us <= limit]
     affordable = int(FINAL_BUDGET_US / sum(screened[index] for index in finalists))
     rounds = min(max(affordable, MIN_FINAL_ROUNDS), MAX_FINAL_ROUNDS)
     samples = timer([trials[index] for index in finalists], rounds)
     fastest = min(samples, key=median)
-    place = next(i for i, times in enumerate(samples) if not is_clearly_slower(times, fastest))
+    # A candidate so noisy that nothing is clear of it must still not be slower than the first.
+    place = next(
+        index
+        for index, times in enumerate(samples)
+        if median(times) <= median(samples[0]) and not is_clearly_slower(times, fastest)
+    )
     return finalists[place], median(samples[place]), median(samples[0])

@@ -1,13 +1,14 @@
 """What a tuning result is filed under."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import torch
 
 Field = str | int | bool
-LEADING_FIELDS = ("op", "arch", "device", "sm_count")
+DEVICE_FIELDS = ("arch", "device", "sm_count")
+LEADING_FIELDS = ("op", *DEVICE_FIELDS)
 GROUPED_DIGITS = re.compile(r"\d{1,3}([,. '\u2019]\d{3})+")
 """Such as 7,168 or 7.168, whose meaning depends on the spreadsheet's language."""
 _WHOLE_NUMBER = re.compile(r"(-?\d+)\.00?")
@@ -29,6 +30,10 @@ class Device:
         card = torch.cuda.get_device_properties(device)
         return Device(f"sm_{card.major}{card.minor}", card.name, card.multi_processor_count)
 
+    def describe(self) -> str:
+        """For messages."""
+        return f"{self.name} ({self.arch}, {self.sm_count} SMs)" if self.sm_count else self.name
+
 
 def bucket(tokens: int) -> int:
     """Rounds a token count up to a power of two, the size at which it is tuned."""
@@ -44,20 +49,37 @@ def field_text(value: Field) -> str:
     return whole[1] if whole else text
 
 
-class Key:
-    """Named fields. Their order does not matter, and a blank field is an absent one."""
+def whole_number(text: str) -> str:
+    """Parses a cell that must be a count."""
+    text = field_text(text)
+    if not (text.isascii() and text.isdigit()):
+        raise ValueError(f"is {text!r}; write a whole number with no separators")
+    return text
 
-    __slots__ = ("_items", "fields")
+
+def field_label(name: str, text: str) -> str:
+    """A field's share of `Key.label`. The separators count as spaces, which no text has."""
+    return f"{name}\x1f{text}\x1e" if text else ""
+
+
+class Key:
+    """Named fields. Their order does not matter, and a blank field is an absent one.
+
+    The methods that read a field raise `ValueError` if it is absent or of another type.
+    """
+
+    __slots__ = ("fields", "label")
 
     def __init__(self, fields: Mapping[str, Field]) -> None:
         self.fields = {name: text for name, value in fields.items() if (text := field_text(value))}
-        self._items = frozenset(self.fields.items())
+        self.label = "".join(field_label(*item) for item in sorted(self.fields.items()))
+        """Equal for equal keys. A table is indexed by it, and so loads without making keys."""
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Key) and self._items == other._items
+        return isinstance(other, Key) and self.label == other.label
 
     def __hash__(self) -> int:
-        return hash(self._items)
+        return hash(self.label)
 
     def __str__(self) -> str:
         return ", ".join(f"{name}={text}" for name, text in self.fields.items())
@@ -65,6 +87,34 @@ class Key:
     def __repr__(self) -> str:
         return f"Key({self.fields})"
 
+    @property
+    def device(self) -> Device:
+        """The kind of device."""
+        return Device(self.text("arch"), self.text("device"), self.integer("sm_count"))
+
+    def text(self, name: str, allowed: Collection[str] = ()) -> str:
+        """A field as it is spelt, which must be one of `allowed` if there are any."""
+        if name not in self.fields:
+            raise ValueError(f"{name} is blank")
+        if allowed and self.fields[name] not in allowed:
+            raise ValueError(f"{name} is {self.fields[name]!r}, not one of {', '.join(allowed)}")
+        return self.fields[name]
+
+    def integer(self, name: str) -> int:
+        """An int field."""
+        if not re.fullmatch(r"-?[0-9]+", text := self.text(name)):
+            raise ValueError(f"{name} is {text!r}, not a whole number")
+        return int(text)
+
+    def flag(self, name: str) -> bool:
+        """A bool field."""
+        return self.text(name, ("true", "false")) == "true"
+
+    def differences(self, other: "Key") -> list[str]:
+        """The names of the fields that differ."""
+        names = {**self.fields, **other.fields}
+        return [name for name in names if self.fields.get(name) != other.fields.get(name)]
+
     def without_device(self) -> "Key":
         """What the same call's keys on all devices have in common."""
-        return Key({n: text for n, text in self.fields.items() if n not in LEADING_FIELDS[1:]})
+        return Key({n: text for n, text in self.fields.items() if n not in DEVICE_FIELDS})

@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
 from autotune.keys import GROUPED_DIGITS, LEADING_FIELDS, Device, Field, Key, bucket
-from autotune.table import OWN_COLUMNS
+from autotune.table_format import OWN_COLUMNS, Row
 
 
 class Tactic(Protocol):
@@ -40,6 +40,7 @@ class Trial:
         flops: Of one `run`, for the table.
         bytes_moved: The same.
         routing: Says how data-dependent inputs were made, for the table.
+        capturable: False if `run` syncs with the host. It is then timed with no graph.
     """
 
     run: Callable[[], object]
@@ -48,6 +49,7 @@ class Trial:
     flops: float = 0.0
     bytes_moved: float = 0.0
     routing: str = ""
+    capturable: bool = True
 
 
 class Runner(ABC, Generic[T]):
@@ -94,6 +96,10 @@ class Runner(ABC, Generic[T]):
         """The eligible candidates that are worth timing."""
         return self.eligible
 
+    def parts(self, tactic: T) -> Sequence["Runner[Any]"]:
+        """The runners whose choices complete a tactic. A call that runs it looks them up too."""
+        return ()
+
     @cached_property
     def eligible(self) -> Sequence[T]:
         """The candidates that have no rejection."""
@@ -120,6 +126,15 @@ class Runner(ABC, Generic[T]):
         leading = self.op, self.device.arch, self.device.name, self.device.sm_count
         fields: dict[str, Field] = dict(zip(LEADING_FIELDS, leading, strict=True))
         return Key({**fields, **identity, "tokens": self.tokens})
+
+
+def eligible_tactic(runner: Runner[T], row: Row) -> T:
+    """The tactic that a row names. Raises `LookupError`, with the reason, if it cannot run."""
+    for tactic in runner.eligible:
+        if (tactic.backend, str(tactic)) == row.tactic:
+            return tactic
+    named = [t for t in runner.candidates() if (t.backend, str(t)) == row.tactic]
+    raise LookupError(runner.rejection(named[0]) if named else "this build has no such tactic")
 
 
 def check_close(

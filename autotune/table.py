@@ -1,114 +1,21 @@
-"""Tuning results in a CSV file that processes share. docs/tuner.md describes the format."""
+"""Tuning results in a file that processes share."""
 
 import hashlib
-import math
 import os
 import threading
 import warnings
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
 from filelock import FileLock
 
-from autotune.csv_text import read_sheet, write_sheet
-from autotune.keys import GROUPED_DIGITS, LEADING_FIELDS, Key, field_text
+from autotune.csv_text import describe_faults, read_file
+from autotune.keys import Key
+from autotune.table_format import FORMAT, Contents, Row, parse_table, render_table
 
-FORMAT = "1"
-RESULT_COLUMNS = (
-    "backend",
-    "tactic",
-    "us",
-    "default_us",
-    "error",
-    "tflops",
-    "gbps",
-    "routing",
-    "build",
-)
-_NOTE_COLUMNS = ("note", "notes", "comment", "comments", "remark", "remarks")
-OWN_COLUMNS = ("format", *LEADING_FIELDS, "tokens", *RESULT_COLUMNS, *_NOTE_COLUMNS)
-"""Any other column is a field of some runner's identity."""
-_REQUIRED = ("format", *LEADING_FIELDS, "tokens", "backend", "tactic", "us", "build")
 _LOCK_TIMEOUT_S = 60
-_FAULTS_SHOWN = 5
-
-
-@dataclass(frozen=True)
-class Row:
-    """A key's winner. `results` has the result and note cells that are not blank."""
-
-    key: Key
-    results: dict[str, str]
-
-    @property
-    def tactic(self) -> tuple[str, str]:
-        """The backend, and the tactic's text."""
-        return self.results["backend"], self.results["tactic"]
-
-    def record(self) -> dict[str, str]:
-        """The row's cells."""
-        return {"format": FORMAT, **self.key.fields, **self.results}
-
-
-def _parse_row(record: dict[str, str]) -> Row:
-    if blank := [name for name in _REQUIRED if name not in record]:
-        raise ValueError(f"{blank[0]} is blank")
-    fields = {name: text for name, text in record.items() if name != "format"}
-    results = {
-        name: fields.pop(name) for name in (*RESULT_COLUMNS, *_NOTE_COLUMNS) if name in fields
-    }
-    key = Key(fields)
-    for name, text in key.fields.items():
-        if GROUPED_DIGITS.fullmatch(text) or (
-            name in ("sm_count", "tokens") and not (text.isascii() and text.isdigit())
-        ):
-            raise ValueError(f"{name} is {text!r}; write a whole number with no separators")
-    try:
-        is_time = 0 < float(results["us"]) < math.inf
-    except ValueError:
-        is_time = False
-    if not is_time:
-        raise ValueError(f"us is {results['us']!r}, not a time above zero")
-    return Row(key, results)
-
-
-@dataclass
-class _Contents:
-    rows: dict[Key, Row] = field(default_factory=dict)
-    newer: list[dict[str, str]] = field(default_factory=list)
-    """Records of a later format, which are kept but not used."""
-    faults: dict[int, str] = field(default_factory=dict)
-
-
-def _parse(data: bytes) -> _Contents:
-    sheet = read_sheet(data, _REQUIRED)
-    contents = _Contents(faults=sheet.faults)
-    for line, record in sheet.records.items():
-        version = field_text(record.get("format", ""))
-        try:
-            if version.isdecimal() and int(version) > int(FORMAT):
-                contents.newer.append(record)
-                continue
-            if version != FORMAT:
-                raise ValueError(f"format is {version!r}, not a format version")
-            row = _parse_row(record)
-            if contents.rows.setdefault(row.key, row).tactic != row.tactic:
-                raise ValueError("an earlier row has the same key and another tactic")
-        except ValueError as error:
-            contents.faults[line] = str(error)
-    return contents
-
-
-def _render(contents: _Contents) -> bytes:
-    records = [row.record() for row in contents.rows.values()] + contents.newer
-    used = {name for record in records for name in record}
-    identity = sorted(used.difference(OWN_COLUMNS))
-    notes = [name for name in _NOTE_COLUMNS if name in used]
-    key_columns = ["format", *LEADING_FIELDS, *identity, "tokens"]
-    # Sorted, numbers by value, so that two tables diff well.
-    records.sort(key=lambda r: [(len(text := r.get(name, "")), text) for name in key_columns])
-    return write_sheet([*key_columns, *RESULT_COLUMNS, *notes], records)
 
 
 def _replace(path: Path, data: bytes) -> None:
@@ -122,12 +29,41 @@ def _replace(path: Path, data: bytes) -> None:
     partial.replace(path)
 
 
+class LockedFile:
+    """A table that no other process writes meanwhile."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._data = read_file(path) if path.exists() else b""
+        self.contents: Contents = parse_table(self._data)
+
+    def keep_copy(self, why: str) -> Path:
+        """Saves the file, as it was found, beside itself."""
+        digest = hashlib.sha256(self._data).hexdigest()[:8]
+        copy = self._path.with_name(f"{self._path.name}.{why}-{digest}")
+        _replace(copy, self._data)
+        return copy
+
+    def write(self) -> None:
+        """Saves `contents`, which leaves out the damaged lines."""
+        _replace(self._path, render_table(self.contents))
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[LockedFile]:
+    """Raises `OSError` if the table cannot be read or written."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{path}.lock", timeout=_LOCK_TIMEOUT_S):
+        yield LockedFile(path)
+
+
 class Table:
     """One file, as last read, plus the rows that could not be written to it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._rows: dict[Key, Row] = {}
+        self._rows: Mapping[Key, Row] = {}
         self._unsaved: dict[Key, Row] = {}
         self._version: object = None
         self._lock = threading.Lock()
@@ -147,15 +83,16 @@ class Table:
                 version = self._file_version()
                 if version == self._version:
                     return
-                contents = _parse(self.path.read_bytes())
+                contents = parse_table(read_file(self.path))
             except (FileNotFoundError, NotADirectoryError):
-                version, contents = None, _Contents()
+                version, contents = None, parse_table(b"")
             except OSError as error:
                 warnings.warn(f"cannot read {self.path} ({error.strerror})", stacklevel=2)
                 return
             self._rows, self._version = contents.rows, version
         if contents.faults:
-            warnings.warn(f"{self._describe(contents.faults)}\nThey count as misses.", stacklevel=2)
+            faults = describe_faults(self.path, contents.faults)
+            warnings.warn(f"{faults}\nThey count as misses.", stacklevel=2)
         if contents.newer:
             warnings.warn(
                 f"{self.path} has {len(contents.newer)} rows of a format later than {FORMAT}. "
@@ -169,9 +106,8 @@ class Table:
             has_warned = bool(self._unsaved)
             self._unsaved[row.key] = row
             try:
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-                with FileLock(f"{self.path}.lock", timeout=_LOCK_TIMEOUT_S):
-                    self._merge()
+                with locked(self.path) as file:
+                    self._merge(file)
             except OSError as error:
                 if not has_warned:
                     warnings.warn(
@@ -180,29 +116,22 @@ class Table:
                         stacklevel=2,
                     )
 
-    def _merge(self) -> None:
-        data = self.path.read_bytes() if self.path.exists() else b""
-        contents = _parse(data)
-        if contents.faults:
-            digest = hashlib.sha256(data).hexdigest()[:8]
-            copy = self.path.with_name(f"{self.path.name}.damaged-{digest}")
-            _replace(copy, data)
+    def _merge(self, file: LockedFile) -> None:
+        rows, faults = file.contents.rows, file.contents.faults
+        if faults:
+            copy = file.keep_copy("damaged")
             warnings.warn(
-                f"{self._describe(contents.faults)}\nThe file as it was is kept in {copy}.",
+                f"{describe_faults(self.path, faults)}\nThe file as it was is kept in {copy}.",
                 stacklevel=2,
             )
-        contents.rows.update(self._unsaved)
-        _replace(self.path, _render(contents))
-        self._rows, self._version, self._unsaved = contents.rows, self._file_version(), {}
+        for key, row in self._unsaved.items():
+            rows[key] = row.with_notes_of(rows.get(key))
+        file.write()
+        self._rows, self._version, self._unsaved = rows, self._file_version(), {}
 
     def _file_version(self) -> object:
         status = self.path.stat()
         return status.st_ino, status.st_mtime_ns, status.st_size
-
-    def _describe(self, faults: dict[int, str]) -> str:
-        lines = [f"\n  line {line}: {fault}" for line, fault in sorted(faults.items())]
-        more = f"\n  and {len(lines) - _FAULTS_SHOWN} more" * (len(lines) > _FAULTS_SHOWN)
-        return f"{self.path} has damaged lines:{''.join(lines[:_FAULTS_SHOWN])}{more}"
 
 
 _table_at = cache(Table)

@@ -50,7 +50,7 @@ def time_on_gpu(trials: Sequence[Trial], rounds: int, *, graphs: bool = True) ->
     for trial in trials:
         trial.reset()
         trial.run()
-    runs = [capture(trial.run).replay if graphs else trial.run for trial in trials]
+    runs = [capture(t.run).replay if graphs and t.capturable else t.run for t in trials]
     events: list[list[tuple[torch.cuda.Event, torch.cuda.Event]]] = [[] for _ in trials]
     for index in _turns(len(trials), rounds):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

@@ -1,10 +1,13 @@
+import csv
 import time
 
 import pytest
 
 from autotune import Tuner, tuning
+from autotune.csv_text import MAX_BYTES, MAX_LINES
+from autotune.table_format import parse_table, render_table
 from tests.cases import run_python
-from tests.unit.toy import ToyRunner, tune
+from tests.unit.toy import FORMAT_1, ToyRunner, tune
 
 HEADER = "format,op,arch,device,sm_count,fused,width,tokens,backend,tactic,us,build"
 ROW = "1,toy,sm_90,Test Card,132,true,64,8,toy,b,50.5,r1"
@@ -39,6 +42,8 @@ def each_line(change):
         each_line(lambda cells: [f' "{cell}"' for cell in cells]).encode(),
         each_line(lambda cells: ["", *cells, ""]).encode(),
         f"{TABLE}{ROW}\n".encode(),
+        (2 * TABLE).encode(),
+        TABLE.replace("\n", "\r").encode(),
         TABLE.replace(" ", "\N{NO-BREAK SPACE}").encode(),
     ],
 )
@@ -89,11 +94,11 @@ def test_of_two_rows_that_disagree_the_first_counts(path):
 
 
 def test_rows_of_a_later_format_are_kept_and_not_used(path):
-    path.write_text(f"{HEADER},novelty\n2{ROW[1:]},yes\n")
-    with pytest.warns(UserWarning, match="later than 1"):
+    path.write_text(f"{HEADER},novelty\n3{ROW[1:]},yes\n")
+    with pytest.warns(UserWarning, match="later than 2"):
         assert source(path) == "default"
     tune(path)
-    assert "2,toy,sm_90,Test Card,132,true,yes,64,8,toy,b,50.5," in path.read_text()
+    assert "3,toy,sm_90,Test Card,132,true,yes,64,8,toy,b,50.5," in path.read_text()
 
 
 def test_notes_are_kept_and_are_no_part_of_the_key(path):
@@ -101,12 +106,35 @@ def test_notes_are_kept_and_are_no_part_of_the_key(path):
     assert source(path) == "cache"
     tune(path, ToyRunner(tokens=16))
     assert ",r1,checked\n" in path.read_text()
+    tune(path, ToyRunner(build="r2"))
+    assert ",r2,checked\n" in path.read_text()
+
+
+def test_provenance_is_no_part_of_the_key(path):
+    path.write_text(f"{HEADER},provenance\n2{ROW[1:]},driver 1\n")
+    assert source(path) == "cache"
+    tune(path, ToyRunner(tokens=16))
+    kept, new = csv.DictReader(path.read_text().splitlines())
+    assert (kept["format"], kept["provenance"], new["format"]) == ("2", "driver 1", "1")
+
+
+def test_a_released_table_is_read_whole_and_written_back_unchanged():
+    contents = parse_table(FORMAT_1.read_bytes())
+    assert (len(contents.rows), contents.faults) == (34, {})
+    assert render_table(contents) == FORMAT_1.read_bytes()
 
 
 def test_written_text_cannot_act_as_a_formula(tmp_path, path):
     tune(path, ToyRunner(label="=1+1"))
     assert ",'=1+1," in path.read_text()
     assert source(path.rename(tmp_path / "moved.csv"), label="=1+1") == "cache"
+
+
+def test_a_column_name_cannot_act_as_a_formula(path):
+    path.write_text(f"{HEADER},=1+1\n{ROW},x\n")
+    for tokens in (16, 32):
+        tune(path, ToyRunner(tokens=tokens))
+        assert ",sm_count,'=1+1,fused," in path.read_text()
 
 
 def test_an_unwritable_cache_warns_once_and_serves_from_memory(tmp_path):
@@ -125,12 +153,40 @@ def test_tuning_sees_what_another_process_has_just_saved(path):
         assert tuner.choose(ToyRunner()).source == "cache"
 
 
-def test_a_large_table_loads_quickly(path):
-    rows = (ROW.replace(",64,", f",{width},") for width in range(100_000))
-    path.write_text("\n".join([HEADER, *rows]))
+def cpu_seconds(work):
     start = time.process_time()
+    work()
+    return time.process_time() - start
+
+
+def test_a_large_table_loads_about_as_fast_as_its_cells_can_be_split(path):
+    lines = [ROW.replace(",64,", f",{n},").replace("50.5", f"{n}.5") for n in range(100_000)]
+    path.write_text("\n".join([HEADER, *lines]))
+    bare = cpu_seconds(lambda: list(csv.DictReader([HEADER, *lines])))
+    assert cpu_seconds(lambda: Tuner(path)) < 6 * bare
     assert source(path, width=99_999) == "cache"
-    assert time.process_time() - start < 10
+
+
+@pytest.mark.parametrize("measure", ["lines", "bytes"])
+def test_a_table_past_the_limit_is_refused_quickly_and_left_alone(path, measure):
+    with path.open("w") as file:
+        file.write(TABLE + f"{ROW}\n" * MAX_LINES * (measure == "lines"))
+        if measure == "bytes":
+            file.truncate(MAX_BYTES + 1)
+    size = path.stat().st_size
+    with pytest.warns(UserWarning, match="over the limit of 250,000 lines or 128 MiB"):
+        assert cpu_seconds(lambda: Tuner(path)) < 0.5
+        assert source(path) == "default"
+        tune(path)
+    assert path.stat().st_size == size
+
+
+def test_a_save_never_grows_a_table_past_the_limit(path, monkeypatch):
+    monkeypatch.setattr("autotune.csv_text.MAX_LINES", 2)
+    path.write_text(TABLE)
+    with pytest.warns(UserWarning, match="cannot write .* over the limit"):
+        tune(path, ToyRunner(tokens=16))
+    assert path.read_text() == TABLE
 
 
 WRITERS = """

@@ -76,6 +76,12 @@ def test_tuning_repeats_under_noise(tmp_path, means, winner):
     assert {str(tune(tmp_path / f"{i}.csv", runner, timer).tactic) for i in range(20)} == {winner}
 
 
+def test_a_noisy_rival_does_not_win_with_a_median_above_the_default(path):
+    noisy = itertools.cycle([40.0, 104.0, 104.0, 40.0, 200.0])
+    timer = fake_timer(lambda name: {"a": 100.0, "c": 95.0}.get(name) or next(noisy))
+    assert str(tune(path, ToyRunner("abc"), timer).tactic) == "c"
+
+
 def test_the_fastest_candidate_is_rejected_if_wrong(path):
     timer = fake_timer({"a": 100.0, "c": 70.0}.__getitem__)
     with pytest.warns(UserWarning, match="b gave a wrong result.*relative error nan"):
@@ -131,6 +137,18 @@ def test_fresh_beats_stale_and_then_the_order_of_sources_decides(tmp_path, path)
     before = old.read_bytes()
     tune(path, ToyRunner("abc", build="r2"), tables=[old])
     assert old.read_bytes() == before
+
+
+def test_shipped_tables_come_last_before_the_default(tmp_path, path):
+    shipped = tmp_path / "shipped.csv"
+    tune(shipped, ToyRunner("c"))
+    tuner, runner = Tuner(path, shipped=[shipped], timer=NEVER), ToyRunner("abc")
+    with autotune.tuning():
+        assert (tuner.choose(runner).source, str(tuner.choose(runner).tactic)) == ("shipped", "c")
+    tune(path, ToyRunner(build="r0"))
+    assert tuner.lookup(runner).source == "shipped"
+    tune(path)
+    assert tuner.lookup(runner).source == "cache"
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,15 @@
 """An op with made-up times, to test the tuner on a CPU."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
 import autotune
 
 CARD = autotune.Device("sm_90", "Test Card", 132)
+FORMAT_1 = Path(__file__).parent / "tables" / "format1.csv"
+"""As version 0.1.0 wrote it for `CARD`, with made-up times."""
 
 
 @dataclass(frozen=True)

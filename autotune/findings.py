@@ -1,0 +1,22 @@
+"""What an audit can find."""
+
+from dataclasses import dataclass
+
+ERRORS = ("damaged", "duplicate", "bad key", "bad tactic", "slower", "wrong", "miss", "not timed")
+WARNINGS = ("stale", "other device", "later format", "unused", "beatable", "other routing")
+FIXABLE = ("damaged", "duplicate", "bad tactic", "slower", "wrong", "beatable")
+"""Their lines are dropped by a fix. Those of the other kinds may be of use to someone."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One of `ERRORS` or `WARNINGS`, at a line of the table, or at 0 if it has no line."""
+
+    kind: str
+    line: int
+    text: str
+
+    @property
+    def is_error(self) -> bool:
+        """Whether it fails the audit."""
+        return self.kind in ERRORS

@@ -1,0 +1,31 @@
+"""Says how a row was made. The card is already in its key."""
+
+import shlex
+import subprocess
+import sys
+import textwrap
+from collections.abc import Mapping
+
+import torch
+
+_COMMAND_WIDTH = 300
+"""Every row repeats the command, which may list thousands of files."""
+
+
+def _driver() -> dict[str, str]:
+    if not torch.cuda.is_available():
+        return {}
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        version = subprocess.check_output(query, text=True, timeout=30).split()[0]
+    except (OSError, IndexError, subprocess.SubprocessError):
+        version = "unknown"
+    return {"driver": version, "cuda": str(torch.version.cuda)}
+
+
+def provenance(program: str, versions: Mapping[str, str]) -> str:
+    """The driver, the versions and this process's command line."""
+    known = {**_driver(), "torch": torch.__version__, **versions}
+    command = shlex.join([program, *sys.argv[1:]])
+    command = textwrap.shorten(command, _COMMAND_WIDTH, placeholder=" ...")
+    return " | ".join([*(f"{name} {version}" for name, version in known.items()), command])

@@ -1,0 +1,150 @@
+"""The process in which candidates run. It says whose turn it is, so that a death has a culprit."""
+
+import gc
+import multiprocessing
+import os
+import signal
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from autotune.catalog import Catalog
+from autotune.decision import MAX_FINAL_ROUNDS
+from autotune.judge import Entry, Judge
+from autotune.keys import Key
+from autotune.runner import MismatchError, Runner, T, Tactic, Trial
+from autotune.tuner import Tuner
+
+Candidate = tuple[Key, str]
+_RECOVERABLE = (MismatchError, torch.OutOfMemoryError)
+
+
+def tactic_name(tactic: Tactic) -> str:
+    """With its backend, which makes it unique."""
+    return f"{tactic.backend} {tactic}"
+
+
+@dataclass
+class Job:
+    """A key, and what earlier attempts at it have shown."""
+
+    key: Key
+    failed: dict[Candidate, str] = field(default_factory=dict)
+    """Those that crashed or hung, and how."""
+    one_by_one: bool = False
+    """Time each candidate alone first, since one of them died while all were interleaved."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What all of a run's jobs share. The task's result is sent back."""
+
+    catalog: Catalog
+    table: Path
+    task: Callable[[Runner[Any], Tuner, "WatchedJudge"], object]
+    backends: tuple[str, ...] = ()
+    provenance: str = ""
+
+
+class WatchedJudge(Judge):
+    """Reports to the pool, and leaves out the candidates that have failed."""
+
+    def __init__(self, setup: Setup, job: Job, pipe: Connection) -> None:
+        super().__init__(setup.catalog.timer)
+        self.provenance, self._backends = setup.provenance, setup.backends
+        self._job, self._pipe = job, pipe
+        self._running: Candidate | None = None
+
+    def failure(self, runner: Runner[T], tactic: T) -> str | None:
+        """How a candidate ended an earlier attempt, if it did."""
+        return self._job.failed.get((runner.key, tactic_name(tactic)))
+
+    def contenders(self, runner: Runner[T]) -> list[T]:
+        """The default competes whatever its backend, so that no row is slower than it."""
+        tactics = super().contenders(runner)
+        if self._backends:
+            tactics = [tactics[0], *(t for t in tactics[1:] if t.backend in self._backends)]
+            for tactic in runner.eligible:
+                if tactic.backend in set(self._backends) - {t.backend for t in tactics}:
+                    tactics.append(tactic)
+        return [tactic for tactic in tactics if not self.failure(runner, tactic)]
+
+    def admit(self, runner: Runner[T], tactic: T) -> Entry[T]:
+        """See `Judge`."""
+        with self._turn_of((runner.key, tactic_name(tactic))):
+            entry = super().admit(runner, tactic)
+            if self._job.one_by_one:
+                super().time(runner, [entry.trial], 2 * MAX_FINAL_ROUNDS)
+            if runner.device.sm_count and torch.cuda.is_initialized():
+                torch.cuda.synchronize()  # or its fault would show in the next one's turn
+            return entry
+
+    def time(self, runner: Runner[Any], trials: Sequence[Trial], rounds: int) -> list[list[float]]:
+        """See `Judge`."""
+        with self._turn_of(None):
+            return super().time(runner, trials, rounds)
+
+    @contextmanager
+    def _turn_of(self, candidate: Candidate | None) -> Iterator[None]:
+        """Turns nest, as a trial may tune parts. A fatal error leaves the innermost one named."""
+        outer = self._running
+        self._announce(candidate)
+        try:
+            yield
+        except _RECOVERABLE:
+            self._announce(outer)
+            raise
+        self._announce(outer)
+
+    def _announce(self, candidate: Candidate | None) -> None:
+        self._running = candidate
+        self._pipe.send(("running", candidate))
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _do(setup: Setup, job: Job, pipe: Connection) -> object:
+    pipe.send(("running", None))
+    with warnings.catch_warnings(action="ignore"):  # the command has reported the table's faults
+        tuner = Tuner(setup.table)
+    judge = tuner._judge = WatchedJudge(setup, job, pipe)
+    return setup.task(setup.catalog.rebuild(job.key, tuner), tuner, judge)
+
+
+def serve(setup: Setup, device: torch.device, environ: Mapping[str, str], pipe: Connection) -> None:
+    """Does jobs until one raises: the CUDA context may be spoilt then."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    os.environ.clear()
+    os.environ.update(environ)
+    warnings.simplefilter("always", UserWarning)
+    warnings.showwarning = lambda message, *_, **__: pipe.send(("note", str(message)))
+    gc.freeze()  # so that the collection after each job skips torch's many objects
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    while True:
+        try:
+            job = pipe.recv()
+        except EOFError:
+            return
+        try:
+            pipe.send(("done", _do(setup, job, pipe)))
+        except _RECOVERABLE as error:
+            is_memory = isinstance(error, torch.OutOfMemoryError)
+            pipe.send(("gave up", "it does not fit in memory" if is_memory else str(error)))
+        except Exception as error:
+            pipe.send(("raised", f"raised {type(error).__name__}: {str(error).strip()}"))
+            return
+        gc.collect()
+        torch.cuda.empty_cache()
