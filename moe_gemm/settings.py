@@ -12,6 +12,8 @@ _PIN_VARIABLES = {
     "fc1": ("MOE_GEMM_FC1_N_TILE",),
     "fc2": ("MOE_GEMM_FC2_N_TILE", "TRTLLM_CUTEDSL_FC2_N_TILE_SIZE"),
 }
+SHIPPED_TABLES = Path(__file__).parent / "tables"
+"""Every CSV file here is looked up after the cache."""
 _MIN_TOKENS_VARIABLE = "MOE_GEMM_FC2_N256_MIN_TOKENS"
 
 
@@ -76,6 +78,8 @@ class Settings:
     cache_table: Path
     tables: tuple[Path, ...]
     strict: bool
+    shipped_tables: tuple[Path, ...] = ()
+    record_dir: Path | None = None
 
     @property
     def pins(self) -> list[Pin]:
@@ -133,11 +137,20 @@ def _read_tables(environ: Mapping[str, str]) -> tuple[Path, ...]:
     return tables
 
 
+def _folder(name: str) -> Path:
+    # Path.expanduser raises for a user with no home, as in many containers.
+    return Path(os.path.expanduser(name)).absolute()  # noqa: PTH111
+
+
+def read_record_dir(environ: Mapping[str, str] = os.environ) -> Path | None:
+    """It is not checked: a folder that cannot be written must not stop a server."""
+    name = environ.get("MOE_GEMM_RECORD_DIR", "").strip()
+    return _folder(name) if name else None
+
+
 def _read_cache_dir(environ: Mapping[str, str]) -> Path:
     user_cache = environ.get("XDG_CACHE_HOME", "").strip() or "~/.cache"
-    folder = environ.get("MOE_GEMM_CACHE_DIR", "").strip() or f"{user_cache}/moe-gemm"
-    # Path.expanduser raises for a user with no home, as in many containers.
-    return Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111
+    return _folder(environ.get("MOE_GEMM_CACHE_DIR", "").strip() or f"{user_cache}/moe-gemm")
 
 
 def read_settings(
@@ -159,4 +172,6 @@ def read_settings(
         cache_table=cache_dir / "tuned.csv",
         tables=_read_tables(environ),
         strict=bool(_read_choice(environ, "MOE_GEMM_STRICT", (0, 1))),
+        shipped_tables=tuple(sorted(SHIPPED_TABLES.glob("*.csv"))),
+        record_dir=read_record_dir(environ),
     )
