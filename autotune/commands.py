@@ -75,14 +75,13 @@ def _print_findings(path: Path, findings: Collection[Finding]) -> None:
             say(f"{path}: {level}: {kind}: {len(alike) - shown} more")
 
 
-def _check(audit: Audit, recorded: Collection[Runner[Any]] | None, gpus: Places) -> list[Finding]:
+def _check(audit: Audit, recorded: Collection[Runner[Any]], gpus: Places) -> list[Finding]:
     devices = [runner.device for runner in recorded] if recorded else gpus.values()
     findings = [*audit.check_rows(), *audit.check_devices(dict.fromkeys(devices))]
-    if recorded is not None:
+    if recorded:
         hits, more = audit.check_against(recorded)
         # Rounded down, so that 100% means all.
-        rate = f" ({100 * hits // len(recorded)}%)" if recorded else ""
-        say(f"Hit rate: {hits} of {len(recorded)} recorded shapes{rate}")
+        say(f"Hit rate: {hits} of {len(recorded)} recorded shapes ({100 * hits // len(recorded)}%)")
         findings += more
     return findings
 
@@ -108,9 +107,11 @@ def run_audit(catalog: Catalog, args: argparse.Namespace) -> int:
     """Check a table. The exit status is 1 if it has errors."""
     audit, gpus = Audit(catalog, args.table), visible_places(cpu=False)
     places = {} if args.timing is False else visible_places(cpu=bool(args.timing))
-    recorded = (
-        recorded_runners(catalog, args.against, audit.tuner).values() if args.against else None
-    )
+    recorded = recorded_runners(catalog, args.against, audit.tuner).values()
+    if args.against and not recorded:
+        raise ValueError(
+            f"--against found no recorded shape in {', '.join(map(str, args.against))}"
+        )
     findings = [*_check(audit, recorded, gpus), *_time(audit, places, args)]
     _report(audit, findings)
     failed = 0
@@ -180,6 +181,7 @@ def add_audit(subparsers: Any, catalog: Catalog) -> None:
         "--against",
         nargs="+",
         action="extend",
+        default=[],
         type=Path,
         metavar="RECORDED",
         help="recorded files or folders, whose shapes must all hit",

@@ -139,9 +139,11 @@ def test_a_row_tuned_on_other_routing_is_not_dropped_for_losing_here(audit, tabl
     assert read_csv(table)[0]["tactic"] == "c200"
 
 
-def test_what_cannot_be_audited_is_an_error(audit):
+def test_what_cannot_be_audited_is_an_error(audit, cache_dir):
     assert audit(None)[0] == 2
     status, text = audit([shape()])
     assert (status, "T, line 1: not a table" in text) == (2, True)
+    status, text = audit([row()], "--against", cache_dir)
+    assert (status, "found no recorded shape" in text) == (2, True)
     status, text = audit([row(Scripted(device=CARD))], "--timing")
     assert (status, "--timing was given, but no usable row" in text) == (2, True)

@@ -1,6 +1,8 @@
 """`tune` and `merge`, with real worker processes."""
 
 import multiprocessing
+import re
+import runpy
 import signal
 
 import pytest
@@ -8,6 +10,7 @@ import torch
 
 from autotune import Device
 from autotune.offline import Campaign
+from tests.cases import ROOT, run_python
 from tests.unit.scripted import CPU, Scripted, Whole, command, read_csv, row, shape, write_csv
 from tests.unit.toy import CARD
 
@@ -163,3 +166,14 @@ def test_merge_refuses_a_damaged_table_and_writes_nothing(tmp_path, table, capsy
     assert command("merge", damaged, "-o", table) == 2
     assert "line 3: us is '0'" in capsys.readouterr().err
     assert not table.exists()
+
+
+def test_the_manuals_own_op_goes_round_the_loop(tmp_path, monkeypatch, capsys):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tuner.md").read_text(), re.DOTALL)
+    for name, block in zip(("row_sums.py", "tool.py"), blocks[-2:], strict=True):
+        (tmp_path / name).write_text(block)
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path("row_sums.py", run_name="__main__")
+    assert "Wins: torch 1" in run_python("tool.py", "tune", "recorded", "-o", "my_table.csv")
+    runpy.run_path("row_sums.py", run_name="__main__")
+    assert re.fullmatch(r"split1 default\nsplit\d+ cache\n", capsys.readouterr().out)
