@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from autotune import Device
-from moe_gemm import __version__, targets
+from moe_gemm import __version__, checkpoint, targets
 from moe_gemm._checks import alternatives
 from moe_gemm.kernel_cache import KernelCache
 from moe_gemm.kernels.specs import KernelSpec
@@ -132,6 +132,7 @@ def _parser() -> argparse.ArgumentParser:
             add_flag(
                 command, "keep_ptx", type=Path, metavar="DIR", help="also write PTX and cubins"
             )
+    checkpoint.add_command(commands)
     doctor.add_command(commands)
     return parser
 

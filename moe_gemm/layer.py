@@ -1,6 +1,7 @@
 """The fused mixture-of-experts layer."""
 
 import copy
+import os
 import warnings
 from collections.abc import Callable
 from dataclasses import fields
@@ -11,7 +12,7 @@ import torch
 from torch.compiler import is_compiling
 
 from autotune import Device
-from moe_gemm import layer_checks, layer_op, padded_input, targets
+from moe_gemm import checkpoint, layer_checks, layer_op, padded_input, targets
 from moe_gemm._checks import check_choice, check_int, check_tensor
 from moe_gemm.activations import Activation, SwiGLU
 from moe_gemm.cutedsl_backend import CuteDslBackend
@@ -95,6 +96,20 @@ class FusedMoE(torch.nn.Module):
         )
         self._wanted_backend, self._settings = backend, read_settings(policy)
         self._adopt(self._place(matrices, named_biases, up.device))
+
+    @classmethod
+    def from_checkpoint(
+        cls, path: str | os.PathLike[str], layer: int | str, **options: Any
+    ) -> Self:
+        """Reads this rank's slice of one layer's routed experts from NVFP4 safetensors.
+
+        Args:
+            path: A folder, or one file.
+            layer: The decoder layer's number, or the prefix of its experts' tensors.
+            **options: `ep_rank`, `ep_size`, `tp_rank`, `tp_size`, `device`, `quantize`, and those
+                of the constructor. docs/checkpoints.md describes them.
+        """
+        return checkpoint.load_layer(cls, path, layer, **options)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
