@@ -14,10 +14,9 @@ from autotune.timing import Timer, capture, time_on_gpu, time_on_host
 from bench_moe import peers
 from moe_gemm import FusedMoE, pipeline
 from moe_gemm.accuracy import check_output
-from moe_gemm.cutedsl_backend import CuteDslBackend
 from moe_gemm.synthetic import route
 from moe_gemm.tactics import GEMMS
-from moe_gemm.torch_backend import count_local
+from moe_gemm.reference import count_local
 from moe_gemm.workbench import POISON
 from moe_gemm.workloads import Share, Workload
 
@@ -80,7 +79,7 @@ class _Entry:
 def _own_entry(layer: FusedMoE, call: pipeline.Call, expected: torch.Tensor) -> _Entry:
     run = partial(layer, call.x, call.ids, call.weights, out=call.out, workspace=call.scratch)
     # What is checked is what is timed: the graph's replay.
-    replay: Callable[[], object] = capture(run).replay if layer.backend == "cutedsl" else run
+    replay: Callable[[], object] = capture(run).replay if is_captured(layer) else run
     call.scratch.fill_(POISON)
     call.out.fill_(torch.nan)
     replay()
@@ -88,7 +87,8 @@ def _own_entry(layer: FusedMoE, call: pipeline.Call, expected: torch.Tensor) -> 
     report = layer.explain(len(call.ids), call.ids.shape[1], call.out.dtype)
     tactics = {op: part["choice"]["name"] for op, part in report.items()}
     sources = {op: part["source"] for op, part in report.items()}
-    return _Entry(Trial(run=run, check=float), error, layer.backend, tactics, sources)
+    backend = report["layer"]["choice"]["backend"]
+    return _Entry(Trial(run=run, check=float), error, backend, tactics, sources)
 
 
 def _peer_entry(
@@ -113,19 +113,23 @@ def _peer_entry(
     return entries[times.index(min(times))]
 
 
-def _gemm_trial(backend: CuteDslBackend, op: str, call: pipeline.Call) -> Trial:
-    run = partial(pipeline.run, device_index=call.out.device.index)
-    launches = backend.launches(call._replace(scales=backend.scales))
+def _gemm_trial(launches: list[pipeline.Launch], op: str, device: torch.device) -> Trial:
+    run = partial(pipeline.run, device_index=device.index)
     own = [launch for launch in launches if launch.op == op]
     before = launches[: launches.index(own[0])]
     return Trial(run=partial(run, own), reset=partial(run, before), check=float)
+
+
+def is_captured(layer: FusedMoE) -> bool:
+    """Whether it is timed by graph replay."""
+    return layer.device.type == "cuda" and layer._backend.is_capturable
 
 
 def timer_for(layer: FusedMoE) -> Timer:
     """Graph replays, if the layer can be captured."""
     if layer.device.type != "cuda":
         return time_on_host
-    return partial(time_on_gpu, graphs=layer.backend == "cutedsl")
+    return partial(time_on_gpu, graphs=is_captured(layer))
 
 
 def measure_rank(
@@ -148,11 +152,12 @@ def measure_rank(
 
     timer = timer_for(first)
     samples = timer([entry.trial for entry in entries.values()], rounds)
+    call = call._replace(x=x.bfloat16() if first.precision == "bf16" else x)
     gemms = {
-        (arm, op): _gemm_trial(layer._backend, op, call)
+        (arm, op): _gemm_trial(launches, op, x.device)
         for arm, layer in layers.items()
+        if (launches := layer._backend.launches(call._replace(scales=layer._backend.scales)))
         for op in GEMMS
-        if isinstance(layer._backend, CuteDslBackend)
     }
     alone = dict(zip(gemms, map(median, timer(list(gemms.values()), rounds)), strict=True))
 

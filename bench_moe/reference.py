@@ -8,9 +8,9 @@ from bench_moe.measure import Inputs
 from bench_moe.ranks import Experts
 from moe_gemm import FusedMoE
 from moe_gemm.accuracy import TwoStepReference
-from moe_gemm.cutedsl_backend import CuteDslBackend
-from moe_gemm.pipeline import Call
-from moe_gemm.torch_backend import run_experts
+from moe_gemm.pipeline import Call, Pipeline
+from moe_gemm.reference import run_experts
+from moe_gemm.weights import PackedWeights
 from moe_gemm.workbench import POISON
 from moe_gemm.workloads import Share
 
@@ -22,8 +22,9 @@ def _in_two_steps(
     x, ids, _ = inputs
     scratch = x.new_full((layer.workspace_bytes(*ids.shape),), POISON, dtype=torch.uint8)
     call = Call(*inputs, layer(*inputs, workspace=scratch), scratch, share.expert_offset)
-    assert isinstance(layer._backend, CuteDslBackend)
-    reference.check(call, layer._backend._pipeline(len(x), ids.shape[1], x.dtype).fc1)
+    launcher = layer._backend._pipeline(len(x), ids.shape[1], x.dtype)
+    assert isinstance(launcher, Pipeline)
+    reference.check(call, launcher.fc1)
     return reference._last[1] if reference._last else torch.zeros_like(x, dtype=torch.float32)
 
 
@@ -37,7 +38,7 @@ def expected_outputs(
         experts.input_scales,
         experts.layer._backend,
     )
-    if scales and isinstance(backend, CuteDslBackend):
+    if scales and isinstance(backend.weights, PackedWeights):
         reference = TwoStepReference(share.problem, backend.weights, x, local_ids, scales)
         return {
             arm: _in_two_steps(layer, reference, share, inputs) for arm, layer in layers.items()

@@ -16,14 +16,13 @@ import torch
 import autotune
 from bench_moe import processes
 from bench_moe.block import BlockParts, measure_block
-from bench_moe.measure import Measurement, make_inputs, measure_rank
+from bench_moe.measure import Measurement, is_captured, make_inputs, measure_rank
 from bench_moe.parallel import measure_parallel
 from bench_moe.peers import Peer, UnavailableError, build_peer
 from bench_moe.processes import Process
 from bench_moe.ranks import Experts, arm_settings, build_experts
 from bench_moe.reference import expected_outputs
 from moe_gemm import FusedMoE
-from moe_gemm.cutedsl_backend import CuteDslBackend
 from moe_gemm.settings import Settings
 from moe_gemm.weights import Weights
 from moe_gemm.workloads import Share, Workload
@@ -146,7 +145,7 @@ class Sweep:
         return rivals
 
     def _prepare(self, arm: str, layer: FusedMoE) -> None:
-        if isinstance(layer._backend, CuteDslBackend):
+        if is_captured(layer):
             workload = self.workload
             with nullcontext() if arm == "default" else autotune.tuning():
                 layer._backend.prepare(

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from moe_gemm.block import MoEBlock
     from moe_gemm.count_recorder import record_expert_counts
     from moe_gemm.layer import FusedMoE
+    from moe_gemm.linear.module import Linear
     from moe_gemm.nvfp4 import NVFP4Tensor, quantize_nvfp4
     from moe_gemm.parallel import ParallelMoE
     from moe_gemm.pretrained import load_pretrained
@@ -21,6 +22,7 @@ __version__ = "0.1.0"
 __all__ = [
     "FusedMoE",
     "GeGLU",
+    "Linear",
     "MoEBlock",
     "NVFP4Tensor",
     "ParallelMoE",
@@ -37,6 +39,7 @@ __all__ = [
 _HOMES = {
     "FusedMoE": "layer",
     "GeGLU": "activations",
+    "Linear": "linear.module",
     "MoEBlock": "block",
     "NVFP4Tensor": "nvfp4",
     "ParallelMoE": "parallel",

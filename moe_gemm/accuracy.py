@@ -8,7 +8,7 @@ from moe_gemm.nvfp4 import BLOCK, MAX_BLOCK_SCALE, MAX_CODE, NVFP4Tensor, quanti
 from moe_gemm.pipeline import Call
 from moe_gemm.placement import place_rows
 from moe_gemm.problem import MAX_RELATIVE_ERROR, MAX_ROW_ERROR, Problem
-from moe_gemm.torch_backend import ROWS_AT_ONCE, Expert, rounded
+from moe_gemm.reference import ROWS_AT_ONCE, Expert, rounded
 from moe_gemm.weights import PackedWeights
 from moe_gemm.workspace import aligned, plan_workspace
 

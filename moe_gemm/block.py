@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import torch
 
 from moe_gemm._checks import check_tensor
-from moe_gemm.dense import WEIGHT_DTYPES, DenseExpert, DenseMatrices, linear, own_copy
+from moe_gemm.dense import DenseExpert, DenseMatrices
 from moe_gemm.layer import FusedMoE
 from moe_gemm.layer_checks import ACTIVATION_DTYPES
+from moe_gemm.linear.module import DTYPES, Linear
 from moe_gemm.parallel import ParallelMoE
 from moe_gemm.router import Router
 
@@ -38,12 +39,11 @@ class MoEBlock(torch.nn.Module):
     Args:
         router: Chooses among all E experts.
         experts: A `FusedMoE`, or a `ParallelMoE` if they are spread over ranks.
-        shared_experts: What every token also passes through: a one-expert `FusedMoE`, or dense
-            `(gate, up, down)` of `[I, H]`, `[I, H]` and `[H, I]`, with the experts' activation.
+        shared_experts: What every token also passes through: `(gate, up, down)` of `[I, H]`,
+            `[I, H]` and `[H, I]`, plain or NVFP4, with the experts' activation; or a one-expert
+            `FusedMoE`.
         shared_gate: `[1, H]`. The sigmoid of its product with a token weighs the shared experts.
     """
-
-    shared_gate: torch.Tensor | None
 
     def __init__(
         self,
@@ -63,14 +63,16 @@ class MoEBlock(torch.nn.Module):
             )
         self._hidden = layer._backend.weights.hidden
         shape = layer._num_experts, self._hidden
-        check_tensor("router's weight", router.weight, WEIGHT_DTYPES, shape, layer.device)
+        check_tensor("router's weight", router.weight, DTYPES, shape, layer.device)
         if shared_gate is not None:
             if shared_experts is None:
                 raise ValueError("shared_gate needs shared_experts, got None")
-            check_tensor("shared_gate", shared_gate, WEIGHT_DTYPES, (1, self._hidden), layer.device)
+            check_tensor("shared_gate", shared_gate, DTYPES, (1, self._hidden), layer.device)
         self.router, self.experts = router, experts
         self.shared_experts = _shared_module(shared_experts, layer)
-        self.register_buffer("shared_gate", own_copy(shared_gate))
+        self.shared_gate = (
+            None if shared_gate is None else Linear(shared_gate, out_dtype=torch.float32)
+        )
 
     def forward(
         self, x: torch.Tensor, *, token_counts: Sequence[int] | None = None
@@ -95,7 +97,7 @@ class MoEBlock(torch.nn.Module):
 
     def _shared(self, shared: DenseExpert | FusedMoE, x: torch.Tensor) -> torch.Tensor:
         gate, column = self.shared_gate, (x.shape[0], 1)
-        factors = None if gate is None else linear(x, gate).sigmoid()
+        factors = None if gate is None else gate(x).sigmoid()
         out: torch.Tensor
         if isinstance(shared, FusedMoE):
             factors = x.new_ones(column, dtype=torch.float32) if factors is None else factors
@@ -110,8 +112,8 @@ class MoEBlock(torch.nn.Module):
         `max_tokens` counts the tokens of all ranks.
         """
         self.experts.warmup(max_tokens, self.router.top_k, dtype)
-        x = self.router.weight.new_zeros((1, self._hidden), dtype=dtype)
-        # cuBLAS and the driver set themselves up at the first launch, which a graph cannot hold.
-        self.router(x)
+        for module in self.modules():
+            if isinstance(module, Linear | Router):
+                module.warmup(max_tokens, dtype)
         if isinstance(self.shared_experts, FusedMoE):
             self.shared_experts.warmup(max_tokens, 1, dtype)

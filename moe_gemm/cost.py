@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import TypeVar
 
 from moe_gemm.kernels.specs import GemmKernel
-from moe_gemm.problem import BYTES_PER_WEIGHT, Problem
+from moe_gemm.problem import Problem
 from moe_gemm.synthetic import TUNING_SKEW
 
 K = TypeVar("K", bound=GemmKernel)
@@ -55,7 +55,7 @@ def steady_us(
         busy_us += experts * expert_tiles * blocks * tile_time(spec, -(-rows // expert_tiles), k)
     # The rank that sets the pace has an active expert, even if the average rank has none.
     crowding = max(1 / active, 1.0)
-    memory_us = crowding * active * n * k * BYTES_PER_WEIGHT / memory_bytes_per_us
+    memory_us = crowding * active * n * k * problem.bytes_per_weight / memory_bytes_per_us
     tile_us = busy_us / tiles
     # FC2 fills the SMs that FC1's last wave leaves idle; nothing fills FC2's.
     tail_us = tile_us * (0.15 if op == "fc1" else 0.5)

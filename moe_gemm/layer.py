@@ -4,7 +4,6 @@ import copy
 import os
 import warnings
 from collections.abc import Callable
-from dataclasses import fields
 from functools import partial
 from typing import Any, Self
 
@@ -12,20 +11,16 @@ import torch
 from torch.compiler import is_compiling
 
 from autotune import Device
-from moe_gemm import checkpoint, layer_checks, layer_op, padded_input, targets
+from moe_gemm import backends, checkpoint, handles, layer_checks, layer_op, padded_input
 from moe_gemm._checks import check_choice, check_int, check_tensor
 from moe_gemm.activations import Activation, SwiGLU
-from moe_gemm.cutedsl_backend import CuteDslBackend
-from moe_gemm.nvfp4 import NVFP4Tensor, check_scales
+from moe_gemm.executor import Executor, ProblemMaker
+from moe_gemm.nvfp4 import NVFP4Tensor
 from moe_gemm.problem import Problem
 from moe_gemm.settings import Settings, TilePolicy, read_settings
-from moe_gemm.torch_backend import TorchBackend
-from moe_gemm.weights import Biases, Matrices, PackedWeights, RowMajorWeights, Weights
+from moe_gemm.weights import Biases, Matrices, Matrix, Weights, from_parts, parts_of
 
-Backend = CuteDslBackend | TorchBackend
-_FP4_ARCHS = ("sm_100", "sm_103")
 _MAX_EXPERTS = (1 << 31) - 1
-_PARTS = tuple(field.name for field in fields(NVFP4Tensor))
 
 
 def _make_problem(top_k: int, dtype: torch.dtype, **options: Any) -> Problem:
@@ -33,28 +28,30 @@ def _make_problem(top_k: int, dtype: torch.dtype, **options: Any) -> Problem:
 
 
 class FusedMoE(torch.nn.Module):
-    """One rank's NVFP4 experts: from tokens and their routing to the weighted sum. Inference only.
+    """One rank's experts: from tokens and their routing to the weighted sum. Inference only.
 
     Args:
         gate: `[L, I, H]`, or None if the experts are not gated.
         up: `[L, I, H]`.
-        down: `[L, H, I]`. The layer keeps a copy of all three, on their device.
+        down: `[L, H, I]`. All three are `NVFP4Tensor`s or bfloat16 tensors. The layer keeps a
+            copy, on their device.
         num_experts: Over all ranks. L by default.
         expert_offset: The global id of the first local expert.
         activation: `SwiGLU(...)`, `GeGLU()` or `ReLU2()`.
         precision: `w4a16`, `w4a4`, or `auto`: w4a4 on Blackwell if `input_scales` is given.
+            That of plain weights is `bf16`.
         input_scales: The calibrated global scales of FC1's and FC2's inputs, for w4a4.
         deterministic: Sum each token's experts in a fixed order.
         policy: Limits the N tiles.
-        backend: `cutedsl`, `torch` or `auto`.
+        backend: `cutedsl`, `triton` or `torch`; or `auto`, under which they compete.
         biases: Those of gate, up and down: `[L, I]`, `[L, I]` and `[L, H]`. Any may be None.
     """
 
     def __init__(
         self,
-        gate: NVFP4Tensor | None,
-        up: NVFP4Tensor,
-        down: NVFP4Tensor,
+        gate: Matrix | None,
+        up: Matrix,
+        down: Matrix,
         *,
         num_experts: int | None = None,
         expert_offset: int = 0,
@@ -79,21 +76,12 @@ class FusedMoE(torch.nn.Module):
                 f"num_experts must be at least expert_offset + local experts = {expert_offset} + "
                 f"{local}, and fit int32, got {self._num_experts}"
             )
-        check_choice("precision", precision, ("auto", "w4a16", "w4a4"))
-        check_choice("backend", backend, ("auto", "cutedsl", "torch"))
+        check_choice("backend", backend, backends.CHOICES)
         if not isinstance(deterministic, bool):
             raise TypeError(f"deterministic must be True or False, got {deterministic!r}")
         self._input_scales = layer_checks.check_input_scales(input_scales)
-        if precision == "w4a4" and input_scales is None:
-            raise ValueError("precision 'w4a4' needs input_scales=(fc1, fc2), got None")
-        if precision == "auto":
-            has_fp4 = Device.of(up.device).arch in _FP4_ARCHS
-            precision = "w4a4" if has_fp4 and input_scales is not None else "w4a16"
-        self._precision, self._activation, self._deterministic = (
-            precision,
-            activation,
-            deterministic,
-        )
+        self._precision = layer_checks.check_precision(precision, up, input_scales is not None)
+        self._activation, self._deterministic = activation, deterministic
         self._wanted_backend, self._settings = backend, read_settings(policy)
         self._adopt(self._place(matrices, named_biases, up.device))
 
@@ -113,50 +101,44 @@ class FusedMoE(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._handle = layer_op.new_handle(self)
+        self._handle = handles.new_handle(self, self.device)
 
-    def _adopt(self, backend: Backend) -> None:
+    def _adopt(self, backend: Executor) -> None:
         self._backend = self._expert_major_backend = backend
-        if isinstance(backend, CuteDslBackend) and self._settings.fc2_n256_min_tokens:
+        if self._settings.fc2_n256_min_tokens:
             settings = padded_input.without_token_count(self._settings)
             self._expert_major_backend = self._backend_on(backend.weights, settings)
-        self._handle = layer_op.new_handle(self)
+        self._handle = handles.new_handle(self, self.device)
 
-    def _place(self, matrices: Matrices, biases: Biases, device: torch.device) -> Backend:
-        """Copies the weights to a device, in the layout of the backend that runs there."""
-        if self._wanted_backend != "torch":
-            card = Device.of(device)
-            reason = targets.rejection(card, self._precision, matrices["up"].shape[0])
-            if reason is None:
-                packing = targets.TARGETS[card.arch].packing
-                return self._backend_on(PackedWeights(matrices, device, packing, biases))
-            if self._wanted_backend == "cutedsl":
-                raise ValueError(f"backend 'cutedsl' cannot run this layer: {reason}")
-            if device.type != "cpu":
-                warnings.warn(
-                    "FusedMoE falls back to the torch backend, which is slow and cannot be "
-                    f"captured in a CUDA graph. The cutedsl backend is not eligible: {reason}.",
-                    stacklevel=3,
-                )
-        return self._backend_on(RowMajorWeights(matrices, device, biases))
-
-    def _backend_on(self, weights: Weights, settings: Settings | None = None) -> Backend:
-        settings = settings or self._settings
-        scales = self._input_scales if self._precision == "w4a4" else None
-        if not isinstance(weights, PackedWeights):
-            return TorchBackend(weights, self._activation, scales, settings)
-        problem = partial(
+    def _problem(self, shape: torch.Size, biases: Biases) -> ProblemMaker:
+        return partial(
             _make_problem,
-            hidden=weights.hidden,
-            intermediate=weights.intermediate,
+            hidden=shape[2],
+            intermediate=shape[1],
             num_experts=self._num_experts,
-            local_experts=weights.experts,
+            local_experts=shape[0],
             activation=self._activation,
             precision=self._precision,
             deterministic=self._deterministic,
-            biased=bool(weights.biases),
+            biased=bool(biases),
         )
-        return CuteDslBackend(weights, problem, settings, scales)
+
+    def _place(self, matrices: Matrices, biases: Biases, device: torch.device) -> Executor:
+        problem = self._problem(matrices["up"].shape, biases)(1, torch.bfloat16)
+        wanted = self._wanted_backend
+        backend = self._backend_on(backends.place_weights(matrices, biases, device, problem, wanted))
+        if wanted == "auto" and device.type != "cpu" and not backend.is_capturable:
+            warnings.warn(
+                "FusedMoE falls back to the torch backend, which is slow and cannot be captured "
+                f"in a CUDA graph. {backends.why_only_torch(Device.of(device), problem)}",
+                stacklevel=3,
+            )
+        return backend
+
+    def _backend_on(self, weights: Weights, settings: Settings | None = None) -> Executor:
+        problem = self._problem(weights.shape("up"), weights.biases)
+        scales = self._input_scales if self._precision == "w4a4" else None
+        return Executor(weights, problem, settings or self._settings, scales, self._wanted_backend)
 
     def _sharing_weights(self, expert_offset: int, settings: Settings) -> Self:
         """Another rank or policy on the same storage, which lets a benchmark compare them."""
@@ -167,12 +149,12 @@ class FusedMoE(torch.nn.Module):
 
     @property
     def backend(self) -> str:
-        """The backend that runs: `cutedsl` or `torch`."""
+        """That of untuned sizes. `explain` tells where tuning has chosen another."""
         return self._backend.name
 
     @property
     def precision(self) -> str:
-        """`w4a16` or `w4a4`."""
+        """`w4a16`, `w4a4` or `bf16`."""
         return self._precision
 
     @property
@@ -279,7 +261,7 @@ class FusedMoE(torch.nn.Module):
         tokens, top_k = check_int("tokens", tokens, 1), check_int("top_k", top_k, 1)
         return self._backend_for(top_k, expert_major).explain(tokens, top_k, dtype)
 
-    def _backend_for(self, top_k: int, expert_major: bool) -> Backend:
+    def _backend_for(self, top_k: int, expert_major: bool) -> Executor:
         if expert_major and top_k != 1:
             raise ValueError(f"top_k must be 1 with expert_major, got {top_k}")
         return self._expert_major_backend if expert_major else self._backend
@@ -301,10 +283,13 @@ class FusedMoE(torch.nn.Module):
             self._adopt(self._place(weights.row_major(), weights.biases, device))
         return self
 
+    def _keys(self, matrix: str) -> list[str]:
+        parts = ("weight",) if self._precision == "bf16" else NVFP4Tensor.__match_args__
+        return [f"{matrix}.{part}" for part in parts]
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         for name, matrix in self._backend.weights.row_major().items():
-            for part in _PARTS:
-                destination[f"{prefix}{name}.{part}"] = getattr(matrix, part)
+            destination.update(zip(self._keys(prefix + name), parts_of(matrix), strict=True))
         for name, bias in self._backend.weights.biases.items():
             destination[f"{prefix}{name}.bias"] = bias
 
@@ -320,7 +305,7 @@ class FusedMoE(torch.nn.Module):
     ) -> None:
         """Loads all of the weights, in place, or none."""
         weights = self._backend.weights
-        keys = {name: [f"{prefix}{name}.{part}" for part in _PARTS] for name in weights.names}
+        keys = {name: self._keys(prefix + name) for name in weights.names}
         bias_keys = {name: f"{prefix}{name}.bias" for name in weights.biases}
         own = [*(key for names in keys.values() for key in names), *bias_keys.values()]
         unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in own]
@@ -332,10 +317,10 @@ class FusedMoE(torch.nn.Module):
         matrices = {}
         for name, names in keys.items():
             try:
-                matrix = matrices[name] = NVFP4Tensor(*(state_dict[key] for key in names))
+                matrix = matrices[name] = from_parts(state_dict[key] for key in names)
+                layer_checks.check_matrix(name, matrix)
                 if matrix.shape != weights.shape(name):
                     raise ValueError(f"expected shape {weights.shape(name)}, got {matrix.shape}")
-                check_scales(name, matrix)
                 if name in bias_keys:
                     layer_checks.check_bias("bias", state_dict[bias_keys[name]], matrix, None)
             except (TypeError, ValueError) as error:

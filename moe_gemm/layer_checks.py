@@ -6,14 +6,28 @@ from collections.abc import Sequence
 
 import torch
 
-from moe_gemm._checks import check_tensor
+from autotune import Device
+from moe_gemm._checks import check_choice, check_tensor
 from moe_gemm.activations import Activation, ReLU2
 from moe_gemm.nvfp4 import BLOCK, NVFP4Tensor, check_scales
-from moe_gemm.weights import Biases, Matrices
+from moe_gemm.weights import Biases, Matrices, Matrix
 
 ACTIVATION_DTYPES = (torch.bfloat16, torch.float16)
 ID_DTYPES = (torch.int32, torch.int64)
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_FP4_ARCHS = ("sm_100", "sm_103")
+
+
+def check_matrix(name: str, matrix: object) -> Matrix:
+    """Of the experts."""
+    if isinstance(matrix, NVFP4Tensor):
+        check_scales(name, matrix)
+    elif not isinstance(matrix, torch.Tensor) or matrix.dtype != torch.bfloat16:
+        got = matrix.dtype if isinstance(matrix, torch.Tensor) else type(matrix).__name__
+        raise TypeError(
+            f"{name} must be an NVFP4Tensor (see quantize_nvfp4) or a bfloat16 tensor, got {got}"
+        )
+    return matrix
 
 
 def check_matrices(gate: object, up: object, down: object, activation: object) -> Matrices:
@@ -25,13 +39,7 @@ def check_matrices(gate: object, up: object, down: object, activation: object) -
     if gate is not None and isinstance(activation, ReLU2):
         raise ValueError("gate must be None with activation ReLU2(), which is not gated")
     given = {"up": up, "down": down} if gate is None else {"up": up, "down": down, "gate": gate}
-    matrices = {}
-    for name, matrix in given.items():
-        if not isinstance(matrix, NVFP4Tensor):
-            raise TypeError(
-                f"{name} must be an NVFP4Tensor (see quantize_nvfp4), got {type(matrix).__name__}"
-            )
-        matrices[name] = matrix
+    matrices = {name: check_matrix(name, matrix) for name, matrix in given.items()}
     shape, device = list(matrices["up"].shape), matrices["up"].device
     if len(shape) != 3 or 0 in shape or shape[1] % BLOCK:
         raise ValueError(
@@ -45,11 +53,31 @@ def check_matrices(gate: object, up: object, down: object, activation: object) -
             )
         if matrix.device != device:
             raise ValueError(f"{name} must be on {device} like up, got {matrix.device}")
-        check_scales(name, matrix)
+        if isinstance(matrix, NVFP4Tensor) != isinstance(up, NVFP4Tensor):
+            kind = "an NVFP4Tensor" if isinstance(up, NVFP4Tensor) else "a bfloat16 tensor"
+            raise TypeError(f"{name} must be {kind} like up, got {type(matrix).__name__}")
     return matrices
 
 
-def check_bias(name: str, bias: object, matrix: NVFP4Tensor, device: torch.device | None) -> None:
+def check_precision(precision: str, up: Matrix, has_input_scales: bool) -> str:
+    """Returns the one that `auto` stands for."""
+    check_choice("precision", precision, ("auto", "w4a16", "w4a4", "bf16"))
+    is_plain = isinstance(up, torch.Tensor)
+    if precision != "auto" and is_plain != (precision == "bf16"):
+        wanted, got = ("NVFP4", "bfloat16") if is_plain else ("bfloat16", "NVFP4")
+        raise ValueError(f"precision {precision!r} needs {wanted} weights, got {got} ones")
+    if is_plain:
+        if has_input_scales:
+            raise ValueError("input_scales must be None with bfloat16 weights")
+        return "bf16"
+    if precision == "w4a4" and not has_input_scales:
+        raise ValueError("precision 'w4a4' needs input_scales=(fc1, fc2), got None")
+    if precision == "auto":
+        return "w4a4" if has_input_scales and Device.of(up.device).arch in _FP4_ARCHS else "w4a16"
+    return precision
+
+
+def check_bias(name: str, bias: object, matrix: Matrix, device: torch.device | None) -> None:
     """One value for each row of each expert's matrix."""
     check_tensor(name, bias, FLOAT_DTYPES, matrix.shape[:2], device)
 

@@ -1,48 +1,11 @@
-"""The layer as a `torch.library` op, which only compiled and exported graphs go through.
-
-The op finds its layer by a handle: a tensor, so that it is an input of the graph and one graph
-serves all layers of a shape. It is on the layer's device, as CUDA graphs need their inputs to be.
-"""
-
-import secrets
-from typing import TYPE_CHECKING
-from weakref import WeakValueDictionary
+"""The layer as a `torch.library` op, which only compiled and exported graphs go through."""
 
 import torch
 
+from moe_gemm import handles
 from moe_gemm._checks import check_tensor
 from moe_gemm.layer_checks import ACTIVATION_DTYPES
 from moe_gemm.nvfp4 import NVFP4Tensor
-
-if TYPE_CHECKING:
-    from moe_gemm.layer import FusedMoE
-
-_by_address: "WeakValueDictionary[int, FusedMoE]" = WeakValueDictionary()
-_by_value: "WeakValueDictionary[int, FusedMoE]" = WeakValueDictionary()
-
-
-def new_handle(layer: "FusedMoE") -> torch.Tensor:
-    """Its value is random, so that a graph saved by another process finds no layer here."""
-    value = secrets.randbits(63)
-    with torch.inference_mode(False):
-        handle = torch.tensor([value], dtype=torch.int64, device=layer.device)
-    _by_address[handle.data_ptr()] = _by_value[value] = layer
-    return handle
-
-
-def _find_layer(handle: torch.Tensor) -> "FusedMoE":
-    address = handle.data_ptr()
-    layer = _by_address.get(address)
-    # A layer that has moved leaves its old address to others.
-    if layer is None or layer._handle.data_ptr() != address:
-        # A copy of a handle has to be read, which waits for the device.
-        layer = _by_value.get(int(handle))
-    if layer is None:
-        raise RuntimeError(
-            "this graph's FusedMoE no longer exists. A graph does not hold the weights, so it "
-            "runs only in the process that made it, while the layer is alive."
-        )
-    return layer
 
 
 @torch.library.custom_op("moe_gemm::fused_moe", mutates_args=())
@@ -59,7 +22,9 @@ def fused_moe(
     tokens: torch.Tensor | NVFP4Tensor = x
     if scale_bytes is not None and global_scale is not None:
         tokens = NVFP4Tensor(x, scale_bytes.view(torch.float8_e4m3fn), global_scale)
-    return _find_layer(handle)._run(tokens, topk_ids, topk_weights, None, None, expert_counts)
+    layer = handles.owner_of(handle, "FusedMoE")
+    out: torch.Tensor = layer._run(tokens, topk_ids, topk_weights, None, None, expert_counts)
+    return out
 
 
 @fused_moe.register_fake

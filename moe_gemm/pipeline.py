@@ -102,6 +102,12 @@ def kernel_specs(problem: Problem, fc1: GemmKernel, fc2: GemmKernel) -> list[Ker
     return list(_named_specs(problem, fc1, fc2).values())
 
 
+def has_aligned_rows(tensor: torch.Tensor) -> bool:
+    """Whether the kernels can read a matrix of 16-bit values as it is."""
+    pitch, step = tensor.stride()
+    return step == 1 and pitch < 1 << 30 and (tensor.data_ptr() | 2 * pitch) % VECTOR_BYTES == 0
+
+
 def in_whole_chunks(x: NVFP4Tensor) -> NVFP4Tensor:
     """As `Call` needs it, copied only if it must be."""
     blocks = -x.shape[1] % CHUNK_K // BLOCK
@@ -153,11 +159,15 @@ class Pipeline:
         self._fc1_weights, self._fc2_weights = _addresses(weights.fc1), _addresses(weights.fc2)
         x_chunks, hidden_chunks = (-(-k // CHUNK_K) for k in (problem.hidden, problem.intermediate))
         blocks = -(-problem.fc1_rows // fc1.n_tile)
-        self._fc1_shape = weights.fc1.panels, x_chunks, hidden_chunks, blocks
+        self._fc1_shape: tuple[int, ...] = weights.fc1.panels, x_chunks, hidden_chunks, blocks
         self._fc2_shape = weights.fc2.panels, hidden_chunks, hidden_chunks
+        self._fc2_map: tuple[int, ...] = ()
+        if problem.precision == "bf16":
+            self._fc1_shape += weights.fc1.data.shape
+            self._fc2_map = weights.fc2.data.shape
         self._fc1_ctas, self._fc2_ctas = (sm_count - sm_count % g.cluster_ctas for g in gemms)
         self._fc1_counts = blocks * fc1.tile_ctas, self._fc1_ctas
-        self._weight_scale = 1.0 if fc2.native_fp4 else DECODE_SCALE
+        self._weight_scale = 1.0 if fc2.native_fp4 or problem.precision == "bf16" else DECODE_SCALE
         self._grouping = problem.local_experts, fc1.token_tile
         # No bound method: the cycle would keep the weights alive after the layer is deleted.
         self._sizes = lru_cache(maxsize=64)(partial(_sizes_for, problem, fc2))
@@ -186,7 +196,7 @@ class Pipeline:
             encode, hidden_scale = 1 / scales.fc2, self._weight_scale * scales.fc2
         fc2 = rows, row_routes, route_weights.data_ptr(), width, *self._fc1_counts, hidden_scale
         fc1_gemm = *self._fc1_weights, *shared, *self._fc1_shape
-        fc2_gemm = *self._fc2_weights, *shared, *self._fc2_shape, slab_blocks
+        fc2_gemm = *self._fc2_weights, *shared, *self._fc2_shape, slab_blocks, *self._fc2_map
         steps += (
             ("fc1", kernels["fc1"], (fc1_gemm, (*fc1, *self._activation, encode), self._fc1_ctas)),
             ("fc2", kernels["fc2"], (fc2_gemm, fc2, self._fc2_ctas)),

@@ -6,23 +6,29 @@ from typing import Any
 
 from autotune import Choice, Device, Runner, Tuner, bucket
 from moe_gemm.kernels.specs import KernelSpec
-from moe_gemm.pipeline import kernel_specs
 from moe_gemm.problem import Problem
 from moe_gemm.runners import NO_FAULTS, Context, Faults, LayerRunner, Workbench
 from moe_gemm.settings import Settings
-from moe_gemm.tactics import GEMMS, gemm_specs
+from moe_gemm.tactics import GEMMS
 
 
 class Planner:
     """The tuner, for one kind of device under one set of settings."""
 
-    def __init__(self, settings: Settings, device: Device, faults: Faults = NO_FAULTS) -> None:
-        self.settings, self.device, self.faults = settings, device, faults
-        self.tuner = Tuner(settings.cache_table, settings.tables)
+    def __init__(
+        self, settings: Settings, device: Device, faults: Faults = NO_FAULTS, backend: str = "auto"
+    ) -> None:
+        self.settings, self.device, self.faults, self.backend = settings, device, faults, backend
+        self.tuner = Tuner(
+            settings.cache_table,
+            settings.tables,
+            shipped=settings.shipped_tables,
+            record_dir=settings.record_dir,
+        )
 
     def runner(self, problem: Problem, tokens: int, bench: Workbench | None = None) -> LayerRunner:
         """The layer's runner for a call."""
-        context = Context(problem, self.device, self.tuner, bench, self.faults)
+        context = Context(problem, self.device, self.tuner, bench, self.faults, self.backend)
         return LayerRunner(context, self.settings.rules(tokens), tokens)
 
     def token_counts(self, max_tokens: int) -> list[int]:
@@ -31,55 +37,55 @@ class Planner:
         tops.add(self.settings.fc2_n256_min_tokens - 1)
         return sorted({min(top, max_tokens) for top in tops if top > 0})
 
-    def lookup(self, layer: LayerRunner) -> list[Choice[Any]]:
-        """The choices for the layer, FC1 and FC2, with no tuning."""
-        choice = self.tuner.lookup(layer)
-        return [choice, *map(self.tuner.lookup, layer.gemms[choice.tactic])]
+    def lookup(self, runner: Runner[Any]) -> list[Choice[Any]]:
+        """The choices for a runner and for its parts, with no tuning."""
+        choice = self.tuner.lookup(runner)
+        return [choice, *map(self.tuner.lookup, runner.parts(choice.tactic))]
 
-    def choose(self, layer: LayerRunner) -> list[Choice[Any]]:
+    def choose(self, runner: Runner[Any]) -> list[Choice[Any]]:
         """The same, tuned first if tuning is on."""
-        choice = self.tuner.choose(layer)
-        return [choice, *map(self.tuner.choose, layer.gemms[choice.tactic])]
+        choice = self.tuner.choose(runner)
+        return [choice, *map(self.tuner.choose, runner.parts(choice.tactic))]
 
     def kernels(self, layer: LayerRunner, *, tuning: bool) -> Iterator[KernelSpec]:
-        """Those that a call will launch, and when tuning, those that will be tried."""
-        problem = layer.context.problem
-        layout, fc1, fc2 = self.lookup(layer)
-        yield from kernel_specs(problem, *gemm_specs(problem, fc1.tactic, fc2.tactic))
-        if not tuning:
-            return
-        for tried in layer.search() if layout.needs_tuning else [layout.tactic]:
-            for gemm in layer.gemms[tried]:
-                choice = self.tuner.lookup(gemm)
-                yield choice.tactic.kernel(problem, gemm.op)
-                if choice.needs_tuning:
-                    partner = gemm.partner()
-                    yield partner.default().kernel(problem, partner.op)
-                    yield from (tactic.kernel(problem, gemm.op) for tactic in gemm.search())
+        """See `LayerRunner.kernels`."""
+        return layer.kernels(tuning=tuning)
 
     def explain(self, problem: Problem, tokens: int) -> dict[str, dict[str, Any]]:
         """Keys, candidates, rejections and choices, ready for JSON."""
         layer = self.runner(problem, tokens)
         layout = self.tuner.lookup(layer).tactic
-        report = {"layer": self._explain(layer, [layer])}
+        report = {"layer": self.explain_one(layer)}
         for index, op in enumerate(GEMMS):
-            under_every_layout = [gemms[index] for gemms in layer.gemms.values()]
-            report[op] = self._explain(layer.gemms[layout][index], under_every_layout)
+            verdicts = [
+                (tactic, layer.context.layouts[other] or gemms[index].rejection(tactic))
+                for other, gemms in layer.gemms.items()
+                for tactic in gemms[index].candidates()
+            ]
+            report[op] = self.explain_one(layer.gemms[layout][index], verdicts)
         return report
 
-    def _explain(self, chosen: Runner[Any], runners: Sequence[Runner[Any]]) -> dict[str, Any]:
-        choice = self.tuner.lookup(chosen)
-        verdicts = [(t, runner.rejection(t)) for runner in runners for t in runner.candidates()]
+    def explain_one(
+        self, runner: Runner[Any], verdicts: Sequence[tuple[Any, str | None]] = ()
+    ) -> dict[str, Any]:
+        """`verdicts` pairs tactics with their rejections, and is the runner's own by default."""
+        choice = self.tuner.lookup(runner)
+        verdicts = verdicts or [(t, runner.rejection(t)) for t in runner.candidates()]
         return {
-            "key": str(chosen.key),
+            "key": str(runner.key),
             "candidates": [_describe(tactic) for tactic, reason in verdicts if reason is None],
             "rejected": [{**_describe(t), "reason": reason} for t, reason in verdicts if reason],
             "choice": _describe(choice.tactic),
             "source": choice.source,
             "path": choice.path,
             "stale": choice.stale,
-            "notes": [*choice.notes, *self.tuner.other_devices(chosen)],
+            "notes": [*self.unused_pins(), *choice.notes, *self.tuner.other_devices(runner)],
         }
+
+    def unused_pins(self) -> list[str]:
+        """A note for each."""
+        pins = [] if self.device.sm_count else self.settings.pins
+        return [f"{pin} is valid, but unused: the torch backend has no tiles" for pin in pins]
 
 
 def _describe(tactic: Any) -> dict[str, Any]:

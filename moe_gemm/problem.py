@@ -9,6 +9,7 @@ MAX_RELATIVE_ERROR = 0.006
 MAX_ROW_ERROR = 0.02
 """Relative L2 errors of the output, overall and in each row."""
 BYTES_PER_WEIGHT = 0.5 + 1 / 16
+"""In NVFP4."""
 MAX_ATOMIC_TOP_K = 12
 """Each atomic add rounds the sum. Beyond this many, bfloat16 would miss the accuracy bound."""
 
@@ -32,6 +33,16 @@ class Problem:
     def w4a4(self) -> bool:
         """Whether both GEMMs' inputs are rounded to NVFP4."""
         return self.precision == "w4a4"
+
+    @cached_property
+    def bytes_per_weight(self) -> float:
+        """With its share of a block scale."""
+        return 2.0 if self.precision == "bf16" else BYTES_PER_WEIGHT
+
+    @cached_property
+    def fc1_dtype(self) -> str:
+        """In which x reaches a 16-bit FC1."""
+        return self.dtype if self.precision == "w4a16" else "bfloat16"
 
     @cached_property
     def fc1_rows(self) -> int:
@@ -60,4 +71,4 @@ class Problem:
     def work(self, rows: int, active_experts: int) -> tuple[float, float]:
         """The FLOPs, and the bytes of weights that must be read."""
         weights = self.weights_per_expert
-        return 2.0 * rows * weights, active_experts * weights * BYTES_PER_WEIGHT
+        return 2.0 * rows * weights, active_experts * weights * self.bytes_per_weight

@@ -9,8 +9,11 @@ import torch
 from autotune import Device
 from moe_gemm import route_kernel
 from moe_gemm._checks import check_choice, check_int, check_tensor
-from moe_gemm.dense import WEIGHT_DTYPES, linear, own_copy
+from moe_gemm.linear.module import DTYPES, own_copy
+from moe_gemm.linear.product import Product
+from moe_gemm.linear.tactics import Operands
 from moe_gemm.routing import Routing, route_in_torch
+from moe_gemm.settings import read_settings
 
 _FORMS = {"cutedsl": route_kernel.route_in_kernel, "torch": route_in_torch}
 _BIASES = ("bias", "selection_bias")
@@ -76,7 +79,7 @@ class Router(torch.nn.Module):
         backend: str = "auto",
     ) -> None:
         super().__init__()
-        check_tensor("weight", weight, WEIGHT_DTYPES)
+        check_tensor("weight", weight, DTYPES)
         if weight.ndim != 2 or 0 in weight.shape:
             raise ValueError(f"weight must be [E, H] and not empty, got {list(weight.shape)}")
         check_choice("backend", backend, ("auto", *_FORMS))
@@ -89,10 +92,13 @@ class Router(torch.nn.Module):
         self.register_buffer("weight", own_copy(weight))
         for name, vector in zip(_BIASES, (bias, selection_bias), strict=True):
             if vector is not None:
-                check_tensor(name, vector, WEIGHT_DTYPES, weight.shape[:1], weight.device)
+                check_tensor(name, vector, DTYPES, weight.shape[:1], weight.device)
             self.register_buffer(name, own_copy(vector, torch.float32))
         self._wanted_backend = backend
         self._backend = self._backend_on(weight.device)
+        # In float32: rounded logits would tie, and change the choice of experts.
+        shape, gemm_backend = (len(weight), weight.shape[1]), backend.replace("cutedsl", "auto")
+        self._logits = Product(shape, True, weight.device, read_settings(), gemm_backend)
 
     def _backend_on(self, device: torch.device) -> str:
         """Loads the kernel too, so that no call has to compile."""
@@ -126,10 +132,10 @@ class Router(torch.nn.Module):
     def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """From `[T, H]` to int32 ids and float32 weights, both `[T, k]` with the best first."""
         weight, rule, top_k = self.weight, self._routing, self._top_k
-        check_tensor("x", x, WEIGHT_DTYPES, device=weight.device)
+        check_tensor("x", x, DTYPES, device=weight.device)
         if x.ndim != 2 or x.shape[1] != weight.shape[1]:
             raise ValueError(f"x must have shape [tokens, {weight.shape[1]}], got {list(x.shape)}")
-        tensors = linear(x.detach(), weight), self.bias, self.selection_bias
+        tensors = self._logits(x, Operands(weight, None, None)), self.bias, self.selection_bias
         if not torch.compiler.is_compiling():
             return _FORMS[self._backend](rule, top_k, *tensors)
         options = rule.scoring, rule.renormalize, rule.scale, rule.groups, rule.top_groups
@@ -137,6 +143,13 @@ class Router(torch.nn.Module):
             *tensors, top_k, self._backend, *options
         )
         return routes
+
+    def warmup(self, max_tokens: int, dtype: torch.dtype = torch.bfloat16) -> None:
+        """As `Linear.warmup`."""
+        check_choice("dtype", dtype, DTYPES)
+        if max_tokens := check_int("max_tokens", max_tokens, 0):
+            self._logits.warmup(Operands(self.weight, None, None), max_tokens, dtype)
+            self(self.weight.new_zeros((1, self.weight.shape[1]), dtype=dtype))
 
     def extra_repr(self) -> str:
         """See `torch.nn.Module`."""
@@ -148,6 +161,7 @@ class Router(torch.nn.Module):
         weight = fn(self.weight)
         if weight.device != self.weight.device:
             self._backend = self._backend_on(weight.device)
+            self._logits = self._logits.on(weight.device)
             for name in _BIASES:
                 if (vector := getattr(self, name)) is not None:
                     setattr(self, name, vector.to(weight.device))

@@ -1,6 +1,7 @@
 """The layer, FC1 and FC2 as the tuner sees them. Listing candidates needs no GPU or compiler."""
 
-from collections.abc import Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import MappingProxyType
@@ -8,17 +9,30 @@ from typing import Protocol
 
 from autotune import Device, Runner, Trial, Tuner
 from autotune.keys import Field
+from autotune.runner import T
+from moe_gemm import backends
 from moe_gemm.activations import SwiGLU
+from moe_gemm.kernels.specs import KernelSpec
 from moe_gemm.problem import Problem
 from moe_gemm.settings import TileRule
 from moe_gemm.tactics import GEMMS, GemmTactic, Layout
-from moe_gemm.targets import TARGETS, Target
+from moe_gemm.targets import Target, target_for
 
 SEARCHED_LAYOUTS = 4
+RIVALS_WITHIN = 1.6
+"""Another backend's best layout is timed if its estimate is this near: the models differ."""
 Faults = Mapping[tuple[str, str], str]
 """By op and tactic name, how it failed its check on this architecture."""
 NO_FAULTS: Faults = MappingProxyType({})
-_IDENTITY_DEFAULTS = MappingProxyType({"biased": False})
+_IDENTITY_DEFAULTS = MappingProxyType({"biased": False, "only_backend": "auto"})
+
+
+class KernelRunner(Runner[T]):
+    """A runner whose tactics may need compiling."""
+
+    @abstractmethod
+    def kernels(self, *, tuning: bool) -> Iterator[KernelSpec]:
+        """Those that a call will launch, and when tuning, those that will be tried."""
 
 
 class Workbench(Protocol):
@@ -37,11 +51,22 @@ class Context:
     tuner: Tuner
     workbench: Workbench | None = None
     faults: Faults = field(default_factory=dict)
+    only_backend: str = "auto"
 
-    @property
+    @cached_property
     def target(self) -> Target:
         """The device's kernels."""
-        return TARGETS[self.device.arch]
+        return target_for(self.device.arch, self.problem.precision)
+
+    @cached_property
+    def layouts(self) -> Mapping[Layout, str | None]:
+        """See `backends.verdicts`."""
+        return backends.verdicts(self.device, self.problem, self.only_backend)
+
+    def kernels(self, tactics: Mapping[str, GemmTactic]) -> list[KernelSpec]:
+        """All that a call with these tactics may launch."""
+        fc1, fc2 = tactics["fc1"], tactics["fc2"]
+        return backends.BACKENDS[fc1.backend].kernels(self.problem, fc1, fc2)
 
     def trial(self, tactics: Mapping[str, GemmTactic]) -> Trial:
         """See `Workbench`."""
@@ -69,6 +94,11 @@ def _problem_identity(problem: Problem) -> dict[str, Field]:
     }
 
 
+def layout_name(layout: Layout) -> str:
+    """In a GEMM's key."""
+    return str(layout) if layout.backend == "cutedsl" else f"{layout.backend} {layout}"
+
+
 def _rule_identity(op: str, rule: TileRule) -> dict[str, Field]:
     identity: dict[str, Field] = {f"{op}_pin": rule.pin.n_tile}
     if op == "fc2":
@@ -76,7 +106,7 @@ def _rule_identity(op: str, rule: TileRule) -> dict[str, Field]:
     return identity
 
 
-class GemmRunner(Runner[GemmTactic]):
+class GemmRunner(KernelRunner[GemmTactic]):
     """`fc1` or `fc2` under one layout. It knows nothing of the other's pin."""
 
     identity_defaults = _IDENTITY_DEFAULTS
@@ -90,7 +120,7 @@ class GemmRunner(Runner[GemmTactic]):
 
     def identity(self) -> Mapping[str, Field]:
         """See `Runner`."""
-        own = {"layout": str(self.layout), **_rule_identity(self.op, self.rule)}
+        own = {"layout": layout_name(self.layout), **_rule_identity(self.op, self.rule)}
         return {**_problem_identity(self.context.problem), **own}
 
     def candidates(self) -> Sequence[GemmTactic]:
@@ -99,10 +129,14 @@ class GemmRunner(Runner[GemmTactic]):
 
     def rejection(self, tactic: GemmTactic) -> str | None:
         """See `Runner`."""
+        context, backend = self.context, backends.BACKENDS[tactic.backend]
+        # The CPU has no tiles, so there a pin is unused.
+        rule = self.rule if self.device.sm_count else TileRule()
         return (
-            self.rule.rejection(tactic.n_tile)
-            or tactic.rejection(self.context.problem, self.op)
-            or self.context.faults.get((self.op, str(tactic)))
+            backend.rejection(self.device, context.problem)
+            or rule.rejection(tactic.n_tile)
+            or tactic.rejection(context.problem, self.op)
+            or (context.faults.get((self.op, str(tactic))) if tactic.backend == "cutedsl" else None)
         )
 
     def estimate(self, tactic: GemmTactic) -> float:
@@ -116,11 +150,20 @@ class GemmRunner(Runner[GemmTactic]):
 
     def trial(self, tactic: GemmTactic) -> Trial:
         """Timed inside the layer: the GEMMs overlap, so the faster one alone can lose there."""
+        return self.context.trial(self._completed(tactic))
+
+    def _completed(self, tactic: GemmTactic) -> dict[str, GemmTactic]:
         partner = self.partner()
-        return self.context.trial({self.op: tactic, partner.op: partner.default()})
+        return {self.op: tactic, partner.op: partner.default()}
+
+    def kernels(self, *, tuning: bool) -> Iterator[KernelSpec]:
+        """Those that tuning will try. The layer's runner names those that a call launches."""
+        if tuning and self.context.tuner.lookup(self).needs_tuning:
+            for tactic in self.search():
+                yield from self.context.kernels(self._completed(tactic))
 
 
-class LayerRunner(Runner[Layout]):
+class LayerRunner(KernelRunner[Layout]):
     """Chooses the layout, by timing the whole layer with the best FC1 and FC2 under each."""
 
     op = "layer"
@@ -137,7 +180,7 @@ class LayerRunner(Runner[Layout]):
             layout: [
                 GemmRunner(self.context, op, layout, self.rules[op], self.tokens) for op in GEMMS
             ]
-            for layout in self.context.target.layouts
+            for layout in self.context.layouts
         }
 
     def identity(self) -> Mapping[str, Field]:
@@ -145,14 +188,18 @@ class LayerRunner(Runner[Layout]):
         identity = _problem_identity(self.context.problem)
         for op in GEMMS:
             identity |= _rule_identity(op, self.rules[op])
+        identity["only_backend"] = self.context.only_backend
         return identity
 
     def candidates(self) -> Sequence[Layout]:
-        """See `Runner`."""
-        return sorted(self.context.target.layouts, key=self.estimate)
+        """By backend first: estimates are only good for comparing one backend's tactics."""
+        order = list(backends.BACKENDS)
+        return sorted(self.gemms, key=lambda t: (order.index(t.backend), self.estimate(t)))
 
     def rejection(self, tactic: Layout) -> str | None:
         """A layout is eligible if both GEMMs have an eligible tactic under it."""
+        if reason := self.context.layouts[tactic]:
+            return reason
         for gemm in self.gemms[tactic]:
             if not gemm.eligible:
                 reasons = (f"{t} {gemm.rejection(t)}" for t in gemm.candidates())
@@ -168,8 +215,29 @@ class LayerRunner(Runner[Layout]):
 
     def search(self) -> Sequence[Layout]:
         """See `Runner`."""
-        limit = self.context.target.search_within * self.estimate(self.default())
-        return [item for item in self.eligible[:SEARCHED_LAYOUTS] if self.estimate(item) <= limit]
+        default = self.default()
+        best = self.estimate(default)
+        own = [layout for layout in self.eligible if layout.backend == default.backend]
+        rivals = {layout.backend: layout for layout in reversed(self.eligible[len(own) :])}
+        limit = self.context.target.search_within * best
+        return [
+            *(layout for layout in own[:SEARCHED_LAYOUTS] if self.estimate(layout) <= limit),
+            *(rival for rival in rivals.values() if self.estimate(rival) <= RIVALS_WITHIN * best),
+        ]
+
+    def parts(self, tactic: Layout) -> Sequence[GemmRunner]:
+        """See `Runner`."""
+        return self.gemms[tactic]
+
+    def kernels(self, *, tuning: bool) -> Iterator[KernelSpec]:
+        """See `KernelRunner`."""
+        lookup = self.context.tuner.lookup
+        choice = lookup(self)
+        tried = self.search() if tuning and choice.needs_tuning else []
+        for layout in dict.fromkeys([choice.tactic, *tried]):
+            yield from self.context.kernels({g.op: lookup(g).tactic for g in self.gemms[layout]})
+            for gemm in self.gemms[layout]:
+                yield from gemm.kernels(tuning=tuning)
 
     def trial(self, tactic: Layout) -> Trial:
         """Tunes FC1 and FC2 under the layout first, so the search is a sum and not a product."""

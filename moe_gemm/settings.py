@@ -57,7 +57,7 @@ class TileRule:
     pin: Pin = Pin()
     allows_n256: bool = True
 
-    def rejection(self, n_tile: int) -> str | None:
+    def rejection(self, n_tile: int | None) -> str | None:
         """Why a tile is ruled out, or None."""
         if self.pin.n_tile:
             return None if n_tile == self.pin.n_tile else f"pinned by {self.pin}"

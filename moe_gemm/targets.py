@@ -1,16 +1,14 @@
-"""The architectures that have CuTeDSL kernels."""
+"""What each architecture runs, and how its weights lie in memory."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from autotune import Device
 from moe_gemm.blackwell import packing as blackwell
 from moe_gemm.blackwell import tactics as blackwell_tactics
 from moe_gemm.hopper import packing as hopper
 from moe_gemm.hopper import tactics as hopper_tactics
-from moe_gemm.kernels.specs import SortSpec
 from moe_gemm.tactics import Layout
-from moe_gemm.weights import Packing
+from moe_gemm.weights import PLAIN, Packing
 
 
 @dataclass(frozen=True)
@@ -18,9 +16,9 @@ class Target:
     """One family of kernels.
 
     Attributes:
-        build: Raise it when a change to the kernels could change which tactic wins.
+        build: Raise it when a change to any backend could change which tactic wins.
         precisions: The first is the one that they are made for.
-        layouts: The layer's candidates.
+        layouts: The layer's CuTeDSL candidates.
         packing: How the weights and FC1's output lie in memory.
         search_within: Layouts whose estimate is further than this from the best are not timed.
         has_run: Whether the kernels have been tested on such a GPU. If not, they are checked
@@ -37,7 +35,7 @@ class Target:
 
 HOPPER = Target(
     build="sm90-r1",
-    precisions=("w4a16", "w4a4"),
+    precisions=("w4a16", "w4a4", "bf16"),
     layouts=hopper_tactics.LAYOUTS,
     packing=hopper.PACKING,
     search_within=1.2,
@@ -53,16 +51,14 @@ BLACKWELL = Target(
     has_run=False,
 )
 TARGETS = {"sm_90": HOPPER, "sm_100": BLACKWELL, "sm_103": BLACKWELL}
+"""The architectures that have CuTeDSL kernels."""
+PORTABLE = replace(HOPPER, build="portable-r1", layouts=())
+"""For the others. Triton reads Hopper's packing."""
 
 
-def rejection(device: Device, precision: str, local_experts: int) -> str | None:
-    """Why the CuTeDSL kernels cannot run a layer, or None."""
-    target = TARGETS.get(device.arch)
-    if target is None:
-        known = ", ".join(TARGETS)
-        return f"it has kernels for Hopper and Blackwell ({known}), and the device is {device.arch}"
+def target_for(arch: str, precision: str) -> Target:
+    """Of a layer."""
+    target = TARGETS.get(arch, PORTABLE)
     if precision not in target.precisions:
-        return f"its {device.arch} kernels are w4a4, which needs input_scales, and not {precision}"
-    if local_experts > SortSpec.max_experts:
-        return f"it takes at most {SortSpec.max_experts} local experts, not {local_experts}"
-    return None
+        target = PORTABLE
+    return replace(target, packing=PLAIN) if precision == "bf16" else target

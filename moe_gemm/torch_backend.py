@@ -1,149 +1,153 @@
-"""The layer in plain torch and float32. It runs anywhere, and is what the tuner checks against."""
+"""The layer on torch's own GEMMs, as a `tactics.Backend`."""
 
-import warnings
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 
-from moe_gemm.activations import Activation
-from moe_gemm.nvfp4 import NVFP4Tensor, quantize_with_scale
-from moe_gemm.settings import Settings
-from moe_gemm.weights import Weights
+from autotune import Device
+from autotune.recorder import is_capturing
+from moe_gemm.activations import ReLU2
+from moe_gemm.kernel_cache import Kernel
+from moe_gemm.kernels.specs import KernelSpec
+from moe_gemm.pipeline import Call, Launch
+from moe_gemm.problem import Problem
+from moe_gemm.reference import run_experts
+from moe_gemm.tactics import GemmTactic, Launcher
+from moe_gemm.weights import PackedWeights, Weights
 
-ROWS_AT_ONCE = 8192
-"""Bounds the temporaries of a hot expert."""
-
-
-def rounded(values: torch.Tensor, global_scale: float | None) -> torch.Tensor:
-    """To NVFP4 and back, if there is a scale."""
-    if global_scale is None:
-        return values
-    scale = torch.tensor(global_scale, dtype=torch.float32, device=values.device)
-    return quantize_with_scale(values, scale).dequantize().to(values.dtype)
-
-
-def count_local(local_ids: torch.Tensor, experts: int) -> tuple[int, int]:
-    """The rows that a rank computes, and how many of its experts get any."""
-    local = local_ids[(local_ids >= 0) & (local_ids < experts)]
-    return local.numel(), local.unique().numel()
+GROUPED_ARCHS = ("cpu", "sm_90", "sm_100", "sm_103")
+"""Elsewhere `grouped_mm` reads its offsets on the host."""
+MAX_GROUPS = 1023
+_BYTES_PER_US, _FLOPS_PER_US, _LAUNCHES_US = 2.7e6, 6e8, 30.0
 
 
-class Expert:
-    """One expert's two steps, in `dtype`."""
+@dataclass(frozen=True)
+class TorchTactic:
+    """`grouped_mm`, or a float32 `loop` over the experts. It is its own layout."""
 
-    def __init__(
-        self, weights: Weights, index: int, activation: Activation, dtype: torch.dtype
-    ) -> None:
-        self._matrices, self._activation, self._dtype = weights.expert(index), activation, dtype
-        self._biases = {name: bias[index].to(dtype) for name, bias in weights.biases.items()}
+    method: str
+    n_tile: None = None
 
-    def _linear(self, name: str, rows: torch.Tensor) -> torch.Tensor:
-        matrix = self._matrices[name].dequantize().to(self._dtype)
-        return torch.nn.functional.linear(rows, matrix, self._biases.get(name))
+    backend: ClassVar[str] = "torch"
 
-    def fc1(self, rows: torch.Tensor) -> torch.Tensor:
-        """With the activation."""
-        names = [name for name in ("gate", "up") if name in self._matrices]
-        return self._activation(*(self._linear(name, rows) for name in names))
+    def __str__(self) -> str:
+        return self.method
 
-    def fc2(self, hidden: torch.Tensor) -> torch.Tensor:
-        """Without the routing weight."""
-        return self._linear("down", hidden)
+    def tactics(self, problem: Problem, op: str) -> list["TorchTactic"]:
+        """See `tactics.Layout`."""
+        return [self]
 
+    def rejection(self, problem: Problem, op: str) -> str | None:
+        """See `tactics.GemmTactic`."""
+        if self == LOOP:
+            return None
+        if problem.biased:
+            return "grouped_mm takes no biases"
+        if problem.local_experts > MAX_GROUPS:
+            return f"grouped_mm takes at most {MAX_GROUPS} experts"
+        return None
 
-def run_experts(
-    weights: Weights,
-    activation: Activation,
-    x: torch.Tensor | NVFP4Tensor,
-    local_ids: torch.Tensor,
-    topk_weights: torch.Tensor,
-    input_scales: tuple[float, float] | None = None,
-    dtype: torch.dtype = torch.float32,
-) -> torch.Tensor:
-    """The output, computed in `dtype`; W4A4 if `input_scales` is given. Sums have a fixed order.
-
-    It reads the ids on the host, so it cannot be captured in a CUDA graph.
-    """
-    fc1_scale, fc2_scale = input_scales or (None, None)
-    if isinstance(x, NVFP4Tensor):
-        x, fc1_scale = x.dequantize(), None
-    out = torch.zeros(x.shape, dtype=dtype, device=x.device)
-    is_local = (local_ids >= 0) & (local_ids < weights.experts)
-    with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
-        for index in local_ids[is_local].unique().tolist():
-            expert, chosen = Expert(weights, index, activation, dtype), local_ids == index
-            # A token that names an expert twice is one row, so no two rows add to one place.
-            factors = torch.where(chosen, topk_weights.to(dtype), 0.0).sum(1, keepdim=True)
-            for tokens in chosen.any(1).nonzero().flatten().split(ROWS_AT_ONCE):
-                hidden = expert.fc1(rounded(x[tokens].to(dtype), fc1_scale))
-                out[tokens] += expert.fc2(rounded(hidden, fc2_scale)) * factors[tokens]
-    return out
+    def estimate(self, problem: Problem, op: str, tokens: int, sm_count: int) -> float:
+        """Every route is gathered and summed, local or not: the host does not know which are."""
+        if self == LOOP:
+            return 0.0
+        (n, k), routes = problem.matrix(op), tokens * problem.top_k
+        rows = routes * problem.local_experts / problem.num_experts
+        read = 2 * n * k * min(max(rows, 1), problem.local_experts)
+        gemm = max(read / _BYTES_PER_US, 2 * rows * n * k / _FLOPS_PER_US)
+        return _LAUNCHES_US + gemm + 8 * routes * (n + k) / _BYTES_PER_US
 
 
-class TorchBackend:
-    """Has one tactic, so there is nothing to tune, compile or pin."""
+LOOP, GROUPED = TorchTactic("loop"), TorchTactic("grouped_mm")
 
-    name = "torch"
 
-    def __init__(
-        self,
-        weights: Weights,
-        activation: Activation,
-        input_scales: tuple[float, float] | None,
-        settings: Settings,
-    ) -> None:
-        self.weights, self._activation, self._input_scales = weights, activation, input_scales
-        self._notes = [
-            f"{pin} is valid, but unused: the torch backend has no tiles" for pin in settings.pins
-        ]
-        if settings.pins and weights.device.type != "cpu":
-            raise ValueError(
-                f"{settings.pins[0]} cannot be honoured: the torch backend has no N tile. "
-                "Leave it unset or 0; 128 and 256 need the cutedsl backend."
-            )
-        for note in self._notes:
-            warnings.warn(note, stacklevel=4)
+@dataclass(frozen=True)
+class Loop:
+    """Runs anywhere, on any weights, but reads the ids on the host."""
 
-    def workspace_bytes(self, tokens: int, top_k: int) -> int:
-        """Its temporaries come from torch's allocator."""
-        return 0
+    problem: Problem
+    weights: Weights
 
-    def explain(self, tokens: int, top_k: int, dtype: torch.dtype) -> dict[str, dict[str, Any]]:
-        """In the form of `Planner.explain`."""
-        tactic = {"name": "torch", "backend": self.name, "n_tile": None}
-        return {
-            op: {
-                "key": "",
-                "candidates": [tactic],
-                "rejected": [],
-                "choice": tactic,
-                "source": "default",
-                "path": None,
-                "stale": False,
-                "notes": list(self._notes),
-            }
-            for op in ("layer", "fc1", "fc2")
-        }
-
-    def warmup(self, max_tokens: int, top_k: int, dtype: torch.dtype) -> None:
-        """Nothing needs loading."""
-
-    def run(
-        self,
-        x: torch.Tensor | NVFP4Tensor,
-        ids: torch.Tensor,
-        weights: torch.Tensor,
-        out: torch.Tensor,
-        scratch: torch.Tensor | None,
-        expert_offset: int,
-    ) -> None:
-        """Fills `out`."""
-        if out.is_cuda and torch.cuda.is_current_stream_capturing():
+    def launch(self, call: Call, device_index: int) -> None:
+        """See `Launcher`."""
+        if call.out.is_cuda and is_capturing():
             raise RuntimeError(
                 "the torch backend reads the ids on the host, so it cannot be captured "
                 "in a CUDA graph"
             )
-        local_ids = ids.long() - expert_offset
-        out.copy_(
-            run_experts(self.weights, self._activation, x, local_ids, weights, self._input_scales)
-        )
+        inputs = call.x, call.ids.long() - call.expert_offset, call.weights
+        scales = call.scales and (call.scales.fc1, call.scales.fc2)
+        call.out.copy_(run_experts(self.weights, self.problem.activation, *inputs, scales))
+
+    def launches(self, call: Call) -> list[Launch]:
+        """See `Launcher`."""
+        return []
+
+
+@dataclass(frozen=True)
+class Grouped:
+    """Sorts all routes with the others' last. Its temporaries come from torch's allocator."""
+
+    problem: Problem
+    weights: PackedWeights
+
+    def launch(self, call: Call, device_index: int) -> None:
+        """See `Launcher`."""
+        assert isinstance(call.x, torch.Tensor)
+        experts, fc1, fc2 = self.weights.experts, self.weights.fc1.data, self.weights.fc2.data
+        ids = call.ids.long() - call.expert_offset
+        is_local = (ids >= 0) & (ids < experts)
+        sorted_ids, routes = ids.where(is_local, experts).flatten().sort(stable=True)
+        numbers = torch.arange(max(len(routes), experts), device=ids.device)
+        ends = torch.searchsorted(sorted_ids, numbers[:experts], right=True, out_int32=True)
+        multiply = torch.nn.functional.grouped_mm
+        with torch.no_grad(), torch.autocast(ids.device.type, enabled=False):
+            sums = multiply(call.x[routes // ids.shape[1]], fc1.mT, offs=ends)
+            rows = multiply(self._activate(sums), fc2.mT, offs=ends)
+            row_of = torch.empty_like(routes).scatter_(0, routes, numbers[: len(routes)])
+            # Rows of other ranks' routes are never written, and may hold NaN.
+            weighted = rows[row_of.view_as(ids)] * call.weights[..., None]
+            call.out.copy_(weighted.masked_fill_(~is_local[..., None], 0).sum(1))
+
+    def _activate(self, sums: torch.Tensor) -> torch.Tensor:
+        activation = self.problem.activation
+        if isinstance(activation, ReLU2):
+            return activation(sums.float()).bfloat16()
+        gate, up = sums.float().unflatten(1, (-1, 2, self.weights.packing.gate_run)).unbind(2)
+        return activation(gate, up).bfloat16().flatten(1)
+
+    def launches(self, call: Call) -> list[Launch]:
+        """See `Launcher`."""
+        return []
+
+
+def layouts(device: Device, problem: Problem) -> Sequence[TorchTactic]:
+    """See `Backend`."""
+    has_grouped = problem.precision == "bf16" and device.arch in GROUPED_ARCHS
+    return [LOOP, GROUPED] if has_grouped else [LOOP]
+
+
+def rejection(device: Device, problem: Problem) -> str | None:
+    """Its loop runs every layer."""
+    return None
+
+
+def kernels(problem: Problem, fc1: GemmTactic, fc2: GemmTactic) -> list[KernelSpec]:
+    """Nothing needs compiling."""
+    return []
+
+
+def launcher(
+    problem: Problem,
+    weights: Weights,
+    tactics: tuple[GemmTactic, GemmTactic],
+    kernels: Sequence[Kernel],
+    sm_count: int,
+) -> Launcher:
+    """See `Backend`."""
+    if tactics[0] == LOOP:
+        return Loop(problem, weights)
+    assert isinstance(weights, PackedWeights)
+    return Grouped(problem, weights)

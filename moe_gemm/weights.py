@@ -1,9 +1,9 @@
 """A layer's one copy of its weights, row-major or packed for the kernels."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import torch
 
@@ -11,7 +11,9 @@ from moe_gemm.kernels.specs import PANEL_ROWS
 from moe_gemm.nvfp4 import BLOCK, NVFP4Tensor
 from moe_gemm.placement import RowPlaces
 
-Matrices = Mapping[str, NVFP4Tensor]
+Matrix = NVFP4Tensor | torch.Tensor
+"""A plain one is bfloat16."""
+Matrices = Mapping[str, Matrix]
 """`up`, `down` and, if the experts are gated, `gate`."""
 Biases = Mapping[str, torch.Tensor]
 """`[L, N]` for any of the matrices."""
@@ -36,6 +38,32 @@ class Packing(NamedTuple):
     pack: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
     unpack: Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
     read_hidden: Callable[[torch.Tensor, RowPlaces, int], torch.Tensor]
+
+
+def _not_packed(*_: object) -> NoReturn:
+    raise TypeError("plain weights are not packed")
+
+
+PLAIN = Packing(False, 8, lambda rows, width: (rows, width), *[_not_packed] * 3)
+"""Of bfloat16 weights. They stay row-major, with gate and up alternating as on Hopper."""
+
+
+def parts_of(matrix: Matrix) -> tuple[torch.Tensor, ...]:
+    """Its tensors."""
+    if isinstance(matrix, torch.Tensor):
+        return (matrix,)
+    return matrix.codes, matrix.block_scales, matrix.global_scale
+
+
+def from_parts(parts: Iterable[torch.Tensor]) -> Matrix:
+    """The inverse of `parts_of`."""
+    first, *scales = parts
+    return NVFP4Tensor(first, *scales) if scales else first
+
+
+def values_of(matrix: Matrix) -> torch.Tensor:
+    """Exactly, in float32."""
+    return matrix.float() if isinstance(matrix, torch.Tensor) else matrix.dequantize()
 
 
 class Weights(ABC):
@@ -81,10 +109,8 @@ class Weights(ABC):
         """All experts' matrices."""
         experts = [self.expert(index) for index in range(self.experts)]
         return {
-            name: NVFP4Tensor(
-                torch.stack([expert[name].codes for expert in experts]),
-                torch.stack([expert[name].block_scales for expert in experts]),
-                torch.stack([expert[name].global_scale for expert in experts]),
+            name: from_parts(
+                map(torch.stack, zip(*(parts_of(expert[name]) for expert in experts), strict=True))
             )
             for name in self.names
         }
@@ -95,15 +121,15 @@ class RowMajorWeights(Weights):
 
     def _allocate(self, matrices: Matrices) -> None:
         self._matrices = {
-            name: NVFP4Tensor(
-                *(torch.empty(t.shape, dtype=t.dtype, device=self.device) for t in _parts(matrix))
+            name: from_parts(
+                torch.empty(t.shape, dtype=t.dtype, device=self.device) for t in parts_of(matrix)
             )
             for name, matrix in matrices.items()
         }
 
     def _store(self, matrices: Matrices) -> None:
         for name, matrix in self._matrices.items():
-            for target, source in zip(_parts(matrix), _parts(matrices[name]), strict=True):
+            for target, source in zip(parts_of(matrix), parts_of(matrices[name]), strict=True):
                 target.copy_(source.detach())
 
     def expert(self, index: int) -> Matrices:
@@ -113,10 +139,6 @@ class RowMajorWeights(Weights):
     def row_major(self) -> Matrices:
         """See `Weights`."""
         return self._matrices
-
-
-def _parts(matrix: NVFP4Tensor) -> tuple[torch.Tensor, ...]:
-    return matrix.codes, matrix.block_scales, matrix.global_scale
 
 
 class PackedGemm(NamedTuple):
@@ -132,7 +154,7 @@ class PackedGemm(NamedTuple):
     @property
     def panels(self) -> int:
         """Per expert."""
-        return self.data.shape[1]
+        return -(-len(self.names) * self.rows // PANEL_ROWS)
 
 
 class PackedWeights(Weights):
@@ -141,7 +163,7 @@ class PackedWeights(Weights):
     def __init__(
         self, matrices: Matrices, device: torch.device, packing: Packing, biases: Biases = NO_BIASES
     ) -> None:
-        self.packing = packing
+        self.packing, self._is_plain = packing, isinstance(matrices["up"], torch.Tensor)
         super().__init__(matrices, device, biases)
 
     def _allocate(self, matrices: Matrices) -> None:
@@ -150,9 +172,10 @@ class PackedWeights(Weights):
 
         def gemm(names: list[str], rows: int, width: int) -> PackedGemm:
             shape = self.packing.shape(len(names) * rows, width)
-            data = torch.empty((self.experts, *shape), dtype=torch.uint8, device=self.device)
-            biases = zeros(shape[0] * PANEL_ROWS) if self.biases else None
-            return PackedGemm(names, rows, width, data, zeros(len(names)), biases)
+            dtype = torch.bfloat16 if self._is_plain else torch.uint8
+            data = torch.empty((self.experts, *shape), dtype=dtype, device=self.device)
+            gemm = PackedGemm(names, rows, width, data, zeros(len(names)) + 1, None)
+            return gemm._replace(biases=zeros(gemm.panels * PANEL_ROWS)) if self.biases else gemm
 
         inward = [name for name in ("gate", "up") if name in matrices]
         self.fc1 = gemm(inward, self.intermediate, self.hidden)
@@ -161,13 +184,15 @@ class PackedWeights(Weights):
     def _store(self, matrices: Matrices) -> None:
         """One expert at a time, to need little memory beside the result."""
         for names, rows, _, data, scales, biases in (self.fc1, self.fc2):
-            scales.copy_(torch.stack([matrices[name].global_scale.detach() for name in names], 1))
             for index in range(self.experts):
-                parts = [matrices[name][index].to(self.device) for name in names]
-                data[index] = self.packing.pack(
-                    self._interleave([part.codes for part in parts]),
-                    self._interleave([part.block_scales.view(torch.uint8) for part in parts]),
-                )
+                experts = (parts_of(matrices[name][index].to(self.device)) for name in names)
+                values, *others = ([t.detach() for t in part] for part in zip(*experts, strict=True))
+                if self._is_plain:
+                    data[index] = self._interleave(values)
+                    continue
+                scale_bytes = self._interleave([part.view(torch.uint8) for part in others[0]])
+                data[index] = self.packing.pack(self._interleave(values), scale_bytes)
+                scales[index] = torch.stack(others[1])
             if biases is not None:
                 none = biases.new_zeros(self.experts, rows)
                 columns = [self.biases.get(name, none).T for name in names]
@@ -175,8 +200,11 @@ class PackedWeights(Weights):
 
     def expert(self, index: int) -> Matrices:
         """See `Weights`."""
-        matrices = {}
+        matrices: dict[str, Matrix] = {}
         for names, rows, width, data, scales, _ in (self.fc1, self.fc2):
+            if self._is_plain:
+                matrices |= zip(names, self._deinterleave(data[index], len(names)), strict=True)
+                continue
             codes, scale_bytes = (
                 self._deinterleave(part, len(names)) for part in self.packing.unpack(data[index])
             )

@@ -174,7 +174,7 @@ def add_workload_flags(parser: argparse.ArgumentParser) -> None:
         choices=list(_DTYPE_ALIASES.values()),
         default="bfloat16",
     )
-    add_flag(group, "precision", choices=("auto", "w4a16", "w4a4"), default="auto")
+    add_flag(group, "precision", choices=("auto", "w4a16", "w4a4", "bf16"), default="auto")
     add_flag(group, "deterministic", action="store_true", help="sum in a fixed order")
 
 

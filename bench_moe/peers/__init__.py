@@ -31,8 +31,10 @@ def build_peer(name: str, problem: Problem, weights: Weights, token_counts: Sequ
     """Raises `UnavailableError` with the reason."""
     if weights.device.type != "cuda":
         raise UnavailableError("it needs a GPU")
-    if (problem.precision, problem.dtype) != ("w4a16", "bfloat16"):
+    if problem.w4a4 or problem.dtype != "bfloat16":
         raise UnavailableError("it is driven with bfloat16 activations only")
+    if problem.precision == "bf16" and name != "torch":
+        raise UnavailableError("it takes quantised weights only")
     module, class_name = PEERS[name].split(".")
     try:
         peer_class = getattr(importlib.import_module(f"{__name__}.{module}"), class_name)

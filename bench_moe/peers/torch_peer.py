@@ -9,7 +9,7 @@ from torch.nn import functional
 from bench_moe.peers import Variants
 from moe_gemm import ReLU2, SwiGLU
 from moe_gemm.problem import Problem
-from moe_gemm.weights import Weights
+from moe_gemm.weights import Weights, values_of
 
 
 class GroupedMatmul:
@@ -22,7 +22,7 @@ class GroupedMatmul:
             for op in ("fc1", "fc2")
         )
         for index in range(weights.experts):
-            matrices = {name: matrix.dequantize() for name, matrix in weights.expert(index).items()}
+            matrices = {name: values_of(matrix) for name, matrix in weights.expert(index).items()}
             self._fc2[index] = matrices.pop("down")
             self._fc1[index] = torch.cat([matrices[name] for name in sorted(matrices)])
 

@@ -4,7 +4,8 @@ from functools import lru_cache
 
 from moe_gemm.cost import soft_max, steady_us
 from moe_gemm.kernels.sm90.spec import STEP_K, GemmSpec
-from moe_gemm.problem import BYTES_PER_WEIGHT, Problem
+from moe_gemm.kernels.specs import CHUNK_K
+from moe_gemm.problem import Problem
 
 CYCLES_PER_US = 1550.0
 MEMORY_BYTES_PER_US = 3.05e6
@@ -16,6 +17,8 @@ WGMMA_OVERHEAD_CYCLES = 10.0
 STAGE_CYCLES = 100.0
 TILE_CYCLES = 600.0
 EPILOGUE_CYCLES_PER_SUM = 14.0
+CLUSTER_BYTES_PER_CYCLE = 16.0
+SPLIT_CYCLES = 30.0
 START_US = {1: 3.5, 2: 2.3}
 """By CTAs per SM: a kernel that shares its SMs starts up while the one before still runs."""
 SLOWDOWN = {1: 1.0, 2: 1.05}
@@ -25,7 +28,7 @@ SLOWDOWN = {1: 1.0, 2: 1.05}
 def _tile_us(spec: GemmSpec, rows: int, k: int) -> float:
     width = next(width for width in spec.widths if width >= rows)
     tensor = spec.n_tile / 64 * max(width / 2 + WGMMA_OVERHEAD_CYCLES, DECODE_CYCLES)
-    loads = STEP_K * (spec.n_tile * BYTES_PER_WEIGHT + 2 * width) / L2_BYTES_PER_CYCLE
+    loads = STEP_K * (spec.panels * spec.panel_chunk_bytes / CHUNK_K + 2 * width) / L2_BYTES_PER_CYCLE
     epilogue = TILE_CYCLES + EPILOGUE_CYCLES_PER_SUM * spec.warp_units * width / 2
     loop = k / STEP_K * soft_max(tensor, loads) + k / spec.stage_k * STAGE_CYCLES
     return (loop + epilogue) / CYCLES_PER_US
@@ -36,3 +39,14 @@ def gemm_us(problem: Problem, op: str, spec: GemmSpec, tokens: int, sm_count: in
     """The expected time of `fc1` or `fc2`."""
     steady = steady_us(problem, op, spec, tokens, sm_count, _tile_us, MEMORY_BYTES_PER_US)
     return steady * SLOWDOWN[spec.ctas_per_sm] + START_US[spec.ctas_per_sm]
+
+
+def linear_us(n: int, k: int, spec: GemmSpec, splits: int, tokens: int, sm_count: int) -> float:
+    """The expected time of a dense product, whose CTAs each take one split of one tile."""
+    blocks = -(-n // spec.n_tile)
+    waves = -(-blocks * -(-tokens // spec.token_tile) * splits // sm_count)
+    exchanged = 4 * min(tokens, spec.token_tile) * spec.n_tile
+    reduce_cycles = exchanged / CLUSTER_BYTES_PER_CYCLE + splits * SPLIT_CYCLES
+    cta_us = _tile_us(spec, spec.token_tile, -(-k // splits)) + reduce_cycles / CYCLES_PER_US
+    memory_us = blocks * spec.panels * spec.panel_chunk_bytes * k / CHUNK_K / MEMORY_BYTES_PER_US
+    return START_US[1] + soft_max(memory_us, waves * cta_us)

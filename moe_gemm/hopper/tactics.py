@@ -1,5 +1,6 @@
 """Hopper's tactics, and which of them its registers and shared memory allow."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -14,6 +15,15 @@ MAX_ACCUMULATORS = 160
 MAX_SHARING_ACCUMULATORS = 16
 """The same when two CTAs share an SM's registers."""
 MIN_STAGES = 4
+
+
+def longest_stage(k: int, kernel: Callable[[int], GemmSpec]) -> int:
+    """The K per stage. It must divide K, and leave the pipeline deep enough."""
+    chunks = -(-k // CHUNK_K)
+    for stage_chunks in (4, 2):
+        if chunks % stage_chunks == 0 and kernel(stage_chunks * CHUNK_K).stages >= MIN_STAGES:
+            return stage_chunks * CHUNK_K
+    return CHUNK_K
 
 
 @dataclass(frozen=True)
@@ -34,11 +44,11 @@ class GemmTactic:
         """W4A4's tokens reach FC1 in bfloat16, and FC2 is the same for both precisions."""
         rounds = op == "fc1" and problem.w4a4
         if op == "fc1":
-            epilogue, dtype = problem.activation.name, "bfloat16" if rounds else problem.dtype
+            epilogue, dtype = problem.activation.name, problem.fc1_dtype
         else:
             epilogue, dtype = problem.finalize
         tile = self.n_tile, self.token_tile, self.stage_k, self.ctas_per_sm
-        return GemmSpec(epilogue, dtype, *tile, problem.biased, rounds)
+        return GemmSpec(epilogue, dtype, *tile, problem.biased, rounds, problem.precision == "bf16")
 
     def rejection(self, problem: Problem, op: str) -> str | None:
         """Whether the kernel fits an SM."""
@@ -75,13 +85,11 @@ class Layout:
         return [self._longest_stage(problem, op, n_tile) for n_tile in N_TILES]
 
     def _longest_stage(self, problem: Problem, op: str, n_tile: int) -> GemmTactic:
-        """It must divide K, and leave the pipeline deep enough."""
-        chunks = -(-problem.matrix(op)[1] // CHUNK_K)
-        for stage_chunks in (4, 2, 1):
-            tactic = GemmTactic(n_tile, stage_chunks * CHUNK_K, self.token_tile, self.ctas_per_sm)
-            if chunks % stage_chunks == 0 and tactic.kernel(problem, op).stages >= MIN_STAGES:
-                break
-        return tactic
+        def with_stage(stage_k: int) -> GemmTactic:
+            return GemmTactic(n_tile, stage_k, self.token_tile, self.ctas_per_sm)
+
+        k = problem.matrix(op)[1]
+        return with_stage(longest_stage(k, lambda each: with_stage(each).kernel(problem, op)))
 
 
 LAYOUTS = (

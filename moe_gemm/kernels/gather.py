@@ -56,23 +56,16 @@ def copy_stage(
 
 
 @cute.jit
-def gather_tile(
-    spec: Constexpr[TileShape],
-    args: GemmArgs,
-    fc1: Fc1Args,
-    work: Work,
-    stages: Ring,
-    cursor: Cursor,
-    width: Constexpr[int],
+def gather_rows(
+    spec: Constexpr[TileShape], sources: list[Int64], row_bytes: Int32, stages: Ring, cursor: Cursor
 ) -> Cursor:
-    """Stages all of K. Tokens lie at the start of each stage.
+    """Stages `row_bytes` of each row. Tokens lie at the start of each stage.
 
     Every group keeps its address in registers of its own. A copy reads them late, so one that
     shared them would stall, and the gather would fall behind the tensor cores.
     """
-    sources = first_sources(args, fc1, work, width)
     pass_bytes = CHUNKS_PER_PASS * CHUNK_ROW_BYTES
-    for bytes_left in cutlass.range(fc1.x_row_bytes, 0, -pass_bytes, unroll=1):
+    for bytes_left in cutlass.range(row_bytes, 0, -pass_bytes, unroll=1):
         for chunk in cutlass.range_constexpr(0, CHUNKS_PER_PASS, spec.stage_chunks):
             if chunk * CHUNK_ROW_BYTES < bytes_left:
                 stages.acquire(cursor)
@@ -81,6 +74,19 @@ def gather_tile(
                 cursor = stages.after(cursor)
         sources = [ptx.advance(source, pass_bytes) for source in sources]
     return cursor
+
+
+def gather_tile(
+    spec: TileShape,
+    args: GemmArgs,
+    fc1: Fc1Args,
+    work: Work,
+    stages: Ring,
+    cursor: Cursor,
+    width: int,
+) -> Cursor:
+    """Stages all of K."""
+    return gather_rows(spec, first_sources(args, fc1, work, width), fc1.x_row_bytes, stages, cursor)
 
 
 @cute.jit

@@ -161,6 +161,12 @@ def copy_word(target: Int32, source: Int64, *, zeros: Boolean) -> None:
     asm("cp.async.ca.shared.global [$0], [$1], 4, $2;", [target, source, zeros])
 
 
+def load_matrices(address: Int32) -> list[Uint32]:
+    """Loads four 8x8 fragments. Lane `8 * m + r` gives the address of row r of matrix m."""
+    text = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {operands(0, 4)}, [$4];"
+    return asm(text, [address], [Uint32] * 4)
+
+
 def store_transposed(address: Int32, matrices: Sequence[Uint32]) -> None:
     """Stores 8x8 fragments transposed. Lane `8 * m + r` gives the address of row r of matrix m."""
     count = len(matrices)

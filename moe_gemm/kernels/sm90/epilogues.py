@@ -12,7 +12,7 @@ from moe_gemm.kernels.finalize import emit_if, fc2_alpha, row_factors, row_targe
 from moe_gemm.kernels.handover import hidden_tile
 from moe_gemm.kernels.scheduler import Work
 from moe_gemm.kernels.sm90.rounding import round_matrices
-from moe_gemm.kernels.sm90.spec import DECODE_SCALE, STAGED_GROUPS, UNIT_ROWS, GemmSpec
+from moe_gemm.kernels.sm90.spec import STAGED_GROUPS, UNIT_ROWS, GemmSpec
 from moe_gemm.kernels.sm90.wgmma import CORE_MATRIX_BYTES
 from moe_gemm.kernels.specs import (
     CHUNK_ROW_BYTES,
@@ -76,7 +76,7 @@ def store_hidden(
     warp: Int32,
 ) -> None:
     """FC1's epilogue. A warp's store is one whole core matrix of FC2's operand."""
-    alphas = [scale * DECODE_SCALE for scale in scales]
+    alphas = [scale * spec.weight_scale for scale in scales]
     biases = load_biases(spec, args, work, warp)
     matrix = first_unit(spec, work, warp) * (2 // len(scales))
     chunk = matrix // CHUNK_CORE_MATRICES

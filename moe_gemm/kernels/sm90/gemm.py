@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Constexpr, Int32, Int64, const_expr, cute
+from cutlass import Constexpr, Int32, const_expr, cute
 
 from moe_gemm.kernels import ptx, specs
 from moe_gemm.kernels.activations import load_fc1_alphas
@@ -23,7 +24,8 @@ from moe_gemm.kernels.scheduler import (
 )
 from moe_gemm.kernels.sm90 import epilogues
 from moe_gemm.kernels.sm90.mainloop import multiply_tile
-from moe_gemm.kernels.sm90.spec import PANEL_CHUNK_BYTES, QUEUE_DEPTH, GemmSpec
+from moe_gemm.kernels.sm90.spec import QUEUE_DEPTH, GemmSpec
+from moe_gemm.kernels.sm90.weights import MapParameter, load_weight_chunks, map_address, plain_map
 from moe_gemm.kernels.specs import GATHER_THREADS, WARP, Fc1Args, Fc2Args, GemmArgs
 
 # The warps of the feeding warpgroup.
@@ -73,39 +75,6 @@ def init_barriers(spec: Constexpr[GemmSpec], shared: Shared) -> None:
         shared.epilogue.init(slot, spec.math_warps if const_expr(spec.is_fc1) else 1)
     cute.arch.mbarrier_init_fence()
     cute.arch.sync_threads()
-
-
-@cute.jit
-def load_weight_chunks(
-    spec: Constexpr[GemmSpec],
-    args: GemmArgs,
-    work: Work,
-    stages: Ring,
-    cursor: Cursor,
-    begin: Int32,
-    end: Int32,
-) -> Cursor:
-    """Stages a range of K. A tile that overhangs the matrix repeats the last panel."""
-    first_panel = work.block * spec.panels
-    panels = [
-        work.expert * args.panels + cutlass.min(first_panel + index, args.panels - 1)
-        for index in range(spec.panels)
-    ]
-    sources = [args.weights + Int64(p) * args.k_chunks * PANEL_CHUNK_BYTES for p in panels]
-    policy = ptx.l2_policy(work.expert_tiles == 1)
-    for chunk in cutlass.range(begin, end, spec.stage_chunks, unroll=1):
-        stages.acquire(cursor)
-        stages.full.arrive_expecting(cursor, Int32(spec.panels * spec.stage_panel_bytes))
-        for index in cutlass.range_constexpr(spec.panels):
-            ptx.bulk_copy(
-                stages.slot(cursor) + (spec.stage_token_bytes + index * spec.stage_panel_bytes),
-                sources[index] + chunk * PANEL_CHUNK_BYTES,
-                Int32(spec.stage_panel_bytes),
-                stages.full.address(cursor),
-                policy,
-            )
-        cursor = stages.after(cursor)
-    return cursor
 
 
 @cute.jit
@@ -194,10 +163,9 @@ def compute(
         work, place = next_work(shared.queue, place)
 
 
-@cute.kernel
-def gemm(spec: Constexpr[GemmSpec], args: GemmArgs, own: Fc1Args | Fc2Args) -> None:
+@cute.jit
+def run(spec: Constexpr[GemmSpec], args: GemmArgs, own: Fc1Args | Fc2Args) -> None:
     """FC1 waits for the sort before it lets FC2 start, so FC2 may read the sort's tables."""
-    ptx.keep_parameters(args, own)
     shared = carve_shared(spec)
     init_barriers(spec, shared)
     if const_expr(spec.is_fc1):
@@ -214,13 +182,28 @@ def gemm(spec: Constexpr[GemmSpec], args: GemmArgs, own: Fc1Args | Fc2Args) -> N
         feed(spec, args, own, shared, warp - spec.math_warps)
 
 
-@cute.jit
-def launch(
-    spec: Constexpr[GemmSpec], values: tuple, own_values: tuple, grid: Int32, stream: CUstream
+@cute.kernel
+def gemm(spec: Constexpr[GemmSpec], args: GemmArgs, own: Fc1Args | Fc2Args) -> None:
+    """On packed weights."""
+    ptx.keep_parameters(args, own)
+    run(spec, args, own)
+
+
+@cute.kernel
+def plain_gemm(
+    spec: Constexpr[GemmSpec], args: GemmArgs, own: Fc1Args | Fc2Args, weights: MapParameter
 ) -> None:
-    """See `KernelSpec`."""
-    gemm.set_name_prefix(spec.name)
-    gemm(spec, GemmArgs(*values), spec.arguments[1](*own_values)).launch(
+    """On row-major weights."""
+    ptx.keep_parameters(args, own)
+    run(spec, args._replace(weights=map_address(weights)), own)
+
+
+def start(
+    kernel: Any, spec: GemmSpec, arguments: tuple, grid: Int32, stream: CUstream, **options: Any
+) -> None:
+    """Launches a kernel that is laid out by `spec`."""
+    kernel.set_name_prefix(spec.name)
+    kernel(spec, *arguments).launch(
         grid=(grid, 1, 1),
         block=(spec.threads, 1, 1),
         smem=spec.shared_bytes,
@@ -228,4 +211,18 @@ def launch(
         stream=stream,
         use_pdl=True,
         preferred_smem_carveout=100,
+        **options,
     )
+
+
+@cute.jit
+def launch(
+    spec: Constexpr[GemmSpec], values: tuple, own_values: tuple, grid: Int32, stream: CUstream
+) -> None:
+    """See `KernelSpec`. For plain weights, `values` are `PlainGemmArgs`."""
+    args, own = GemmArgs(*values[: len(GemmArgs._fields)]), spec.arguments[1](*own_values)
+    if const_expr(spec.plain):
+        weights = plain_map(args.weights, *values[len(args) :])
+        start(plain_gemm, spec, (args, own, weights), grid, stream)
+    else:
+        start(gemm, spec, (args, own), grid, stream)

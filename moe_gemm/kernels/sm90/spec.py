@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from moe_gemm.kernels.specs import (
     CHUNK_K,
@@ -13,6 +13,7 @@ from moe_gemm.kernels.specs import (
     SM_SHARED_BYTES,
     WARP,
     WORK_BYTES,
+    Address,
     Fc1Args,
     Fc2Args,
     GemmArgs,
@@ -38,13 +39,38 @@ STAGED_GROUPS = 2
 """Row groups that a warp of FC2 transposes at a time."""
 
 
+PlainGemmArgs = NamedTuple(  # type: ignore[misc]
+    "PlainGemmArgs", [*GemmArgs.__annotations__.items(), ("experts", int), ("n", int), ("k", int)]
+)
+"""With the shape of row-major weights, from which the launch makes their tensor map."""
+
+
+class LinearArgs(NamedTuple):
+    """Arguments of the dense product. No bias is address 0."""
+
+    weights: Address
+    global_scale: Address
+    bias: Address
+    x: Address
+    out: Address
+    x_stride_bytes: int
+    tokens: int
+    n: int
+    k: int
+    panels: int
+    k_chunks: int
+    splits: int
+    out_bytes: int
+
+
 @dataclass(frozen=True)
 class GemmSpec:
     """One FC1 or FC2 kernel.
 
     `epilogue` is FC1's activation, or FC2's `atomic` or `ordered`. `dtype` is that of x for FC1
     and that of the stored rows for FC2; between the two, values are always bfloat16. A `w4a4`
-    FC1 takes and gives NVFP4 codes times their block scales.
+    FC1 takes and gives NVFP4 codes times their block scales. `plain` weights are row-major
+    bfloat16.
     """
 
     epilogue: str
@@ -55,6 +81,7 @@ class GemmSpec:
     ctas_per_sm: int = 1
     biased: bool = False
     w4a4: bool = False
+    plain: bool = False
 
     native_fp4: ClassVar[bool] = False
     tile_ctas: ClassVar[int] = 1
@@ -70,13 +97,13 @@ class GemmSpec:
         return (
             f"{'fc1' if self.is_fc1 else 'fc2'}_{self.epilogue}_{self.dtype}"
             f"_n{self.n_tile}_k{self.stage_k}_t{self.token_tile}_c{self.ctas_per_sm}"
-            f"{'_bias' * self.biased}{'_w4a4' * self.w4a4}"
+            f"{'_bias' * self.biased}{'_w4a4' * self.w4a4}{'_plain' * self.plain}"
         )
 
     @property
     def arguments(self) -> tuple[type, ...]:
         """See `KernelSpec`."""
-        return GemmArgs, Fc1Args if self.is_fc1 else Fc2Args
+        return PlainGemmArgs if self.plain else GemmArgs, Fc1Args if self.is_fc1 else Fc2Args
 
     @property
     def compile_effort(self) -> float:
@@ -97,6 +124,16 @@ class GemmSpec:
     def math_dtype(self) -> str:
         """The type of both wgmma operands."""
         return self.dtype if self.is_fc1 else "bfloat16"
+
+    @property
+    def weight_scale(self) -> float:
+        """What the weights that are multiplied must be scaled by."""
+        return 1.0 if self.plain else DECODE_SCALE
+
+    @property
+    def panel_chunk_bytes(self) -> int:
+        """One chunk of one panel."""
+        return PANEL_ROWS * CHUNK_ROW_BYTES if self.plain else PANEL_CHUNK_BYTES
 
     @property
     def warp_units(self) -> int:
@@ -152,7 +189,7 @@ class GemmSpec:
     @property
     def stage_panel_bytes(self) -> int:
         """One panel's weights in a stage."""
-        return self.stage_chunks * PANEL_CHUNK_BYTES
+        return self.stage_chunks * self.panel_chunk_bytes
 
     @property
     def stage_bytes(self) -> int:
@@ -186,3 +223,30 @@ class GemmSpec:
     def shared_bytes(self) -> int:
         """Per CTA."""
         return self.stages * self.stage_bytes + self.fixed_shared_bytes
+
+
+@dataclass(frozen=True)
+class LinearSpec(GemmSpec):
+    """The dense product. Its tokens are gathered like FC1's."""
+
+    module: ClassVar[str] = "moe_gemm.kernels.sm90.linear"
+
+    @property
+    def name(self) -> str:
+        """See `KernelSpec`."""
+        return super().name.removeprefix("fc1_")
+
+    @property
+    def arguments(self) -> tuple[type, ...]:
+        """See `KernelSpec`."""
+        return (LinearArgs,)
+
+    @cached_property
+    def widths(self) -> tuple[int, ...]:
+        """The token count is known to the host, which picks a tile to suit."""
+        return (self.token_tile,)
+
+    @property
+    def partial_row_bytes(self) -> int:
+        """Of one token's float32 sums, padded so that a warp's stores hit every bank once."""
+        return 4 * (self.n_tile + 4)

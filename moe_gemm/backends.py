@@ -1,0 +1,69 @@
+"""The layer's backends, and which of their layouts may compete."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+
+import torch
+
+from autotune import Device
+from moe_gemm import cutedsl_backend, torch_backend
+from moe_gemm.problem import Problem
+from moe_gemm.tactics import GEMMS, Backend, Layout
+from moe_gemm.targets import target_for
+from moe_gemm.torch_backend import LOOP
+from moe_gemm.weights import Biases, Matrices, PackedWeights, RowMajorWeights, Weights
+
+BACKENDS: Mapping[str, Backend] = {"cutedsl": cutedsl_backend, "torch": torch_backend}
+"""In order of preference: the default tactic is of the first that is eligible."""
+CHOICES = ("auto", "cutedsl", "triton", "torch")
+
+
+@lru_cache(maxsize=256)
+def verdicts(device: Device, problem: Problem, wanted: str) -> Mapping[Layout, str | None]:
+    """Every layout, with why it cannot run whatever the pins, or None."""
+    found: dict[Layout, str | None] = {}
+    for name, backend in BACKENDS.items():
+        reason = backend.rejection(device, problem)
+        if wanted not in ("auto", name):
+            reason = f"the layer was built with backend={wanted!r}"
+        found |= dict.fromkeys(backend.layouts(device, problem), reason)
+    others = (layout for layout, reason in found.items() if reason is None and layout != LOOP)
+    if device.sm_count and any(_has_tactics(layout, problem) for layout in others):
+        found[LOOP] = found[LOOP] or "it cannot be captured in a CUDA graph, and others can"
+    return found
+
+
+def _has_tactics(layout: Layout, problem: Problem) -> bool:
+    return all(
+        any(tactic.rejection(problem, op) is None for tactic in layout.tactics(problem, op))
+        for op in GEMMS
+    )
+
+
+def offered(device: Device, problem: Problem, wanted: str) -> list[Layout]:
+    """The layouts that can run, by backend. Raises `ValueError` if the wanted one has none."""
+    layouts = [
+        layout
+        for layout, reason in verdicts(device, problem, wanted).items()
+        if reason is None and _has_tactics(layout, problem)
+    ]
+    if not layouts:
+        reason = BACKENDS[wanted].rejection(device, problem) or "none of its tactics fits"
+        raise ValueError(f"backend {wanted!r} cannot run this layer: {reason}")
+    return layouts
+
+
+def why_only_torch(device: Device, problem: Problem) -> str:
+    """The other backends' reasons."""
+    reasons = {name: backend.rejection(device, problem) for name, backend in BACKENDS.items()}
+    return " ".join(f"The {n} backend is not eligible: {r}." for n, r in reasons.items() if r)
+
+
+def place_weights(
+    matrices: Matrices, biases: Biases, device: torch.device, problem: Problem, wanted: str
+) -> Weights:
+    """Copies the weights to a device, in the layout that the backends there read."""
+    card = Device.of(device)
+    if offered(card, problem, wanted) == [LOOP]:
+        return RowMajorWeights(matrices, device, biases)
+    return PackedWeights(matrices, device, target_for(card.arch, problem.precision).packing, biases)

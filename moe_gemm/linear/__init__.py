@@ -1,0 +1,1 @@
+"""A tuned dense GEMM, for routers and shared experts."""
