@@ -16,6 +16,8 @@ SIZES = ((1776, 1008), (1648, 880), (1680, 304))
 EXPERTS, LOCAL_EXPERTS, TOP_K = 16, 12, 2
 SUMS = (("bfloat16", False), ("float16", False), ("bfloat16", True))
 """The dtypes and kinds of sum, deterministic or not, that have an FC2 kernel of their own."""
+Faults = dict[tuple[str, str], str]
+"""By op and tactic name."""
 
 
 class Case(NamedTuple):
@@ -66,10 +68,10 @@ def kernels_of(rounds: Iterable[Iterable[Case]]) -> list[KernelSpec]:
     return list(dict.fromkeys(specs))
 
 
-def blame(outcomes: Sequence[Outcome]) -> dict[tuple[str, str], str]:
+def blame(outcomes: Sequence[Outcome]) -> Faults:
     """Of each pair that failed, those that passed with no other partner; both if each did."""
     passed = {name for case, _, fault in outcomes if fault is None for name in case.names}
-    faults: dict[tuple[str, str], str] = {}
+    faults: Faults = {}
     for case, _, fault in outcomes:
         if fault is not None:
             for name in [name for name in case.names if name not in passed] or case.names:

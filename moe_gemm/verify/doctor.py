@@ -20,12 +20,13 @@ from moe_gemm.problem import Problem
 from moe_gemm.settings import Settings, read_settings
 from moe_gemm.targets import TARGETS
 from moe_gemm.verify.cases import rounds_for
-from moe_gemm.verify.first_contact import record_path, save_record
-from moe_gemm.verify.supervisor import CannotStartError, Report, verify
+from moe_gemm.verify.first_contact import build_id, record_path, save_record
+from moe_gemm.verify.supervisor import Report, verify
 from moe_gemm.workloads import ACTIVATIONS, add_flag
 
 LEAST_DRIVER = 580
 """The first that runs code built by CUDA 13."""
+NEEDED = ("nvidia-cutlass-dsl", "apache-tvm-ffi")
 _LIBRARIES = "nvidia-cutlass-dsl-libs-"
 
 
@@ -41,12 +42,12 @@ class Finding(NamedTuple):
 
 
 def _packages() -> Iterator[Finding]:
-    yield Finding("moe-gemm", f"{__version__}, kernels {fingerprint()}")
+    yield Finding("moe-gemm", f"{__version__}, build {build_id()}, kernels {fingerprint()}")
     yield Finding("Python", f"{platform.python_version()} on {sys.platform} {platform.machine()}")
     yield Finding("torch", f"{torch.__version__}, CUDA {torch.version.cuda or 'none'}")
     versions = compiler_versions()
     yield Finding("CuTeDSL", ", ".join(f"{name} {v}" for name, v in versions.items()) or "none")
-    for name in ("nvidia-cutlass-dsl", "apache-tvm-ffi"):
+    for name in NEEDED:
         if name not in versions:
             yield Finding("install", f"{name} is missing; install moe-gemm again", True)
     for name, version in versions.items():
@@ -89,7 +90,7 @@ def _compiler(arch: str) -> Finding:
     with tempfile.TemporaryDirectory() as folder:
         try:
             KernelCache(Path(folder), arch).compile([SortSpec()])
-        except RuntimeError as error:
+        except (OSError, RuntimeError) as error:
             return Finding("compiler", str(error).strip().splitlines()[-1], True)
     return Finding("compiler", f"builds a kernel for {arch}")
 
@@ -118,23 +119,29 @@ def _verify(args: argparse.Namespace, card: Device, settings: Settings) -> Itera
     """What it finds replaces the record of the check that a first layer makes."""
     target, cache = TARGETS[card.arch], KernelCache(settings.cache_dir, card.arch)
     options = Problem(0, 0, 0, 0, 0, "", ACTIVATIONS[args.activation], biased=args.biases)
-    for precision in target.precisions:
+    if args.precision not in (None, *target.precisions):
+        yield Finding("verify", f"{card.arch} has no {args.precision} kernels", True)
+        return
+    for precision in [args.precision] if args.precision else target.precisions:
         problem = replace(options, precision=precision)
         yield Finding("verify", f"{precision}, {args.activation}{', biases' * args.biases}")
-        try:
-            report = verify(rounds_for(problem, card.arch), 0, cache)
-        except (CannotStartError, RuntimeError) as error:
-            yield Finding("verify", f"could not start: {error}", True)
-            return
-        if not target.has_run:
+        report = verify(rounds_for(problem, card.arch), 0, cache)
+        if report.obstacle is None and not target.has_run:
             save_record(record_path(problem, card.arch, settings), report.faults)
         yield from _tactics(report)
+        if report.obstacle is not None:
+            yield Finding("verify", f"could not start: {report.obstacle}", True)
+            return
 
 
 def _findings(args: argparse.Namespace) -> Iterator[Finding]:
-    cards = [Device.of(torch.device("cuda", index)) for index in range(torch.cuda.device_count())]
-    has_kernels = bool(cards) and cards[0].arch in TARGETS
     yield from _packages()
+    try:
+        cards = [Device.of(torch.device("cuda", i)) for i in range(torch.cuda.device_count())]
+    except RuntimeError as error:  # A GPU is counted even if its driver is too old to open it.
+        cards = []
+        yield Finding("GPU", f"torch cannot open it: {str(error).splitlines()[0]}", True)
+    has_kernels = bool(cards) and cards[0].arch in TARGETS
     yield from _gpus(cards)
     yield _compiler(cards[0].arch if has_kernels else "sm_90")
     try:
@@ -166,5 +173,6 @@ def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
     )
     command.set_defaults(run=doctor)
     add_flag(command, "verify", action="store_true", help="also check every tactic on GPU 0")
+    add_flag(command, "precision", choices=("w4a16", "w4a4"), help="for --verify; default: all")
     add_flag(command, "activation", choices=ACTIVATIONS, default="swiglu", help="for --verify")
     add_flag(command, "biases", action="store_true", help="for --verify: the kernels with biases")

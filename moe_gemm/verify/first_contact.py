@@ -1,9 +1,11 @@
 """On an architecture where the kernels have never run, checks them once before their first use."""
 
+import hashlib
 import json
 import logging
 import warnings
 from contextlib import ExitStack, suppress
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -14,20 +16,28 @@ from moe_gemm.kernel_cache import KernelCache, fingerprint
 from moe_gemm.problem import Problem
 from moe_gemm.settings import Settings
 from moe_gemm.targets import TARGETS
-from moe_gemm.verify.cases import kernels_of, rounds_for
-from moe_gemm.verify.supervisor import CannotStartError, verify
+from moe_gemm.verify.cases import Faults, kernels_of, rounds_for
+from moe_gemm.verify.supervisor import Report, verify
 
 FORMAT = 1
 log = logging.getLogger(__name__)
-Faults = dict[tuple[str, str], str]
 _known: dict[Path, Faults] = {}
 """Also serves where the cache folder cannot be written."""
+
+
+@cache
+def build_id() -> str:
+    """Covers the host's code too, since it packs the weights and sets the kernels' arguments."""
+    digest = hashlib.sha256(fingerprint().encode())
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
 
 
 def record_path(problem: Problem, arch: str, settings: Settings) -> Path:
     """Named after the build, and after all that decides which kernels a layer can have."""
     variant = f"{problem.precision}-{problem.activation.name}{'-bias' * problem.biased}"
-    return settings.cache_dir / "verified" / f"{arch}-{fingerprint()}-{variant}.json"
+    return settings.cache_dir / "verified" / f"{arch}-{build_id()}-{variant}.json"
 
 
 def _read(path: Path) -> Faults | None:
@@ -48,29 +58,33 @@ def save_record(path: Path, faults: Faults) -> None:
         path.write_text(json.dumps({"format": FORMAT, "faults": listed}, indent=2))
 
 
-def _check(problem: Problem, device: torch.device, arch: str, settings: Settings) -> Faults:
-    rounds, cache = rounds_for(problem, arch), KernelCache(settings.cache_dir, arch)
-    if settings.strict and (missing := cache.missing(kernels_of(rounds))):
+def _check(problem: Problem, device: torch.device, arch: str, settings: Settings) -> Report:
+    rounds, kernels = rounds_for(problem, arch), KernelCache(settings.cache_dir, arch)
+    if settings.strict and (missing := kernels.missing(kernels_of(rounds))):
         raise RuntimeError(
             f"cannot compile {missing[0].name} under MOE_GEMM_STRICT=1: "
             "run `moe-gemm compile` first"
         )
     log.info("checking the kernels, which have not run on %s before", arch)
-    return verify(rounds, device.index, cache).faults
+    return verify(rounds, device.index, kernels)
 
 
-def _load_or_check(problem: Problem, device: torch.device, arch: str, settings: Settings) -> Faults:
+def _load_or_check(problem: Problem, device: torch.device, arch: str, settings: Settings) -> Report:
     path = record_path(problem, arch, settings)
-    if path not in _known:
-        with ExitStack() as stack:
-            # Ranks that start together wait for the first, rather than all checking.
-            with suppress(OSError):
-                stack.enter_context(FileLock(path.with_suffix(".lock")))
-            if (faults := _read(path)) is None:
-                save_record(path, _check(problem, device, arch, settings))
-            else:
-                _known[path] = faults
-    return _known[path]
+    if path in _known:
+        return Report([], _known[path])
+    with ExitStack() as stack:
+        # Ranks that start together wait for the first, rather than all checking.
+        with suppress(OSError, NotImplementedError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(path.with_suffix(".lock")))
+        if (faults := _read(path)) is not None:
+            _known[path] = faults
+            return Report([], faults)
+        report = _check(problem, device, arch, settings)
+        if report.obstacle is None:
+            save_record(path, report.faults)
+        return report
 
 
 def known_faults(problem: Problem, device: torch.device, settings: Settings) -> Faults:
@@ -78,15 +92,13 @@ def known_faults(problem: Problem, device: torch.device, settings: Settings) -> 
     arch = Device.of(device).arch
     if TARGETS[arch].has_run:
         return {}
-    try:
-        faults = _load_or_check(problem, device, arch, settings)
-    except CannotStartError as error:
+    _, faults, obstacle = _load_or_check(problem, device, arch, settings)
+    if obstacle is not None:
         warnings.warn(
             f"moe-gemm's {arch} kernels are unverified: they have never run on such a GPU, and "
-            f"their check could not start ({error}). Run `moe-gemm doctor --verify`.",
+            f"their check could not start ({obstacle}). Run `moe-gemm doctor --verify`.",
             stacklevel=2,
         )
-        return {}
     if faults:
         listed = "; ".join(f"{op} {name} ({fault})" for (op, name), fault in faults.items())
         warnings.warn(

@@ -1,11 +1,12 @@
-"""The program that `supervisor` starts. It takes cases on standard input, and answers in JSON."""
+"""The program that `supervisor` starts. It runs each case that it is sent."""
 
-import json
 import os
-import pickle
+import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache, partial
+import threading
+from collections.abc import Callable
+from functools import partial
+from multiprocessing.connection import Connection
 
 import torch
 
@@ -24,6 +25,8 @@ from moe_gemm.workbench import SEED, GpuWorkbench
 
 TOKEN_COUNTS = (4096, 8)
 """Several tiles for every CTA; then empty experts, and CTAs with nothing to do."""
+_OUT_OF_MEMORY = re.compile("out.of.memory|MemoryAllocation|ALLOC_FAILED", re.IGNORECASE)
+"""As torch, the driver, the runtime and cuBLAS say it."""
 
 
 def random_weights(problem: Problem, device: torch.device, arch: str) -> PackedWeights:
@@ -42,56 +45,71 @@ def random_weights(problem: Problem, device: torch.device, arch: str) -> PackedW
     return PackedWeights(matrices, device, TARGETS[arch].packing, biases)
 
 
-def trial_maker(device: torch.device, cache: KernelCache) -> Callable[[Case], list[Trial]]:
+class Bench:
     """Cases of one problem share their weights, inputs and reference."""
-    sm_count = Device.of(device).sm_count
 
-    def build(problem: Problem, weights: PackedWeights, *tactics: GemmTactic) -> Pipeline:
+    def __init__(self, device: torch.device, cache: KernelCache) -> None:
+        self._device, self._cache = device, cache
+        self._problem: Problem | None = None
+        self._benches: list[GpuWorkbench] = []
+
+    def _build(self, problem: Problem, weights: PackedWeights, *tactics: GemmTactic) -> Pipeline:
         gemms = gemm_specs(problem, *tactics)
-        return Pipeline(
-            problem, weights, gemms, cache.load(kernel_specs(problem, *gemms)), sm_count
-        )
+        kernels = self._cache.load(kernel_specs(problem, *gemms))
+        return Pipeline(problem, weights, gemms, kernels, Device.of(self._device).sm_count)
 
-    @lru_cache(maxsize=1)
-    def benches(problem: Problem) -> list[GpuWorkbench]:
-        weights = random_weights(problem, device, cache.arch)
-        builder = partial(build, problem, weights)
-        return [GpuWorkbench(problem, weights, tokens, builder) for tokens in TOKEN_COUNTS]
+    def trials(self, case: Case) -> list[Trial]:
+        """Runs none of our kernels yet."""
+        if case.problem != self._problem:
+            self._problem = problem = case.problem
+            weights = random_weights(problem, self._device, self._cache.arch)
+            build = partial(self._build, problem, weights)
+            self._benches = [GpuWorkbench(problem, weights, count, build) for count in TOKEN_COUNTS]
+        return [bench.trial(case.fc1, case.fc2) for bench in self._benches]
 
-    return lambda case: [bench.trial(case.fc1, case.fc2) for bench in benches(case.problem)]
+    def forget(self) -> None:
+        """A kernel that gave a wrong result may have written over the weights or the reference."""
+        self._problem = None
 
 
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0]
+def open_bench(device_index: int, cache: KernelCache) -> Bench:
+    """On a GPU."""
+    torch.cuda.set_device(device_index)
+    return Bench(torch.device("cuda", device_index), cache)
 
 
-def answers(cases: Sequence[Case], make_trials: Callable[[Case], list[Trial]]) -> Iterator[Answer]:
-    """Two for each case. An error while setting one up ends the process."""
-    for case in cases:
-        trials = make_trials(case)
-        yield Answer()
+def _failure(error: Exception) -> Answer:
+    fault = f"{type(error).__name__}: {error}".splitlines()[0]
+    is_memory = isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(fault) is not None
+    return Answer(fault=fault, spoiled=True, out_of_memory=is_memory)
+
+
+def _answer_cases(pipe: Connection, bench: Bench) -> None:
+    while True:
+        trials = bench.trials(pipe.recv())
+        pipe.send(Answer())
         try:
-            yield Answer(error=max(trial.check() for trial in trials))
+            pipe.send(Answer(error=max(trial.check() for trial in trials)))
         except MismatchError as mismatch:
-            yield Answer(fault=f"wrong result: {mismatch}")
-        except Exception as error:  # A failed launch or a bad access can surface as any type.
-            fault = _first_line(error)
-            yield Answer(fault=fault, spoiled=True, out_of_memory="out of memory" in fault)
-            return
+            bench.forget()
+            pipe.send(Answer(fault=f"wrong result: {mismatch}"))
 
 
-def main() -> None:
-    """Standard output is kept for the answers; what libraries print goes to standard error."""
-    with os.fdopen(os.dup(1), "w") as channel:
-        os.dup2(2, 1)
-        cases, device_index, cache = pickle.load(sys.stdin.buffer)
+def _end_with_parent() -> None:
+    """Otherwise a kernel that hangs would keep the GPU after the parent was killed."""
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+def serve(make_bench: Callable[[int, KernelCache], Bench] = open_bench) -> None:
+    """Answers on the descriptor that the last argument names, until something raises."""
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    with Connection(int(sys.argv[-1])) as pipe:
         try:
-            torch.cuda.set_device(device_index)
-            for answer in answers(cases, trial_maker(torch.device("cuda", device_index), cache)):
-                print(json.dumps(answer), file=channel, flush=True)
-        except Exception as error:
-            print(json.dumps(Answer(fault=_first_line(error))), file=channel, flush=True)
+            _answer_cases(pipe, make_bench(*pipe.recv()))
+        except Exception as error:  # A failed launch or a bad access can surface as any type.
+            pipe.send(_failure(error))
 
 
 if __name__ == "__main__":
-    main()
+    serve()
