@@ -51,24 +51,29 @@ def run_layer(
     weights = PackedWeights(case.matrices, CPU, TARGETS[case.arch].packing, case.biases)
     call, specs = _make_call(case, weights), kernels(case, tactics)
     layer = pipeline.Pipeline(case.problem, weights, specs[1:3], specs, machine.sm_count)
-    moved = _allocate_inputs(machine.memory, weights, call)
+    simulate(layer, call, ptx, machine)
+    try:
+        expected = case.expected(hidden_by_slot(layer, call) if case.problem.w4a4 else None)
+    except AssertionError as error:
+        raise KernelError(Kind.WRONG_RESULT, str(error)) from None
+    return check_accuracy(call.out, expected)
+
+
+def simulate(
+    layer: pipeline.Pipeline, call: pipeline.Call, ptx: Mapping[KernelSpec, str], machine: Machine
+) -> None:
+    """In place of `layer.launch`, whose kernels are their specs. Fills the output and scratch."""
+    moved = _allocate_inputs(machine.memory, layer.weights, call)
     moved[call.out.data_ptr()] = machine.memory.output("out", call.out.nbytes)
-    parts = _scratch_parts(case, weights, call)
+    parts = _scratch_parts(layer, call)
     moved |= {start: machine.memory.scratch(name, size) for name, (start, size) in parts.items()}
     machine.run([_describe(launch, ptx, moved) for launch in layer.launches(call)])
 
     out = torch.from_numpy(machine.memory.result(moved[call.out.data_ptr()]))
-    own_hidden = None
-    if case.problem.w4a4:
-        for start, size in (parts["route_rows"], parts["hidden"]):
-            copy = call.scratch[start - call.scratch.data_ptr() :][:size]
-            copy.copy_(torch.from_numpy(machine.memory.contents(moved[start])))
-        own_hidden = hidden_by_slot(layer, call)
-    try:
-        expected = case.expected(own_hidden)
-    except AssertionError as error:
-        raise KernelError(Kind.WRONG_RESULT, str(error)) from None
-    return check_accuracy(out.view(call.out.dtype).view(call.out.shape), expected)
+    call.out.copy_(out.view(call.out.dtype).view(call.out.shape))
+    for start, size in parts.values():
+        copy = call.scratch[start - call.scratch.data_ptr() :][:size]
+        copy.copy_(torch.from_numpy(machine.memory.contents(moved[start])))
 
 
 def _make_call(case: LayerCase, weights: PackedWeights) -> pipeline.Call:
@@ -98,12 +103,10 @@ def _allocate_inputs(
     return {t.data_ptr(): memory.input(name, as_bytes(t)) for name, t in tensors.items()}
 
 
-def _scratch_parts(
-    case: LayerCase, weights: PackedWeights, call: pipeline.Call
-) -> dict[str, tuple[int, int]]:
+def _scratch_parts(layer: pipeline.Pipeline, call: pipeline.Call) -> dict[str, tuple[int, int]]:
     """Host addresses and sizes. Each part gets bounds of its own."""
     base = aligned(call.scratch.data_ptr())
-    at = plan_workspace(case.problem, case.tokens, weights.packing.native_fp4)
+    at = plan_workspace(layer.problem, len(call.ids), layer.weights.packing.native_fp4)
     starts = {"counters": 0, **at._replace(size=at.size - ALIGNMENT)._asdict()}
     spans = pairwise(starts.items())
     return {name: (base + start, end - start) for (name, start), (_, end) in spans if end > start}

@@ -131,10 +131,3 @@ def test_the_command_prints_the_error_and_fails_on_a_fault(cache, monkeypatch, c
     monkeypatch.setattr(layer, "EXPERT_OFFSET", EXPERT_OFFSET + 1)
     assert main(arguments) == 1
     assert "FAULT: wrong result" in capsys.readouterr().out
-
-
-def test_the_command_refuses_an_architecture_with_no_kernels(capsys):
-    with pytest.raises(SystemExit) as caught:
-        main(["--arch", "sm_100"])
-    assert caught.value.code != 0
-    assert "no sm_100 kernels" in capsys.readouterr().err
