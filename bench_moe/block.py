@@ -10,7 +10,7 @@ import torch
 
 from autotune import Trial
 from autotune.timing import capture
-from bench_moe.measure import Inputs, timer_for
+from bench_moe.measure import Inputs, is_captured, timer_for
 from moe_gemm import FusedMoE, ReLU2
 from moe_gemm.accuracy import check_output
 from moe_gemm.block import MoEBlock
@@ -18,6 +18,7 @@ from moe_gemm.dense import DenseMatrices
 from moe_gemm.parallel import ParallelMoE
 from moe_gemm.router import Router
 from moe_gemm.routing import route_in_torch
+from moe_gemm.weights import values_of
 from moe_gemm.workloads import Workload
 
 NUDGE, NUDGES = 1e-3, 2
@@ -89,7 +90,9 @@ class BlockParts:
         """The block's output in float64, given that of its routed experts."""
         if self._shared is None:
             return routed
-        *inward, down = (matrix.double().T for matrix in self._shared if matrix is not None)
+        *inward, down = (
+            values_of(matrix).double().T for matrix in self._shared if matrix is not None
+        )
         activation, parts = self._model.activation, x.split(TOKENS_AT_ONCE)
         shared = [activation(*(part.double() @ w for w in inward)) @ down for part in parts]
         return torch.cat(shared).add_(routed)
@@ -97,7 +100,7 @@ class BlockParts:
 
 def _checked_trial(block: MoEBlock, x: torch.Tensor, expected: torch.Tensor) -> tuple[Trial, float]:
     outs = [block(x)]
-    if block.experts.backend == "cutedsl":
+    if isinstance(block.experts, FusedMoE) and is_captured(block.experts):
         # What is checked is what is timed: the graph's replay.
         graph = capture(lambda: outs.append(block(x)))
         outs[-1].fill_(torch.nan)

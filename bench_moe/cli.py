@@ -20,7 +20,7 @@ from bench_moe.peers import PEERS
 from bench_moe.ranks import ARMS, check_memory
 from bench_moe.roofline import Roofline, measure_roofline
 from bench_moe.sweep import Sweep
-from moe_gemm import kernel_cache
+from moe_gemm import backends, kernel_cache
 from moe_gemm.cli import print_warnings_plainly
 from moe_gemm.nvfp4 import BLOCK
 from moe_gemm.settings import read_settings
@@ -66,7 +66,7 @@ def _add_measurement_flags(group: Any) -> None:
         metavar="NAMES",
         help=f"also time some of {','.join(PEERS)}, if installed",
     )
-    add_flag(group, "backend", choices=("auto", "cutedsl", "torch"), default="auto")
+    add_flag(group, "backend", choices=backends.CHOICES, default="auto")
     add_flag(group, "iters", type=positive_int, default=15, metavar="N", help="default: 15")
     add_flag(group, "seed", type=int, default=1234, help="default: 1234")
     add_flag(group, "output_file", "-o", type=Path, metavar="FILE", help="also write JSON")

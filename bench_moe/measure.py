@@ -14,9 +14,9 @@ from autotune.timing import Timer, capture, time_on_gpu, time_on_host
 from bench_moe import peers
 from moe_gemm import FusedMoE, pipeline
 from moe_gemm.accuracy import check_output
+from moe_gemm.reference import count_local
 from moe_gemm.synthetic import route
 from moe_gemm.tactics import GEMMS
-from moe_gemm.reference import count_local
 from moe_gemm.workbench import POISON
 from moe_gemm.workloads import Share, Workload
 

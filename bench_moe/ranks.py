@@ -7,13 +7,13 @@ from pathlib import Path
 import torch
 
 from autotune.timing import FLUSH_BYTES
-from moe_gemm import FusedMoE, ReLU2, TilePolicy
+from moe_gemm import FusedMoE, NVFP4Tensor, TilePolicy
 from moe_gemm.accuracy import global_scale_for
 from moe_gemm.problem import Problem
-from moe_gemm.settings import Settings, read_settings
-from moe_gemm.synthetic import random_nvfp4
 from moe_gemm.reference import Expert
-from moe_gemm.weights import Matrices, Matrix, RowMajorWeights, values_of
+from moe_gemm.settings import Settings, read_settings
+from moe_gemm.synthetic import random_experts
+from moe_gemm.weights import RowMajorWeights
 from moe_gemm.workspace import plan_workspace
 
 ARMS = ("autotune", "default", "n128", "n256")
@@ -43,27 +43,16 @@ def _calibrate(
     return fc1, fc2
 
 
-def _in_bfloat16(matrices: Matrices) -> Matrices:
-    return {
-        name: torch.stack([values_of(matrix[e]).bfloat16() for e in range(matrix.shape[0])])
-        for name, matrix in matrices.items()
-    }
-
-
 def build_experts(problem: Problem, backend: str, device: torch.device, seed: int) -> Experts:
     """Random weights. Their values do not affect the time, so ranks of one shape share them."""
     generator = torch.Generator(device).manual_seed(seed)
-    experts, hidden, intermediate = problem.local_experts, problem.hidden, problem.intermediate
-    up = random_nvfp4((experts, intermediate, hidden), generator)
-    matrices: dict[str, Matrix] = {
-        "up": up,
-        "down": random_nvfp4((experts, hidden, intermediate), generator),
-    }
-    if not isinstance(problem.activation, ReLU2):
+    matrices = dict(random_experts(problem, generator)[0])
+    gate, up = matrices.get("gate"), matrices["up"]
+    if isinstance(gate, NVFP4Tensor) and isinstance(up, NVFP4Tensor):
         # One global scale for gate and up, as in most checkpoints. Peers take no other.
-        gate = random_nvfp4((experts, intermediate, hidden), generator)
         matrices["gate"] = replace(gate, global_scale=up.global_scale)
-    original = RowMajorWeights(_in_bfloat16(matrices) if problem.precision == "bf16" else matrices, device)
+    del gate, up
+    original = RowMajorWeights(matrices, device)
     matrices = dict(original.row_major())
     scales = _calibrate(problem, original, generator) if problem.precision == "w4a4" else None
     layer = FusedMoE(
@@ -83,7 +72,9 @@ def build_experts(problem: Problem, backend: str, device: torch.device, seed: in
 def arm_settings(arm: str, empty_table: Path) -> Settings:
     """`n128` and `n256` pin FC2 and tune the rest; `default` sees no tuned row."""
     if arm == "default":
-        return replace(read_settings(), tables=(), shipped_tables=(), cache_table=empty_table, strict=False)
+        return replace(
+            read_settings(), tables=(), shipped_tables=(), cache_table=empty_table, strict=False
+        )
     return read_settings(None if arm == "autotune" else TilePolicy(fc2_n_tile=int(arm[1:])))
 
 

@@ -98,13 +98,12 @@ class MoEBlock(torch.nn.Module):
     def _shared(self, shared: DenseExpert | FusedMoE, x: torch.Tensor) -> torch.Tensor:
         gate, column = self.shared_gate, (x.shape[0], 1)
         factors = None if gate is None else gate(x).sigmoid()
-        out: torch.Tensor
         if isinstance(shared, FusedMoE):
             factors = x.new_ones(column, dtype=torch.float32) if factors is None else factors
-            out = shared(x, x.new_zeros(column, dtype=torch.int32), factors)
-        else:
-            out = shared(x) if factors is None else shared(x) * factors
-        return out
+            out: torch.Tensor = shared(x, x.new_zeros(column, dtype=torch.int32), factors)
+            return out
+        result: torch.Tensor = shared(x) if factors is None else shared(x) * factors
+        return result
 
     def warmup(self, max_tokens: int, dtype: torch.dtype = torch.bfloat16) -> None:
         """As `FusedMoE.warmup`, for every part. It joins no collective.

@@ -5,20 +5,23 @@ import json
 import sys
 import textwrap
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from autotune import Device
-from moe_gemm import __version__, checkpoint, targets
+from autotune import Device, Key, Tuner, commands
+from autotune.catalog import recorded_runners
+from moe_gemm import __version__, checkpoint, deployment, route_kernel, targets
 from moe_gemm._checks import alternatives
+from moe_gemm.catalog import MoECatalog, kernels_by_arch
 from moe_gemm.kernel_cache import KernelCache
 from moe_gemm.kernels.specs import KernelSpec
 from moe_gemm.planning import Planner
 from moe_gemm.problem import Problem
+from moe_gemm.runners import LayerRunner
 from moe_gemm.settings import read_settings
 from moe_gemm.verify import doctor
 from moe_gemm.verify.cases import kernels_of, rounds_for
@@ -32,8 +35,13 @@ KNOWN_DEVICES = (
     Device("sm_90", "NVIDIA H20", 78),
     Device("sm_100", "NVIDIA B200", 148),
     Device("sm_103", "NVIDIA B300 SXM6 AC", 148),
+    Device("sm_80", "NVIDIA A100-SXM4-80GB", 108),
+    Device("sm_86", "NVIDIA A40", 84),
+    Device("sm_89", "NVIDIA L40S", 142),
+    Device("sm_120", "NVIDIA GeForce RTX 5090", 170),
 )
 """For machines with no GPU. The first of an architecture stands for it."""
+_ARCHS = tuple(dict.fromkeys(device.arch for device in KNOWN_DEVICES))
 
 
 def _find_device(arch: str | None, name: str | None) -> Device:
@@ -46,15 +54,15 @@ def _find_device(arch: str | None, name: str | None) -> Device:
     raise ValueError(f"--device must name {alternatives(dict.fromkeys(known))}, got {name!r}")
 
 
-def _plan(args: argparse.Namespace) -> tuple[Workload, list[Problem], Planner]:
-    workload, device = read_workload(args), _find_device(args.arch, args.device)
+def _plan(args: argparse.Namespace, device: Device) -> tuple[Workload, Planner]:
+    workload = read_workload(args)
     if args.precision == "auto" and device.arch in targets.TARGETS:
         workload = replace(workload, precision=targets.TARGETS[device.arch].precisions[0])
-    problems = list(dict.fromkeys(share.problem for share in workload.shares()))
-    for problem in problems:
-        if reason := targets.rejection(device, problem.precision, problem.local_experts):
-            raise ValueError(f"the cutedsl backend cannot run this: {reason}")
-    return workload, problems, Planner(read_settings(), device)
+    return workload, Planner(read_settings(), device)
+
+
+def _names_a_model(args: argparse.Namespace) -> bool:
+    return args.model is not None or args.hidden_size is not None
 
 
 def _print_explanation(tokens: int, report: dict[str, dict[str, Any]]) -> None:
@@ -80,8 +88,9 @@ def _print_explanation(tokens: int, report: dict[str, dict[str, Any]]) -> None:
 
 def explain(args: argparse.Namespace) -> int:
     """Show the key, the candidates, what was rejected and why, and the choice with its source."""
-    workload, problems, planner = _plan(args)
-    reports = {tokens: planner.explain(problems[0], tokens) for tokens in workload.token_counts}
+    workload, planner = _plan(args, _find_device(args.arch, args.device))
+    problem = deployment.problems(workload)[0]
+    reports = {tokens: planner.explain(problem, tokens) for tokens in workload.token_counts}
     if args.json:
         several = [{"tokens": tokens, **report} for tokens, report in reports.items()]
         print(json.dumps(several if len(several) > 1 else next(iter(reports.values())), indent=2))
@@ -92,48 +101,95 @@ def explain(args: argparse.Namespace) -> int:
     return 0
 
 
+def _workload_kernels(workload: Workload, planner: Planner) -> Iterator[KernelSpec]:
+    model, device = workload.model, planner.device
+    runners = deployment.block_runners(workload, planner)
+    yield from kernels_by_arch(runners, tuning=True)[device.arch]
+    if route_kernel.rejection(device, model.router, model.num_experts, model.top_k) is None:
+        yield route_kernel.spec_of(model.router, model.num_experts)
+    for problem in deployment.problems(workload):
+        yield from _first_use_kernels(problem, device.arch)
+
+
+def _table_kernels(tables: list[Path], planner: Planner) -> Iterator[KernelSpec]:
+    settings, arch = planner.settings, planner.device.arch
+    tuner = Tuner(settings.cache_table, tables)
+    runners = recorded_runners(MoECatalog(), tables, tuner).values()
+    own = [runner for runner in runners if runner.device.arch == arch]
+    if not own:
+        raise ValueError(f"no row of {', '.join(map(str, tables))} is for {arch}; see --arch")
+    yield from kernels_by_arch(own, tuning=False)[arch]
+    for problem in {r.context.problem for r in own if isinstance(r, LayerRunner)}:
+        yield from _first_use_kernels(problem, arch)
+
+
+def _first_use_kernels(problem: Problem, arch: str) -> Iterable[KernelSpec]:
+    has_run = targets.target_for(arch, problem.precision).has_run
+    return () if has_run else kernels_of(rounds_for(problem, arch))
+
+
 def compile_kernels(args: argparse.Namespace) -> int:
-    """Fill the kernel cache for serving and tuning, up to the largest token count."""
-    workload, problems, planner = _plan(args)
-    specs: dict[KernelSpec, None] = {}
-    for problem in problems:
-        for tokens in planner.token_counts(max(workload.token_counts)):
-            specs |= dict.fromkeys(planner.kernels(planner.runner(problem, tokens), tuning=True))
-        if not targets.TARGETS[planner.device.arch].has_run:
-            specs |= dict.fromkeys(kernels_of(rounds_for(problem, planner.device.arch)))
+    """Fill the kernel cache for what tables name, or for serving and tuning a workload's block."""
+    workload, planner = _plan(args, _find_device(args.arch, args.device))
+    specs = dict.fromkeys(_table_kernels(args.tables, planner) if args.tables else ())
+    subjects = list(map(str, args.tables))
+    if _names_a_model(args) or not args.tables:
+        specs |= dict.fromkeys(_workload_kernels(workload, planner))
+        subjects.append(str(workload))
     cache = KernelCache(planner.settings.cache_dir, planner.device.arch)
     if args.keep_ptx:
         args.keep_ptx.mkdir(parents=True, exist_ok=True)
     wanted = list(specs) if args.keep_ptx else cache.missing(specs)
-    print(
-        f"{workload}: compiling {len(wanted)} of {len(specs)} kernels for {cache.arch}", flush=True
-    )
+    count = f"{len(wanted)} of {len(specs)} kernels"
+    print(f"{'; '.join(subjects)}: compiling {count} for {cache.arch}", flush=True)
     cache.compile(wanted, args.keep_ptx)
     print(f"They are in {cache.folders[-1]}")
     return 0
 
 
+def tune(args: argparse.Namespace) -> int:
+    """Adds the workload's keys to the recorded ones."""
+    keys: list[Key] = []
+    if not _names_a_model(args) and (args.block or not args.recorded):
+        raise ValueError("name recorded files or folders, or a workload with --model")
+    if _names_a_model(args):
+        here = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+        workload, planner = _plan(args, Device.of(here))
+        runners = deployment.block_runners if args.block else deployment.layer_runners
+        keys = [runner.key for runner in runners(workload, planner)]
+    args.table = args.table or read_settings().cache_table
+    return commands.run_tune(MoECatalog(), args, keys)
+
+
+def _add_planning(subparsers: Any, name: str, run: Callable[..., int]) -> argparse.ArgumentParser:
+    command: argparse.ArgumentParser = subparsers.add_parser(
+        name, help=run.__doc__, description=run.__doc__, allow_abbrev=False
+    )
+    command.set_defaults(run=run)
+    add_workload_flags(command)
+    target = command.add_mutually_exclusive_group()
+    add_flag(target, "arch", choices=_ARCHS, help="default: this GPU's, or sm_90")
+    add_flag(target, "device", metavar="NAME", help="a card, such as H100 or 'NVIDIA H200'")
+    return command
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="moe-gemm", description="Tools for the NVFP4 MoE layer.")
     parser.add_argument("--version", action="version", version=f"moe-gemm {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, run in (("explain", explain), ("compile", compile_kernels)):
-        command = commands.add_parser(
-            name, help=run.__doc__, description=run.__doc__, allow_abbrev=False
-        )
-        command.set_defaults(run=run)
-        add_workload_flags(command)
-        target = command.add_mutually_exclusive_group()
-        add_flag(target, "arch", choices=targets.TARGETS, help="default: this GPU's, or sm_90")
-        add_flag(target, "device", metavar="NAME", help="a card, such as H100 or 'NVIDIA H200'")
-        if run is explain:
-            add_flag(command, "json", action="store_true", help="print JSON")
-        else:
-            add_flag(
-                command, "keep_ptx", type=Path, metavar="DIR", help="also write PTX and cubins"
-            )
-    checkpoint.add_command(commands)
-    doctor.add_command(commands)
+    subparsers, catalog = parser.add_subparsers(required=True, metavar="COMMAND"), MoECatalog()
+    command = _add_planning(subparsers, "explain", explain)
+    add_flag(command, "json", action="store_true", help="print JSON")
+    command = _add_planning(subparsers, "compile", compile_kernels)
+    command.add_argument("tables", nargs="*", type=Path, metavar="TABLE")
+    add_flag(command, "keep_ptx", type=Path, metavar="DIR", help="also write PTX and cubins")
+    command = commands.add_tune(subparsers, catalog, "tuned.csv in the cache folder")
+    command.set_defaults(run=tune)
+    add_workload_flags(command)
+    add_flag(command, "block", action="store_true", help="also its router and shared experts")
+    commands.add_audit(subparsers, catalog)
+    commands.add_merge(subparsers, catalog)
+    checkpoint.add_command(subparsers)
+    doctor.add_command(subparsers)
     return parser
 
 

@@ -126,7 +126,9 @@ class FusedMoE(torch.nn.Module):
     def _place(self, matrices: Matrices, biases: Biases, device: torch.device) -> Executor:
         problem = self._problem(matrices["up"].shape, biases)(1, torch.bfloat16)
         wanted = self._wanted_backend
-        backend = self._backend_on(backends.place_weights(matrices, biases, device, problem, wanted))
+        backend = self._backend_on(
+            backends.place_weights(matrices, biases, device, problem, wanted)
+        )
         if wanted == "auto" and device.type != "cpu" and not backend.is_capturable:
             warnings.warn(
                 "FusedMoE falls back to the torch backend, which is slow and cannot be captured "

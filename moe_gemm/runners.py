@@ -24,7 +24,7 @@ RIVALS_WITHIN = 1.6
 Faults = Mapping[tuple[str, str], str]
 """By op and tactic name, how it failed its check on this architecture."""
 NO_FAULTS: Faults = MappingProxyType({})
-_IDENTITY_DEFAULTS = MappingProxyType({"biased": False, "only_backend": "auto"})
+IDENTITY_DEFAULTS: Mapping[str, Field] = MappingProxyType({"biased": False, "only_backend": "auto"})
 
 
 class KernelRunner(Runner[T]):
@@ -109,7 +109,7 @@ def _rule_identity(op: str, rule: TileRule) -> dict[str, Field]:
 class GemmRunner(KernelRunner[GemmTactic]):
     """`fc1` or `fc2` under one layout. It knows nothing of the other's pin."""
 
-    identity_defaults = _IDENTITY_DEFAULTS
+    identity_defaults = IDENTITY_DEFAULTS
 
     def __init__(
         self, context: Context, op: str, layout: Layout, rule: TileRule, tokens: int
@@ -167,7 +167,7 @@ class LayerRunner(KernelRunner[Layout]):
     """Chooses the layout, by timing the whole layer with the best FC1 and FC2 under each."""
 
     op = "layer"
-    identity_defaults = _IDENTITY_DEFAULTS
+    identity_defaults = IDENTITY_DEFAULTS
 
     def __init__(self, context: Context, rules: Mapping[str, TileRule], tokens: int) -> None:
         super().__init__(context.device, tokens)

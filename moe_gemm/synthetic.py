@@ -5,6 +5,8 @@ import math
 import torch
 
 from moe_gemm.nvfp4 import BLOCK, MAX_SCALE_BYTE, NVFP4Tensor
+from moe_gemm.problem import Problem
+from moe_gemm.weights import Biases, Matrices, Matrix
 
 ROUTINGS = ("balanced", "random", "skewed")
 TUNING_SKEW = 0.4
@@ -32,6 +34,29 @@ def random_nvfp4(shape: tuple[int, int, int], generator: torch.Generator) -> NVF
         ),
         spread.float() / (_RMS_OF_CODE_TIMES_SCALE * math.sqrt(width)),
     )
+
+
+def random_experts(problem: Problem, generator: torch.Generator) -> tuple[Matrices, Biases]:
+    """A layer's weights, on the generator's device."""
+    experts, device = problem.local_experts, generator.device
+
+    def matrix(rows: int, width: int) -> Matrix:
+        if problem.precision != "bf16":
+            return random_nvfp4((experts, rows, width), generator)
+        values = torch.empty((experts, rows, width), dtype=torch.bfloat16, device=device)
+        return values.normal_(0, width**-0.5, generator=generator)
+
+    inward = problem.intermediate, problem.hidden
+    shapes = {"up": inward, "down": inward[::-1]}
+    if problem.fc1_rows > problem.intermediate:
+        shapes["gate"] = inward
+    matrices = {name: matrix(*shape) for name, shape in shapes.items()}
+    biases = {
+        name: torch.rand((experts, rows), generator=generator, device=device) - 0.5
+        for name, (rows, _) in shapes.items()
+        if problem.biased
+    }
+    return matrices, biases
 
 
 def popular_ids(tokens: int, experts: int, top_k: int, skew: float, seed: int) -> torch.Tensor:

@@ -186,7 +186,9 @@ class PackedWeights(Weights):
         for names, rows, _, data, scales, biases in (self.fc1, self.fc2):
             for index in range(self.experts):
                 experts = (parts_of(matrices[name][index].to(self.device)) for name in names)
-                values, *others = ([t.detach() for t in part] for part in zip(*experts, strict=True))
+                values, *others = (
+                    [t.detach() for t in part] for part in zip(*experts, strict=True)
+                )
                 if self._is_plain:
                     data[index] = self._interleave(values)
                     continue

@@ -11,9 +11,9 @@ from moe_gemm.expert_counts import Batch
 from moe_gemm.nvfp4 import InputScales
 from moe_gemm.pipeline import Call, Pipeline
 from moe_gemm.problem import Problem
+from moe_gemm.reference import count_local, run_experts
 from moe_gemm.synthetic import TUNING_SKEW, busiest_rank_ids
 from moe_gemm.tactics import GemmTactic, Launcher
-from moe_gemm.reference import count_local, run_experts
 from moe_gemm.torch_backend import LOOP
 from moe_gemm.weights import PackedWeights, Weights
 from moe_gemm.workspace import plan_workspace

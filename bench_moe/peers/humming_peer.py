@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from humming.forward import humming_forward, may_process_input
@@ -70,7 +70,7 @@ class Humming:
         if problem.activation != SwiGLU():
             raise UnavailableError("it is driven with plain SwiGLU only")
         self._problem, self._ops, self._device = problem, _routing_ops(), weights.device
-        matrices = weights.row_major()
+        matrices = cast(dict[str, NVFP4Tensor], weights.row_major())
         self._gemms = [_convert([matrices["gate"], matrices["up"]]), _convert([matrices["down"]])]
         self._locks = self._integers(1 << 15).zero_()
         experts = torch.arange(problem.num_experts, dtype=torch.int32, device=self._device)

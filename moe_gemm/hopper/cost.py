@@ -28,7 +28,9 @@ SLOWDOWN = {1: 1.0, 2: 1.05}
 def _tile_us(spec: GemmSpec, rows: int, k: int) -> float:
     width = next(width for width in spec.widths if width >= rows)
     tensor = spec.n_tile / 64 * max(width / 2 + WGMMA_OVERHEAD_CYCLES, DECODE_CYCLES)
-    loads = STEP_K * (spec.panels * spec.panel_chunk_bytes / CHUNK_K + 2 * width) / L2_BYTES_PER_CYCLE
+    loads = (
+        STEP_K * (spec.panels * spec.panel_chunk_bytes / CHUNK_K + 2 * width) / L2_BYTES_PER_CYCLE
+    )
     epilogue = TILE_CYCLES + EPILOGUE_CYCLES_PER_SUM * spec.warp_units * width / 2
     loop = k / STEP_K * soft_max(tensor, loads) + k / spec.stage_k * STAGE_CYCLES
     return (loop + epilogue) / CYCLES_PER_US

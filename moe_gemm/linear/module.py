@@ -151,9 +151,9 @@ class Linear(torch.nn.Module):
         if self._packed is not None:
             matrix = unpack(self._operands(), self.out_features, self.in_features)
             destination.update(zip(self._weight_keys(prefix), parts_of(matrix), strict=True))
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
         _, _, missing_keys, _, error_msgs = others
         if self._packed is not None:
             keys = self._weight_keys(prefix)
@@ -166,7 +166,7 @@ class Linear(torch.nn.Module):
                 error_msgs.append(f"{prefix}weight: {error}")
                 return
             state_dict = {key: value for key, value in state_dict.items() if key not in keys}
-        super()._load_from_state_dict(state_dict, prefix, *others)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(state_dict, prefix, *others)
         self._product = self._product.on(self._operands().weight.device)
 
     def _load_nvfp4(self, matrix: NVFP4Tensor) -> None:

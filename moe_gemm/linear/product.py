@@ -52,8 +52,8 @@ class Product:
 
     def on(self, device: torch.device) -> "Product":
         """The same for a device."""
-        shape, in_float32, _, *options = self._arguments
-        return self if device == self.device else Product(shape, in_float32, device, *options)
+        shape, in_float32, own, settings, backend = self._arguments
+        return self if device == own else Product(shape, in_float32, device, settings, backend)
 
     def runner(self, operands: Operands, tokens: int, dtype: torch.dtype) -> LinearRunner:
         """For a call."""

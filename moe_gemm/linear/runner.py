@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from types import MappingProxyType
 
 import torch
 
@@ -15,7 +14,7 @@ from moe_gemm.kernel_cache import KernelCache
 from moe_gemm.kernels.specs import KernelSpec
 from moe_gemm.linear.in_torch import TorchLinear, in_float32, pack
 from moe_gemm.linear.tactics import LinearProblem, LinearTactic, Multiply, Operands
-from moe_gemm.runners import KernelRunner
+from moe_gemm.runners import IDENTITY_DEFAULTS, KernelRunner
 from moe_gemm.synthetic import random_nvfp4
 from moe_gemm.workbench import SEED
 
@@ -30,7 +29,7 @@ class LinearRunner(KernelRunner[LinearTactic]):
     """Its trials make their own weights, on the current device."""
 
     op, build = "linear", BUILD
-    identity_defaults = MappingProxyType({"biased": False, "only_backend": "auto"})
+    identity_defaults = IDENTITY_DEFAULTS
 
     def __init__(
         self,

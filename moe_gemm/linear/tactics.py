@@ -26,7 +26,9 @@ class LinearProblem:
     @property
     def weight_bytes(self) -> float:
         """Of the whole matrix."""
-        each = BYTES_PER_WEIGHT if self.weights == "nvfp4" else getattr(torch, self.weights).itemsize
+        each = (
+            BYTES_PER_WEIGHT if self.weights == "nvfp4" else getattr(torch, self.weights).itemsize
+        )
         return self.n * self.k * each
 
 

@@ -11,17 +11,16 @@ from multiprocessing.connection import Connection
 import torch
 
 from autotune import Device, MismatchError, Trial
-from moe_gemm.activations import ReLU2
 from moe_gemm.kernel_cache import KernelCache
 from moe_gemm.pipeline import Pipeline, kernel_specs
 from moe_gemm.problem import Problem
-from moe_gemm.synthetic import random_nvfp4
+from moe_gemm.synthetic import random_experts
 from moe_gemm.tactics import GemmTactic, gemm_specs
 from moe_gemm.targets import TARGETS
 from moe_gemm.verify.cases import Case
 from moe_gemm.verify.supervisor import Answer
 from moe_gemm.weights import PackedWeights
-from moe_gemm.workbench import SEED, GpuWorkbench
+from moe_gemm.workbench import SEED, LayerWorkbench
 
 TOKEN_COUNTS = (4096, 8)
 """Several tiles for every CTA; then empty experts, and CTAs with nothing to do."""
@@ -31,17 +30,7 @@ _OUT_OF_MEMORY = re.compile("out.of.memory|MemoryAllocation|ALLOC_FAILED", re.IG
 
 def random_weights(problem: Problem, device: torch.device, arch: str) -> PackedWeights:
     """For a layer that exists only to be checked."""
-    generator = torch.Generator(device).manual_seed(SEED)
-    experts, hidden, intermediate = problem.local_experts, problem.hidden, problem.intermediate
-    shapes = {"up": (experts, intermediate, hidden), "down": (experts, hidden, intermediate)}
-    if not isinstance(problem.activation, ReLU2):
-        shapes["gate"] = shapes["up"]
-    matrices = {name: random_nvfp4(shape, generator) for name, shape in shapes.items()}
-    biases = {
-        name: torch.randn(shape[:2], generator=generator, device=device)
-        for name, shape in shapes.items()
-        if problem.biased
-    }
+    matrices, biases = random_experts(problem, torch.Generator(device).manual_seed(SEED))
     return PackedWeights(matrices, device, TARGETS[arch].packing, biases)
 
 
@@ -51,7 +40,7 @@ class Bench:
     def __init__(self, device: torch.device, cache: KernelCache) -> None:
         self._device, self._cache = device, cache
         self._problem: Problem | None = None
-        self._benches: list[GpuWorkbench] = []
+        self._benches: list[LayerWorkbench] = []
 
     def _build(self, problem: Problem, weights: PackedWeights, *tactics: GemmTactic) -> Pipeline:
         gemms = gemm_specs(problem, *tactics)
@@ -64,7 +53,9 @@ class Bench:
             self._problem = problem = case.problem
             weights = random_weights(problem, self._device, self._cache.arch)
             build = partial(self._build, problem, weights)
-            self._benches = [GpuWorkbench(problem, weights, count, build) for count in TOKEN_COUNTS]
+            self._benches = [
+                LayerWorkbench(problem, weights, count, build) for count in TOKEN_COUNTS
+            ]
         return [bench.trial(case.fc1, case.fc2) for bench in self._benches]
 
     def forget(self) -> None:

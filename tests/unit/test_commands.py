@@ -48,7 +48,6 @@ def test_explain_every_preset(capsys, name):
     ("flags", "message"),
     [
         ("--device Voodoo", "--device must name"),
-        ("--arch sm_100 --precision w4a16", "kernels are w4a4"),
         ("--hidden_size 64", "also needs --intermediate_size"),
         ("--model qwen3_30b --hidden_size 100", "multiple of 16"),
         ("--model mixtral_8x7b --world_size 16", "only 8 experts"),
@@ -160,12 +159,12 @@ def test_a_peer_that_cannot_run_is_named_and_the_plot_is_drawn(tmp_path):
 
 
 def test_the_benchmark_prints_no_time_for_a_wrong_result(capsys, monkeypatch):
-    run = torch_backend.TorchBackend.run
+    run = torch_backend.Loop.launch
 
-    def run_wrongly(self, x, ids, weights, *rest):
-        run(self, x, ids, weights * 1.01, *rest)
+    def run_wrongly(self, call, device_index):
+        run(self, call._replace(weights=call.weights * 1.01), device_index)
 
-    monkeypatch.setattr(torch_backend.TorchBackend, "run", run_wrongly)
+    monkeypatch.setattr(torch_backend.Loop, "launch", run_wrongly)
     assert bench.main(f"{SMALL} --num_tokens 20".split()) == 1
     captured = capsys.readouterr()
     assert "wrong result" in captured.err

@@ -12,7 +12,13 @@ from moe_gemm.kernels import cluster, ptx
 from moe_gemm.kernels.gather import PIECE_BYTES, gather_rows, row_and_piece
 from moe_gemm.kernels.ring import Ring, first_cursor
 from moe_gemm.kernels.scheduler import Work, divide
-from moe_gemm.kernels.sm90.gemm import FIRST_TOKEN_WARP, WEIGHT_WARP, carve_shared, init_barriers, start
+from moe_gemm.kernels.sm90.gemm import (
+    FIRST_TOKEN_WARP,
+    WEIGHT_WARP,
+    carve_shared,
+    init_barriers,
+    start,
+)
 from moe_gemm.kernels.sm90.mainloop import multiply_tile
 from moe_gemm.kernels.sm90.spec import UNIT_ROWS, LinearArgs, LinearSpec
 from moe_gemm.kernels.sm90.weights import MapParameter, load_weight_chunks, map_address, plain_map

@@ -1,5 +1,7 @@
 """The K loop of the math warps: decode one batch of fragments while the last one multiplies."""
 
+from typing import TypeAlias
+
 import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, Uint32, const_expr, cute
 from cutlass.cute.nvgpu import warpgroup
@@ -19,8 +21,8 @@ from moe_gemm.kernels.sm90.spec import (
 from moe_gemm.kernels.specs import CHUNK_K, CHUNK_ROW_BYTES
 
 CHUNK_STEPS = CHUNK_K // STEP_K
-Chunk = list[tuple[list[Uint32], list[Uint32]]] | Int32
-"""A thread's code words and scale words for each of its warp's units; or its plain row's address."""
+Chunk: TypeAlias = list[tuple[list[Uint32], list[Uint32]]] | Int32
+"""A thread's code words and scale words for each of its warp's units, or an address."""
 
 
 def weight_offsets(spec: GemmSpec, warp: Int32) -> tuple[Int32, ...]:
@@ -45,7 +47,7 @@ def load_chunk(spec: GemmSpec, stage: Int32, offsets: tuple[Int32, ...], chunk: 
 
 
 def make_fragment(spec: GemmSpec, weights: Chunk, step: int, unit: int) -> list[Uint32]:
-    """wgmma's A operand for one K step of a chunk."""
+    """Wgmma's A operand for one K step of a chunk."""
     if not isinstance(weights, list):
         return ptx.load_matrices((weights ^ (step << 5)) + unit * UNIT_ROWS * CHUNK_ROW_BYTES)
     (codes, scales), dtype = weights[unit], spec.math_dtype

@@ -38,10 +38,8 @@ BARRIER_AREA_BYTES = 512
 STAGED_GROUPS = 2
 """Row groups that a warp of FC2 transposes at a time."""
 
-
-PlainGemmArgs = NamedTuple(  # type: ignore[misc]
-    "PlainGemmArgs", [*GemmArgs.__annotations__.items(), ("experts", int), ("n", int), ("k", int)]
-)
+_PLAIN_FIELDS = [*GemmArgs.__annotations__.items(), ("experts", int), ("n", int), ("k", int)]
+PlainGemmArgs = NamedTuple("PlainGemmArgs", _PLAIN_FIELDS)  # type: ignore[misc]
 """With the shape of row-major weights, from which the launch makes their tensor map."""
 
 

@@ -34,7 +34,9 @@ def map_address(tensor_map: cuda.TensorMap) -> Int64:
     return address
 
 
-def _copy_box(target: Int32, address: Int64, at: list[Int32], barrier: Int32, policy: Int64) -> None:
+def _copy_box(
+    target: Int32, address: Int64, at: list[Int32], barrier: Int32, policy: Int64
+) -> None:
     opcode = "cp.async.bulk.tensor.3d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
     text = f"{opcode}.L2::cache_hint [$0], [$1, {{$2, $3, $4}}], [$5], $6;"
     ptx.asm(text, [target, address, *at, barrier, policy])
@@ -67,7 +69,9 @@ def load_weight_chunks(
             if const_expr(spec.plain):
                 for step in cutlass.range_constexpr(spec.stage_chunks):
                     at = [(chunk + step) * CHUNK_K, panels[index] * PANEL_ROWS, work.expert]
-                    _copy_box(target + step * spec.panel_chunk_bytes, args.weights, at, barrier, policy)
+                    _copy_box(
+                        target + step * spec.panel_chunk_bytes, args.weights, at, barrier, policy
+                    )
             else:
                 source = sources[index] + chunk * spec.panel_chunk_bytes
                 ptx.bulk_copy(target, source, Int32(spec.stage_panel_bytes), barrier, policy)
