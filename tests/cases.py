@@ -113,6 +113,11 @@ class Random:
         reference.assert_matches(layer(*inputs), self.expected(inputs, **options))
 
 
+class Plain(Random):
+    def matrix(self, rows, width):
+        return super().matrix(rows, width).dequantize().bfloat16()
+
+
 def start_python(*arguments, cwd=None, **environment):
     path = os.pathsep.join([str(cwd or ROOT), str(ROOT), os.environ.get("PYTHONPATH", "")])
     return subprocess.Popen(

@@ -21,6 +21,12 @@ def decode(codes, block_scales, global_scale):
     return values * scales.repeat_interleave(16, -1) * global_scale.double()[..., None, None]
 
 
+def values(matrix):
+    if isinstance(matrix, torch.Tensor):
+        return matrix.double()
+    return decode(matrix.codes, matrix.block_scales, matrix.global_scale)
+
+
 def nearest_even(magnitudes, grid):
     grid = table(grid, magnitudes)
     above = torch.searchsorted(grid, magnitudes.contiguous()).clamp(1, len(grid) - 1)
@@ -51,8 +57,7 @@ def activate(activation, gate, up):
 def linear(rows, matrix, bias, expert):
     if matrix is None:
         return None
-    parts = matrix.codes, matrix.block_scales, matrix.global_scale
-    product = rows @ decode(*(part[expert] for part in parts)).T
+    product = rows @ values(matrix[expert]).T
     return product if bias is None else product + bias[expert].double()
 
 
@@ -77,7 +82,7 @@ def moe(
     else:
         x = round_to_nvfp4(x, input_scales[0]) if input_scales else x.double()
     out, compared = torch.zeros_like(x), []
-    for expert in range(len(matrices[1].codes)):
+    for expert in range(matrices[1].shape[0]):
         tokens, slots = (ids == expert + expert_offset).nonzero(as_tuple=True)
         if not len(tokens):
             continue

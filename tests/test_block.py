@@ -171,7 +171,7 @@ def test_on_hopper_a_call_is_one_launch_and_building_is_what_compiles(monkeypatc
     monkeypatch.setattr(route_kernel, "_kernels", {})
     monkeypatch.setattr(KernelCache, "load", lambda *_: [lambda *values: calls.append(values)])
     router = Router(torch.zeros(9, 16), 2)
-    monkeypatch.delattr(KernelCache, "load")
+    monkeypatch.setattr(KernelCache, "load", lambda _, specs: pytest.fail() if specs else [])
     ids, _ = router(torch.zeros(5, 16))
     router(torch.zeros(0, 16))
     ((values, grid, stream),) = calls

@@ -6,7 +6,7 @@ import torch
 from moe_gemm import GeGLU, ReLU2, SwiGLU, pipeline
 from moe_gemm.tactics import gemm_specs
 from tests import reference
-from tests.cases import Random, poison
+from tests.cases import Plain, Random, poison
 from tests.tactics import hidden_by_slot, tactic_pairs
 
 pytestmark = pytest.mark.hopper
@@ -23,14 +23,17 @@ SCALES = (2.0**-10, 0.0078)
 
 def check_every_tactic(hidden, intermediate, activation, dtype, deterministic=False, **options):
     """`options` go to the reference too."""
-    case = Random("cuda", len(ROWS_PER_EXPERT), hidden, intermediate, activation)
+    is_plain = options.pop("plain", False)
+    case = (Plain if is_plain else Random)(
+        "cuda", len(ROWS_PER_EXPERT), hidden, intermediate, activation
+    )
     counts = torch.tensor([300 + sum(ROWS_PER_EXPERT) % 2, *ROWS_PER_EXPERT], device="cuda")
     ids = torch.arange(-1, case.experts, device="cuda").repeat_interleave(counts)
     ids = ids[case.rand(len(ids)).argsort()].view(-1, 2)
     inputs = case.inputs(len(ids), dtype=dtype, ids=ids)
     if options.pop("biased", False):
         options["biases"] = case.biases()
-    precision = "w4a4" if "input_scales" in options else "w4a16"
+    precision = "w4a4" if "input_scales" in options else "auto"
     expected = case.expected(inputs, **options)
 
     layer = case.layer(
@@ -70,6 +73,15 @@ def test_every_tactic_matches(sizes, activation, dtype):
 )
 def test_every_tactic_matches_as_w4a4(sizes, activation, dtype, biased):
     check_every_tactic(*sizes, activation, dtype, input_scales=SCALES, biased=biased)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "activation", "options"),
+    [(K256, SwiGLU(), {}), (K64, ReLU2(), {"biased": True, "deterministic": True})],
+    ids=str,
+)
+def test_every_tactic_matches_on_bfloat16_weights(sizes, activation, options):
+    check_every_tactic(*sizes, activation, BF16, plain=True, **options)
 
 
 def test_every_tactic_matches_with_biases():

@@ -7,16 +7,16 @@ import torch
 
 from autotune import Device
 from moe_gemm import NVFP4Tensor, pipeline
-from moe_gemm.kernels.specs import CombineSpec, KernelSpec, QuantizeSpec, SortSpec
+from moe_gemm.kernels.specs import CombineSpec, GemmArgs, KernelSpec, QuantizeSpec, SortSpec
 from moe_gemm.nvfp4 import InputScales
 from moe_gemm.planning import Planner
 from moe_gemm.settings import read_settings
 from moe_gemm.tactics import GemmTactic, gemm_specs
-from moe_gemm.targets import TARGETS
+from moe_gemm.targets import target_for
 from moe_gemm.weights import PackedWeights
 from moe_gemm.workspace import ALIGNMENT, aligned, plan_workspace
 from tests.ptxsim.faults import KernelError, Kind
-from tests.ptxsim.launch import KernelLaunch
+from tests.ptxsim.launch import KernelLaunch, TensorMap
 from tests.ptxsim.layer_case import EXPERT_OFFSET, LayerCase, as_bytes, check_accuracy
 from tests.ptxsim.machine import Machine
 from tests.ptxsim.memory import GlobalMemory
@@ -48,7 +48,9 @@ def run_layer(
     case: LayerCase, tactics: Tactics, ptx: Mapping[KernelSpec, str], machine: Machine
 ) -> float:
     """The output's relative error. Raises `KernelError` on any fault."""
-    weights = PackedWeights(case.matrices, CPU, TARGETS[case.arch].packing, case.biases)
+    weights = PackedWeights(
+        case.matrices, CPU, target_for(case.arch, case.precision).packing, case.biases
+    )
     call, specs = _make_call(case, weights), kernels(case, tactics)
     layer = pipeline.Pipeline(case.problem, weights, specs[1:3], specs, machine.sm_count)
     simulate(layer, call, ptx, machine)
@@ -112,6 +114,11 @@ def _scratch_parts(layer: pipeline.Pipeline, call: pipeline.Call) -> dict[str, t
     return {name: (base + start, end - start) for (name, start), (_, end) in spans if end > start}
 
 
+def plain_map(address: int, experts: int, n: int, k: int) -> TensorMap:
+    """As `kernels.sm90.weights.plain_map` makes it."""
+    return TensorMap(address, 16, (k, n, experts), (2 * k, 2 * k * n), (64, 128, 1), 128)
+
+
 def _describe(
     launch: pipeline.Launch, ptx: Mapping[KernelSpec, str], moved: dict[int, int]
 ) -> KernelLaunch:
@@ -119,6 +126,11 @@ def _describe(
     _, spec, (*groups, ctas) = launch
     named = [kind(*group) for kind, group in zip(spec.arguments, groups, strict=True)]
     arguments = [moved.get(v, v) if isinstance(v, int) else v for group in named for v in group]
+    if getattr(spec, "plain", False):
+        # The launch turns the matrices' shape into a tensor map.
+        at = len(GemmArgs._fields)
+        shape = arguments[at : len(named[0])]
+        arguments = [*arguments[:at], *arguments[len(named[0]) :], plain_map(arguments[0], *shape)]
     return KernelLaunch(
         spec.name,
         ptx[spec],

@@ -83,7 +83,10 @@ class LayerCase:
         shapes = {"gate": inward, "up": inward, "down": (self.experts, self.hidden, inward[1])}
         if isinstance(self.activation, ReLU2):
             del shapes["gate"]
-        return {name: random_nvfp4(shape, generator) for name, shape in shapes.items()}
+        matrices = {name: random_nvfp4(shape, generator) for name, shape in shapes.items()}
+        if self.precision == "bf16":
+            return {name: matrix.dequantize().bfloat16() for name, matrix in matrices.items()}
+        return matrices
 
     @cached_property
     def inputs(self) -> tuple[torch.Tensor | NVFP4Tensor, torch.Tensor, torch.Tensor]:

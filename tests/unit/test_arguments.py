@@ -26,7 +26,7 @@ X, IDS, WEIGHTS = uniform_inputs("cpu", 3)
         ({"num_experts": 8.0}, TypeError, "num_experts"),
         ({"expert_offset": 1}, ValueError, "expert_offset"),
         ({"expert_offset": -1}, ValueError, "expert_offset"),
-        ({"precision": "w8a8"}, ValueError, "precision.*'w4a4', got 'w8a8'"),
+        ({"precision": "w8a8"}, ValueError, "precision.*'w4a4' or 'bf16', got 'w8a8'"),
         ({"precision": "w4a4"}, ValueError, "input_scales"),
         ({"input_scales": 1.0}, TypeError, "input_scales must be a pair"),
         ({"input_scales": (1.0, torch.zeros(8))}, ValueError, r"input_scales\[1\]"),

@@ -6,6 +6,7 @@ import torch
 
 from bench_moe import cli as bench
 from moe_gemm import cli, synthetic, torch_backend
+from moe_gemm.reference import count_local
 from moe_gemm.router import Router
 from moe_gemm.workloads import MODELS, add_workload_flags, read_workload
 
@@ -80,7 +81,7 @@ def test_routings(routing):
 def test_tuning_routing_gives_even_one_token_a_local_expert():
     for seed in range(20):
         ids = synthetic.busiest_rank_ids(1, 250, 8, 2, seed)
-        assert torch_backend.count_local(ids, 8)[0] >= 1
+        assert count_local(ids, 8)[0] >= 1
 
 
 def test_without_a_gpu_the_benchmark_runs_a_small_model_and_says_so(capsys, tmp_path):

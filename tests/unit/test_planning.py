@@ -177,7 +177,8 @@ def test_every_eligible_tactic_fits_an_sm(name):
     model = MODELS[name]
     sizes = model.hidden_size, model.intermediate_size, model.num_experts, model.num_experts
     layer = planner().runner(Problem(*sizes, model.top_k, "bfloat16", model.activation), 64)
-    for gemm in (gemm for pair in layer.gemms.values() for gemm in pair):
+    ours = [pair for layout, pair in layer.gemms.items() if layout.backend == "cutedsl"]
+    for gemm in (gemm for pair in ours for gemm in pair):
         for spec in (t.kernel(layer.context.problem, gemm.op) for t in gemm.eligible):
             assert spec.stages >= 4
             assert spec.ctas_per_sm * (spec.shared_bytes + 1024) <= 228 * 1024

@@ -211,6 +211,29 @@ def store_matrices(decoder: Decoder, count: str, transposed: str | None) -> Acti
     return run
 
 
+@form(r"ldmatrix\.sync\.aligned\.m8n8\.x4\.shared(?:::cta)?\.b16")
+def load_matrices(decoder: Decoder) -> Action:
+    decoder.whole_warp()
+    results, address = decoder.operands(2)
+    targets, pointer = [decoder.target(r) for r in vector(results)], decoder.pointer(address)
+
+    def by_lane(rows: np.ndarray | None) -> np.ndarray | None:
+        # The axes are matrix, row, column pair and byte.
+        return (
+            None
+            if rows is None
+            else rows.reshape(4, 8, 4, 4).transpose(1, 2, 0, 3).reshape(WARP, -1)
+        )
+
+    def run(warp: Warp) -> None:
+        region, offsets = locate(warp, "shared", pointer)
+        fill_registers(
+            warp, targets, "b32", tuple(map(by_lane, region.read(offsets, PIECE, warp.access())))
+        )
+
+    return run
+
+
 @form(r"createpolicy\.fractional\.L2::evict_(?:first|normal|last)\.b64")
 def create_policy(decoder: Decoder) -> Action:
     """Cache policies change no result."""
