@@ -18,6 +18,9 @@ from importlib import metadata
 from pathlib import Path
 
 from moe_gemm.kernels.specs import ENTRY_POINT, KernelSpec
+from moe_gemm.triton_kernels import toolchain
+from moe_gemm.triton_kernels.binary import Binary
+from moe_gemm.triton_kernels.specs import TritonSpec
 
 FORMAT = 1
 """A file is an object followed by its SHA-256. The format is part of the name's hash."""
@@ -49,17 +52,29 @@ def compiler_versions() -> dict[str, str]:
     return versions
 
 
-@cache
-def fingerprint() -> str:
-    """A hash of the kernels' source, which holds the compile options, and of the compiler."""
-    digest = hashlib.sha256(repr((FORMAT, platform.machine(), compiler_versions())).encode())
-    for path in sorted((Path(__file__).parent / "kernels").rglob("*.py")):
+def _hash_of(package: str, *versions: object) -> str:
+    digest = hashlib.sha256(repr((FORMAT, *versions)).encode())
+    for path in sorted((Path(__file__).parent / package).rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 
 
+@cache
+def fingerprint() -> str:
+    """A hash of the CuTeDSL kernels' source, with its compile options, and of the compiler."""
+    return _hash_of("kernels", platform.machine(), compiler_versions())
+
+
+@cache
+def triton_fingerprint() -> str:
+    """The same for the Triton kernels, which hold no host code."""
+    return _hash_of("triton_kernels", toolchain.version())
+
+
 def file_name(spec: KernelSpec, arch: str) -> str:
     """Of a kernel's object."""
+    if isinstance(spec, TritonSpec):
+        return f"{spec.name}-{arch}-{triton_fingerprint()}.bin"
     return f"{spec.name}-{arch}-{fingerprint()}.o"
 
 
@@ -101,22 +116,34 @@ def child_environment() -> dict[str, str]:
     return {**os.environ, "PYTHONPATH": search_path}
 
 
-def _run_worker(specs: list[KernelSpec], arch: str, folder: Path, ptx_dir: Path | None) -> None:
+def _run_worker(compiler: str, package: str, job: bytes, arch: str) -> None:
     # A fresh interpreter, not multiprocessing, which would run the caller's script again.
     # Unless it is told the architecture, the DSL starts the CUDA driver to look for a GPU.
     variables = {"CUTE_DSL_ARCH": f"{arch}a", "CUDA_VISIBLE_DEVICES": ""}
+    # Triton's switches change the code, and are no part of the fingerprint. Its tools may be moved.
+    inherited = {
+        name: value
+        for name, value in child_environment().items()
+        if not name.startswith("TRITON_") or name.endswith("_PATH")
+    }
     result = subprocess.run(
-        [sys.executable, "-P", "-m", "moe_gemm.kernels.build"],
-        input=pickle.dumps((specs, arch, folder, ptx_dir)),
+        [sys.executable, "-P", "-m", f"moe_gemm.{package}.build"],
+        input=job,
         capture_output=True,
-        env={**child_environment(), **variables},
+        env=inherited | variables,
         check=False,
     )
     if result.returncode:
         raise RuntimeError(
-            f"the CuTeDSL compiler failed for {arch} (exit status {result.returncode}):\n"
+            f"the {compiler} compiler failed for {arch} (exit status {result.returncode}):\n"
             + result.stderr.decode(errors="replace")[-4000:]
         )
+
+
+def _compile_share(specs: list[KernelSpec], arch: str, folder: Path, ptx_dir: Path | None) -> None:
+    for compiler, package in (("CuTeDSL", "kernels"), ("Triton", "triton_kernels")):
+        if own := [spec for spec in specs if spec.module.startswith(f"moe_gemm.{package}.")]:
+            _run_worker(compiler, package, pickle.dumps((own, arch, folder, ptx_dir)), arch)
 
 
 class KernelCache:
@@ -147,7 +174,7 @@ class KernelCache:
         log.info("compiling %d kernels for %s in %d processes", len(specs), self.arch, workers)
         with ThreadPoolExecutor(workers) as pool:
             jobs = [
-                pool.submit(_run_worker, share, self.arch, folder, ptx_dir)
+                pool.submit(_compile_share, share, self.arch, folder, ptx_dir)
                 for share in _share_out(specs, workers)
             ]
             for job in jobs:
@@ -165,15 +192,20 @@ class KernelCache:
         return [_loaded[spec, self.arch] for spec in specs]
 
     def _open(self, spec: KernelSpec) -> Kernel:
-        from cutlass import cute  # noqa: PLC0415 - takes a second, and only GPU work needs it
-
         path = self.find(spec)
         if path is None:
             raise RuntimeError(
                 f"{spec.name} was compiled but is not in {self.folders[-1]}; "
-                "was moe_gemm or CuTeDSL changed while this process ran?"
+                "was moe_gemm or a compiler changed while this process ran?"
             )
         counts["loaded"] += 1
+        # These imports take up to a second, and only GPU work needs them.
+        if isinstance(spec, TritonSpec):
+            from moe_gemm.triton_kernels.launch import TritonKernel  # noqa: PLC0415
+
+            return TritonKernel(spec, Binary.from_bytes(path.read_bytes()[:-_DIGEST_BYTES]))
+        from cutlass import cute  # noqa: PLC0415
+
         kernel: Kernel = getattr(
             cute.runtime.load_module(str(path), enable_tvm_ffi=True), ENTRY_POINT
         )

@@ -1,0 +1,45 @@
+"""What is known of Triton and its targets without importing it."""
+
+import re
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+OLDEST_VERSION = (3, 6)
+OLDEST_CAPABILITY = 80
+_SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
+_LEAST_SHARED_KIB = 99
+
+
+@cache
+def version() -> str | None:
+    """From its source, since it is distributed under several names. None if it is absent."""
+    found = find_spec("triton")
+    if found is None or found.origin is None:
+        return None
+    match = re.search(r"__version__ = ['\"](\d+\.\d+.*)['\"]", Path(found.origin).read_text())
+    return match[1] if match else None
+
+
+def capability(arch: str) -> int:
+    """90 for `sm_90`, and 0 for what is not an NVIDIA GPU."""
+    match = re.fullmatch(r"sm_(\d+)", arch)
+    return int(match[1]) if match else 0
+
+
+def shared_limit(arch: str) -> int:
+    """The most shared memory that a CTA can have, in bytes."""
+    return 1024 * _SHARED_KIB.get(capability(arch), _LEAST_SHARED_KIB)
+
+
+@cache
+def rejection(arch: str) -> str | None:
+    """Why no Triton kernel can run on this architecture, or None."""
+    if capability(arch) < OLDEST_CAPABILITY:
+        return f"the Triton kernels need sm_{OLDEST_CAPABILITY} or later, and the device is {arch}"
+    installed = version()
+    if installed is None:
+        return "Triton is not installed"
+    if tuple(map(int, re.findall(r"\d+", installed)[:2])) < OLDEST_VERSION:
+        return f"needs Triton {'.'.join(map(str, OLDEST_VERSION))} or later, not {installed}"
+    return None
