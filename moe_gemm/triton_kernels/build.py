@@ -28,10 +28,10 @@ _POINTERS = {
 }
 
 
-def _source(spec: TritonSpec) -> ASTSource:
+def _source(spec: TritonSpec, capability: int) -> ASTSource:
     function = getattr(importlib.import_module(spec.module), spec.function)
-    kinds = spec.arguments[0].__annotations__
-    if function.arg_names != [*kinds, *spec.constants]:
+    kinds, constants = spec.arguments[0].__annotations__, spec.constants(capability)
+    if function.arg_names != [*kinds, *constants]:
         raise TypeError(f"{spec.function} and its spec disagree on its arguments")
     signature = {
         name: _POINTERS[spec.pointees[name]] if kind == Pointer else _SCALARS[kind]
@@ -42,8 +42,8 @@ def _source(spec: TritonSpec) -> ASTSource:
         for index, name in enumerate(kinds)
         if name in spec.multiples
     }
-    signature |= dict.fromkeys(spec.constants, "constexpr")
-    return ASTSource(function, signature, spec.constants, hints)
+    signature |= dict.fromkeys(constants, "constexpr")
+    return ASTSource(function, signature, constants, hints)
 
 
 def compile_spec(spec: TritonSpec, arch: str) -> Any:
@@ -51,7 +51,7 @@ def compile_spec(spec: TritonSpec, arch: str) -> Any:
     target = GPUTarget("cuda", toolchain.capability(arch), WARP)
     for stages in range(spec.stages, 0, -1):
         options = {"num_warps": spec.warps, "num_stages": stages}
-        compiled = triton.compile(_source(spec), target=target, options=options)
+        compiled = triton.compile(_source(spec, target.arch), target=target, options=options)
         if compiled.metadata.shared <= toolchain.shared_limit(arch):
             return compiled
     raise RuntimeError(f"{spec.name} needs more shared memory than {arch} has")

@@ -61,6 +61,7 @@ def multiply(
     end_stage: tl.tensor,
     n_tile: tl.constexpr,
     stage_k: tl.constexpr,
+    drain: tl.constexpr,
 ) -> tl.tensor:
     """`[n_tile, tokens]` sums. Beyond `n` they repeat other rows, and must not be stored."""
     packed: tl.constexpr = weights.dtype.element_ty == tl.uint32
@@ -80,6 +81,9 @@ def multiply(
         else:
             w = tl.load(w_rows[:, None] + along[None, :], mask=(along < k)[None, :], other=0.0)
         sums = tl.dot(w, x, sums)
+        if drain:
+            # Using the sums makes Triton wait for them. See `GemmSpec.constants`.
+            sums = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [sums], tl.float32, True, 1)
     return sums * DECODE_SCALE if packed else sums
 
 

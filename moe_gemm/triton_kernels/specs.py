@@ -134,9 +134,8 @@ class TritonSpec(ABC):
     def multiples(self) -> dict[str, int]:
         """What arguments are promised to be multiples of. Wide accesses depend on it."""
 
-    @property
     @abstractmethod
-    def constants(self) -> dict[str, object]:
+    def constants(self, capability: int) -> dict[str, object]:
         """The function's compile-time arguments."""
 
     @property
@@ -175,8 +174,7 @@ class SortSpec(TritonSpec):
         """See `TritonSpec`."""
         return {"clear": VECTOR_BYTES, "clear_words": VECTOR_BYTES // 4}
 
-    @property
-    def constants(self) -> dict[str, object]:
+    def constants(self, capability: int) -> dict[str, object]:
         """See `TritonSpec`."""
         return {"block": self.block, "clear_block": self.clear_block}
 
@@ -197,8 +195,7 @@ class _SumSpec(TritonSpec):
     def name(self) -> str:
         return f"{self.function}_{self.dtype}"
 
-    @property
-    def constants(self) -> dict[str, object]:
+    def constants(self, capability: int) -> dict[str, object]:
         return {"block": self.block}
 
 
@@ -297,11 +294,14 @@ class GemmSpec(TritonSpec):
         pointers = dict.fromkeys(("weights", "x", "out"), VECTOR_BYTES)
         return {**pointers, "n": 16, "k": 16, "x_stride": VECTOR}
 
-    @property
-    def constants(self) -> dict[str, object]:
-        """See `TritonSpec`."""
-        tile = self.tile
-        return {"n_tile": tile.n_tile, "token_tile": tile.token_tile, "stage_k": tile.stage_k}
+    def constants(self, capability: int) -> dict[str, object]:
+        """On Hopper, ptxas decodes into registers that a wgmma still reads, unless it drains."""
+        return {
+            "n_tile": self.tile.n_tile,
+            "token_tile": self.tile.token_tile,
+            "stage_k": self.tile.stage_k,
+            "drain": self.packed and capability == 90,
+        }
 
     @property
     def warps(self) -> int:
@@ -329,10 +329,9 @@ class Fc1Spec(GemmSpec):
         """See `GemmSpec`."""
         return "gated" if self.gated else "relu2"
 
-    @property
-    def constants(self) -> dict[str, object]:
+    def constants(self, capability: int) -> dict[str, object]:
         """See `TritonSpec`."""
-        return {**super().constants, "gated": self.gated}
+        return {**super().constants(capability), "gated": self.gated}
 
 
 @dataclass(frozen=True)
@@ -350,10 +349,9 @@ class Fc2Spec(GemmSpec):
         """See `GemmSpec`."""
         return "ordered" if self.ordered else "atomic"
 
-    @property
-    def constants(self) -> dict[str, object]:
+    def constants(self, capability: int) -> dict[str, object]:
         """See `TritonSpec`."""
-        return {**super().constants, "ordered": self.ordered}
+        return {**super().constants(capability), "ordered": self.ordered}
 
 
 @dataclass(frozen=True)
