@@ -43,8 +43,11 @@ def _pair(bits: tl.tensor, scales: tl.tensor, half: tl.constexpr, dtype: tl.cons
 
 
 @triton.jit
-def decode(codes: tl.tensor, scale_words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """From `[row pairs, chunks, 16]` and `[row pairs, chunks, 2]` words to `[rows, K]` weights."""
+def decode(codes: tl.tensor, scale_words: tl.tensor, dtype: tl.constexpr, by_fours: tl.constexpr) -> tl.tensor:
+    """From `[row pairs, chunks, 16]` and `[row pairs, chunks, 2]` words to `[rows, K]` weights.
+
+    With `by_fours`, K is in the order of `in_fours`.
+    """
     pairs: tl.constexpr = codes.shape[0]
     chunks: tl.constexpr = codes.shape[1]
     words = tl.reshape(codes, (pairs, chunks, 4, 4))
@@ -55,4 +58,15 @@ def decode(codes: tl.tensor, scale_words: tl.tensor, dtype: tl.constexpr) -> tl.
     second_half = tl.join(_pair(words << 6, scales, "low", dtype), _pair(scattered, scales, "high", dtype))
     # Unit, row, chunk, lane of the quad, step, element, row half, K half.
     values = tl.reshape(tl.join(first_half, second_half), (pairs // 8, 8, chunks, 4, 4, 2, 2, 2))
-    return tl.reshape(tl.permute(values, (0, 6, 1, 2, 4, 7, 3, 5)), (2 * pairs, 64 * chunks))
+    if by_fours:
+        values = tl.permute(values, (0, 6, 1, 2, 4, 3, 7, 5))
+    else:
+        values = tl.permute(values, (0, 6, 1, 2, 4, 7, 3, 5))
+    return tl.reshape(values, (2 * pairs, 64 * chunks))
+
+
+@triton.jit
+def in_fours(x: tl.tensor) -> tl.tensor:
+    """Reorders `[K, tokens]` so that the four values which a thread has of a step are adjacent."""
+    steps = tl.reshape(x, (x.shape[0] // 16, 2, 4, 2, x.shape[1]))
+    return tl.reshape(tl.permute(steps, (0, 2, 1, 3, 4)), x.shape)

@@ -43,7 +43,7 @@ def triton_fc1(
     n_tile: tl.constexpr,
     token_tile: tl.constexpr,
     stage_k: tl.constexpr,
-    drain: tl.constexpr,
+    mma: tl.constexpr,
     gated: tl.constexpr,
 ) -> None:
     """Writes a row of activations for each sorted row."""
@@ -56,7 +56,7 @@ def triton_fc1(
             rows, is_row = first_row + tl.arange(0, token_tile), tl.arange(0, token_tile) < count
             tokens = tl.load(row_routes + rows, mask=is_row, other=0) // top_k
             x_rows = x + tokens.to(tl.int64) * x_stride
-            sums = multiply(weights, expert, block, n, k, x_rows, is_row, 0, stages, n_tile, stage_k, drain)
+            sums = multiply(weights, expert, block, n, k, x_rows, is_row, 0, stages, n_tile, stage_k, mma)
             w_rows = block * n_tile + tl.arange(0, n_tile)
             scales = tl.load(global_scales + expert * parts + w_rows // 8 % parts)
             values = sums * scales[:, None] + load_biases(biases, biased, expert, w_rows, n)[:, None]
@@ -90,7 +90,7 @@ def triton_fc2(
     n_tile: tl.constexpr,
     token_tile: tl.constexpr,
     stage_k: tl.constexpr,
-    drain: tl.constexpr,
+    mma: tl.constexpr,
     ordered: tl.constexpr,
 ) -> None:
     """Adds each weighted row to its token's, or stores it by route for an ordered sum."""
@@ -101,7 +101,7 @@ def triton_fc2(
         if count > 0:
             rows, is_row = first_row + tl.arange(0, token_tile), tl.arange(0, token_tile) < count
             x_rows = x + rows.to(tl.int64) * k
-            sums = multiply(weights, expert, block, n, k, x_rows, is_row, 0, stages, n_tile, stage_k, drain)
+            sums = multiply(weights, expert, block, n, k, x_rows, is_row, 0, stages, n_tile, stage_k, mma)
             columns = block * n_tile + tl.arange(0, n_tile)
             values = sums * tl.load(global_scales + expert)
             values += load_biases(biases, biased, expert, columns, n)[:, None]

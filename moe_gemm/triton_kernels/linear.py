@@ -22,7 +22,7 @@ def triton_linear(
     n_tile: tl.constexpr,
     token_tile: tl.constexpr,
     stage_k: tl.constexpr,
-    drain: tl.constexpr,
+    mma: tl.constexpr,
 ) -> None:
     """A CTA takes one tile of one split. The first split has the bias."""
     tiles, blocks = tl.cdiv(tokens, token_tile), tl.cdiv(n, n_tile)
@@ -32,7 +32,7 @@ def triton_linear(
     x_rows, is_row, expert = x + rows * x_stride, rows < tokens, tl.zeros((), tl.int32)
     first = split * split_stages
     end = tl.minimum(first + split_stages, tl.cdiv(k, stage_k))
-    sums = multiply(weights, expert, block, n, k, x_rows, is_row, first, end, n_tile, stage_k, drain)
+    sums = multiply(weights, expert, block, n, k, x_rows, is_row, first, end, n_tile, stage_k, mma)
     columns = block * n_tile + tl.arange(0, n_tile)
     values = sums * tl.load(global_scales)
     values += load_biases(biases, tl.where(split == 0, biased, 0), expert, columns, n)[:, None]

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from moe_gemm.triton_kernels.decode import DECODE_SCALE, decode
+from moe_gemm.triton_kernels.decode import DECODE_SCALE, decode, in_fours
 
 CHUNK_K = tl.constexpr(64)
 PANEL_ROWS = tl.constexpr(128)
@@ -61,7 +61,7 @@ def multiply(
     end_stage: tl.tensor,
     n_tile: tl.constexpr,
     stage_k: tl.constexpr,
-    drain: tl.constexpr,
+    mma: tl.constexpr,
 ) -> tl.tensor:
     """`[n_tile, tokens]` sums. Beyond `n` they repeat other rows, and must not be stored."""
     packed: tl.constexpr = weights.dtype.element_ty == tl.uint32
@@ -77,12 +77,17 @@ def multiply(
         x = tl.load(x_rows[None, :] + along[:, None], mask=in_x, other=0.0)
         if packed:
             code_words = _load_chunks(codes, stage * stage_k, k, stage_k, 16)
-            w = decode(code_words, _load_chunks(scales, stage * stage_k, k, stage_k, 2), x.dtype)
+            scale_words = _load_chunks(scales, stage * stage_k, k, stage_k, 2)
+            # For mma.sync, Triton gives a thread four adjacent K of an operand that is decoded.
+            w = decode(code_words, scale_words, x.dtype, mma == "sync")
+            if mma == "sync":
+                x = in_fours(x)
         else:
             w = tl.load(w_rows[:, None] + along[None, :], mask=(along < k)[None, :], other=0.0)
         sums = tl.dot(w, x, sums)
-        if drain:
-            # Using the sums makes Triton wait for them. See `GemmSpec.constants`.
+        if packed and mma == "wgmma":
+            # A use of the sums makes Triton wait for them here. Otherwise ptxas decodes the next
+            # stage into registers that a wgmma is still reading.
             sums = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [sums], tl.float32, True, 1)
     return sums * DECODE_SCALE if packed else sums
 

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, NamedTuple
 
+from moe_gemm.triton_kernels.toolchain import mma_kind
+
 Pointer = Annotated[int, "pointer"]
 """A device address. The spec says what lies there."""
 Long = Annotated[int, "64 bits"]
@@ -295,12 +297,12 @@ class GemmSpec(TritonSpec):
         return {**pointers, "n": 16, "k": 16, "x_stride": VECTOR}
 
     def constants(self, capability: int) -> dict[str, object]:
-        """On Hopper, ptxas decodes into registers that a wgmma still reads, unless it drains."""
+        """See `TritonSpec`."""
         return {
             "n_tile": self.tile.n_tile,
             "token_tile": self.tile.token_tile,
             "stage_k": self.tile.stage_k,
-            "drain": self.packed and capability == 90,
+            "mma": mma_kind(capability),
         }
 
     @property

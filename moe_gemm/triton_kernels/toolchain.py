@@ -27,6 +27,11 @@ def capability(arch: str) -> int:
     return int(match[1]) if match else 0
 
 
+def mma_kind(capability: int) -> str:
+    """The tensor-core instruction that Triton uses: `wgmma`, `tcgen05` or `sync`."""
+    return {9: "wgmma", 10: "tcgen05", 11: "tcgen05"}.get(capability // 10, "sync")
+
+
 def shared_limit(arch: str) -> int:
     """The most shared memory that a CTA can have, in bytes."""
     return 1024 * _SHARED_KIB.get(capability(arch), _LEAST_SHARED_KIB)
