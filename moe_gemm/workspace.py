@@ -47,8 +47,11 @@ def _hidden_bytes(problem: Problem, tokens: int, rows: int, native_fp4: bool) ->
     return -(-chunks // STAGE_STEPS) * (parts * IMAGE_SCALE_BYTES + rows * specs.CHUNK_ROW_BYTES)
 
 
-def plan_workspace(problem: Problem, tokens: int, native_fp4: bool = False) -> Workspace:
-    """Room for the worst routing, in which every route is local."""
+def plan_workspace(problem: Problem, tokens: int, native_fp4: bool = False, *, ordered: bool = False) -> Workspace:
+    """Room for the worst routing, in which every route is local.
+
+    `ordered` makes room for ordered sums although the problem does not ask for them.
+    """
     tiles = max_tiles(problem, tokens, specs.ROW_GROUP)
     rows = tiles * specs.ROW_GROUP
     quantized = tokens * -(-problem.hidden // specs.CHUNK_K) * specs.CHUNK_K * problem.w4a4
@@ -63,7 +66,7 @@ def plan_workspace(problem: Problem, tokens: int, native_fp4: bool = False) -> W
         quantized // specs.SCALE_BLOCK,
         0 if native_fp4 else quantized * 2,
         _hidden_bytes(problem, tokens, rows, native_fp4),
-        rows * problem.hidden * 2 if problem.ordered else 0,
+        rows * problem.hidden * 2 if ordered or problem.ordered else 0,
     )
     ends, end = [], 0
     for size in sizes:

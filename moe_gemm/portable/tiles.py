@@ -3,7 +3,7 @@
 from functools import cache
 from itertools import product
 
-from moe_gemm.triton_kernels.specs import Tile
+from moe_gemm.triton_kernels.specs import MAX_SHARING_SUMS, Tile
 from moe_gemm.triton_kernels.toolchain import capability, mma_kind, shared_limit
 
 NARROW_TOKENS = 32
@@ -12,8 +12,6 @@ MIN_STAGES = 3
 BARRIER_BYTES = 128
 RESERVED_BYTES = 1024
 """The driver's, for each CTA."""
-MAX_SHARING_SUMS = 128 * 128
-"""With more, the registers of a CTA leave no room for a second one."""
 MAX_EPILOGUE_BYTES = 32 * 1024
 
 

@@ -13,6 +13,8 @@ Long = Annotated[int, "64 bits"]
 VECTOR_BYTES = 16
 VECTOR = 8
 """16-bit elements in the widest access."""
+MAX_SHARING_SUMS = 128 * 128
+"""With more in a tile, the registers of a CTA leave no room for a second one."""
 TILE_ENTRY_WORDS = 4
 """A token tile's expert, first row and row count, and padding."""
 
@@ -150,6 +152,10 @@ class TritonSpec(ABC):
         """Of the loops' software pipelines."""
         return 1
 
+    def max_registers(self, capability: int) -> int | None:
+        """Per thread, or None for as many as the compiler likes."""
+        return None
+
 
 @dataclass(frozen=True)
 class SortSpec(TritonSpec):
@@ -267,6 +273,19 @@ class GemmSpec(TritonSpec):
     out_dtype: str
 
     compile_effort = 2.0
+    tile_ctas: ClassVar[int] = 1
+    cluster_ctas: ClassVar[int] = 1
+    native_fp4: ClassVar[bool] = False
+
+    @property
+    def n_tile(self) -> int:
+        """See `GemmKernel`."""
+        return self.tile.n_tile
+
+    @property
+    def token_tile(self) -> int:
+        """See `GemmKernel`."""
+        return self.tile.token_tile
 
     @property
     @abstractmethod
@@ -314,6 +333,11 @@ class GemmSpec(TritonSpec):
     def stages(self) -> int:
         """See `TritonSpec`."""
         return self.tile.stages
+
+    def max_registers(self, capability: int) -> int | None:
+        """Leaves room for a second CTA where the main loop can do with that."""
+        is_small = self.n_tile * self.token_tile <= MAX_SHARING_SUMS
+        return 128 if mma_kind(capability) == "wgmma" and self.warps == 8 and is_small else None
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,11 @@ def mma_kind(capability: int) -> str:
     return {9: "wgmma", 10: "tcgen05", 11: "tcgen05"}.get(capability // 10, "sync")
 
 
+def lacks_atomics(arch: str) -> bool:
+    """Whether adding bfloat16 to memory takes a slow loop, so that all sums are ordered."""
+    return 0 < capability(arch) < 90
+
+
 def shared_limit(arch: str) -> int:
     """The most shared memory that a CTA can have, in bytes."""
     return 1024 * _SHARED_KIB.get(capability(arch), _LEAST_SHARED_KIB)
