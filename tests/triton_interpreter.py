@@ -133,6 +133,8 @@ def interpreting(function):
     ):
         scope = interpreter._patch_lang(function.fn)
         core = interpreter._patch_lang(tl.standard.zeros.fn)
+        # Triton's own way fails with a recent NumPy.
+        core.set_attr(tl.tensor, "__index__", lambda self: self.handle.data.item())
         try:
             yield
         finally:

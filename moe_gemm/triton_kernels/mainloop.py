@@ -43,7 +43,7 @@ def _packed_rows(
 def _load_chunks(
     starts: tl.tensor, first_k: tl.tensor, k: tl.tensor, stage_k: tl.constexpr, words: tl.constexpr
 ) -> tl.tensor:
-    chunk = (first_k // CHUNK_K + tl.arange(0, stage_k // CHUNK_K))[None, :, None]
+    chunk = (tl.arange(0, stage_k // CHUNK_K) + first_k // CHUNK_K)[None, :, None]
     along = chunk * CHUNK_WORDS + tl.arange(0, words)[None, None, :]
     return tl.load(starts[:, None, None] + along, mask=chunk * CHUNK_K < k, other=0)
 

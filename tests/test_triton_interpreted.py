@@ -1,0 +1,66 @@
+"""The Triton kernels, run on the CPU through their pipelines."""
+
+import pytest
+import torch
+
+from moe_gemm.triton_kernels.specs import SortSpec
+from tests.triton_cases import OPTIONS, LayerCase, every_tactic
+
+pytest.importorskip("triton")
+from tests.triton_interpreter import Interpreted
+
+SLOW = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def no_stream(monkeypatch):
+    monkeypatch.setattr("moe_gemm.pipeline._current_stream", lambda _: 0)
+
+
+def tensors_of(gemm):
+    return [gemm.data, gemm.global_scales, gemm.biases]
+
+
+def interpret(case, weights, call):
+    tensors = [*call[:5], *tensors_of(weights.fc1), *tensors_of(weights.fc2)]
+    kernels = [Interpreted(spec, case.arch, tensors) for spec in case.specs]
+    case.launcher(weights, kernels).launch(call, 0)
+
+
+def check_layer(case):
+    weights, call, check = case.prepare("cpu")
+    interpret(case, weights, call)
+    check()
+
+
+@pytest.mark.parametrize("case", every_tactic(lambda tile: (tile + 1, 0, 1)), ids=str)
+def test_every_tactic_matches(case):
+    check_layer(case)
+
+
+@pytest.mark.parametrize("case", OPTIONS, ids=str)
+def test_options_match(case):
+    check_layer(case)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_120", "sm_100"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_other_architectures_match(arch, dtype):
+    check_layer(LayerCase(arch=arch, dtype=dtype, rows=(3, 5)))
+
+
+def test_a_sort_in_several_shares_and_blocks(monkeypatch):
+    monkeypatch.setattr(SortSpec, "block", 16)
+    monkeypatch.setattr(SortSpec, "clear_block", 512)
+    monkeypatch.setattr("moe_gemm.portable.pipeline.SORT_CTAS", 15)
+    check_layer(LayerCase(rows=(33, 0, 1, 48, 15), sizes=(32, 16)))
+
+
+def test_nan_in_one_row_stays_there():
+    case = LayerCase(sizes=(32, 16), top_k=1)
+    weights, call, _ = case.prepare("cpu")
+    interpret(case, weights, call)
+    clean, token = call.out.clone(), int((call.ids == 2).nonzero()[0, 0])
+    call.x[token] = clean[token] = torch.nan
+    interpret(case, weights, call)
+    torch.testing.assert_close(call.out, clean, rtol=0, atol=0, equal_nan=True)
