@@ -7,13 +7,18 @@ import torch
 
 from autotune import Device
 from moe_gemm import cutedsl_backend, torch_backend
+from moe_gemm.portable import backend as triton_backend
 from moe_gemm.problem import Problem
 from moe_gemm.tactics import GEMMS, Backend, Layout
 from moe_gemm.targets import target_for
 from moe_gemm.torch_backend import LOOP
 from moe_gemm.weights import Biases, Matrices, PackedWeights, RowMajorWeights, Weights
 
-BACKENDS: Mapping[str, Backend] = {"cutedsl": cutedsl_backend, "torch": torch_backend}
+BACKENDS: Mapping[str, Backend] = {
+    "cutedsl": cutedsl_backend,
+    "triton": triton_backend,
+    "torch": torch_backend,
+}
 """In order of preference: the default tactic is of the first that is eligible."""
 CHOICES = ("auto", "cutedsl", "triton", "torch")
 

@@ -5,7 +5,7 @@ from functools import cached_property, partial
 
 import torch
 
-from autotune import Trial, bucket
+from autotune import Device, Trial, bucket
 from moe_gemm.accuracy import TwoStepReference, check_output, global_scale_for
 from moe_gemm.expert_counts import Batch
 from moe_gemm.nvfp4 import InputScales
@@ -15,6 +15,7 @@ from moe_gemm.synthetic import TUNING_SKEW, busiest_rank_ids
 from moe_gemm.tactics import GemmTactic, Launcher
 from moe_gemm.reference import count_local, run_experts
 from moe_gemm.torch_backend import LOOP
+from moe_gemm.triton_kernels.toolchain import lacks_atomics
 from moe_gemm.weights import PackedWeights, Weights
 from moe_gemm.workspace import plan_workspace
 
@@ -29,7 +30,8 @@ def scratch_bytes(problem: Problem, weights: Weights, tokens: int) -> int:
     """Row-major weights are run by torch alone, whose temporaries come from its allocator."""
     if not (tokens and isinstance(weights, PackedWeights)):
         return 0
-    return plan_workspace(problem, tokens, weights.packing.native_fp4).size
+    ordered = lacks_atomics(Device.of(weights.device).arch)
+    return plan_workspace(problem, tokens, weights.packing.native_fp4, ordered=ordered).size
 
 
 class LayerWorkbench:

@@ -47,7 +47,9 @@ def _hidden_bytes(problem: Problem, tokens: int, rows: int, native_fp4: bool) ->
     return -(-chunks // STAGE_STEPS) * (parts * IMAGE_SCALE_BYTES + rows * specs.CHUNK_ROW_BYTES)
 
 
-def plan_workspace(problem: Problem, tokens: int, native_fp4: bool = False, *, ordered: bool = False) -> Workspace:
+def plan_workspace(
+    problem: Problem, tokens: int, native_fp4: bool = False, *, ordered: bool = False
+) -> Workspace:
     """Room for the worst routing, in which every route is local.
 
     `ordered` makes room for ordered sums although the problem does not ask for them.

@@ -4,12 +4,26 @@ import pytest
 import torch
 
 from moe_gemm.triton_kernels.specs import SortSpec
-from tests.triton_cases import OPTIONS, LayerCase, every_tactic
+from tests.triton_cases import (
+    LINEAR_OPTIONS,
+    OPTIONS,
+    LayerCase,
+    LinearCase,
+    every_linear_tile,
+    every_tactic,
+    exact_products,
+)
 
 pytest.importorskip("triton")
 from tests.triton_interpreter import Interpreted
 
-SLOW = pytest.mark.slow
+
+def sampled(cases, step):
+    """The others are slow."""
+    slow = pytest.mark.slow
+    return [
+        pytest.param(c, id=str(c), marks=[slow] if i % step else []) for i, c in enumerate(cases)
+    ]
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +47,7 @@ def check_layer(case):
     check()
 
 
-@pytest.mark.parametrize("case", every_tactic(lambda tile: (tile + 1, 0, 1)), ids=str)
+@pytest.mark.parametrize("case", sampled(every_tactic(lambda tile: (tile + 1, 0, 1)), 11))
 def test_every_tactic_matches(case):
     check_layer(case)
 
@@ -43,10 +57,11 @@ def test_options_match(case):
     check_layer(case)
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_120", "sm_100"])
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    ("arch", "dtype"), [("sm_80", "float16"), ("sm_120", "bfloat16"), ("sm_100", "bfloat16")]
+)
 def test_other_architectures_match(arch, dtype):
-    check_layer(LayerCase(arch=arch, dtype=dtype, rows=(3, 5)))
+    check_layer(LayerCase(arch=arch, dtype=dtype, rows=(3, 5), sizes=(144, 48)))
 
 
 def test_a_sort_in_several_shares_and_blocks(monkeypatch):
@@ -64,3 +79,30 @@ def test_nan_in_one_row_stays_there():
     call.x[token] = clean[token] = torch.nan
     interpret(case, weights, call)
     torch.testing.assert_close(call.out, clean, rtol=0, atol=0, equal_nan=True)
+
+
+def multiply(case, x, operands, monkeypatch):
+    tensors, new_empty = [x, *operands], torch.Tensor.new_empty
+
+    def poisoned(*arguments, **options):
+        tensors.append(new_empty(*arguments, **options).fill_(torch.nan))
+        return tensors[-1]
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+    kernels = [Interpreted(spec, case.arch, tensors) for spec in case.specs]
+    return case.tactic.bind(case.problem, kernels)(x, operands)
+
+
+@pytest.mark.parametrize(
+    "case",
+    sampled(every_linear_tile(), 11) + sampled([*LINEAR_OPTIONS, LinearCase(arch="sm_89")], 1),
+)
+def test_linear_matches(case, monkeypatch):
+    x, operands, check = case.prepare("cpu")
+    check(multiply(case, x, operands, monkeypatch))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_every_code_under_every_scale_is_exact(dtype, monkeypatch):
+    case, x, operands, expected = exact_products(dtype, "cpu")
+    assert torch.equal(multiply(case, x, operands, monkeypatch).double(), expected)

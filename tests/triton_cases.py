@@ -6,15 +6,18 @@ import torch
 
 from moe_gemm import GeGLU, NVFP4Tensor, ReLU2, SwiGLU
 from moe_gemm.hopper.packing import PACKING
+from moe_gemm.linear.in_torch import pack
+from moe_gemm.linear.tactics import LinearProblem, Operands
 from moe_gemm.pipeline import Call
 from moe_gemm.portable import backend
+from moe_gemm.portable.linear import TILES, TritonLinear
 from moe_gemm.portable.tactics import GemmTactic
 from moe_gemm.problem import Problem
 from moe_gemm.triton_kernels.toolchain import lacks_atomics
 from moe_gemm.weights import PLAIN, PackedWeights
 from moe_gemm.workspace import plan_workspace
 from tests import reference
-from tests.cases import Random, poison
+from tests.cases import Random, nvfp4, poison
 
 NAMES = ("gate", "up", "down")
 GUARD = 64
@@ -100,7 +103,9 @@ class LayerCase:
         ids = self.ids(random)
         weights = PackedWeights(matrices, ids.device, packing, by_name(biases))
 
-        x, _, factors = random.inputs(len(ids), dtype=getattr(torch, self.problem.fc1_dtype), ids=ids)
+        x, _, factors = random.inputs(
+            len(ids), dtype=getattr(torch, self.problem.fc1_dtype), ids=ids
+        )
         x = x.new_full((len(x), x.shape[1] + 8), torch.nan)[:, :-8].copy_(x)
         factors[(ids < self.offset) | (ids >= self.offset + len(self.rows))] = torch.nan
         expected = random.expected((x, ids, factors), expert_offset=self.offset, biases=biases)
@@ -139,3 +144,85 @@ OPTIONS = [
     LayerCase(rows=(150, 3), share=64, sizes=(272, 16)),
     LayerCase(rows=(0, 0)),
 ]
+
+
+@dataclass(frozen=True)
+class LinearCase:
+    weights: str = "nvfp4"
+    tile: tuple = (64, 16)
+    splits: int = 1
+    tokens: int = 19
+    n: int = 136
+    k: int = 400
+    dtype: str = "bfloat16"
+    in_float32: bool = False
+    biased: bool = True
+    arch: str = "sm_90"
+
+    def __str__(self):
+        usual = vars(LinearCase())
+        return " ".join(f"{k}={v}" for k, v in vars(self).items() if v != usual[k]) or "usual"
+
+    @property
+    def problem(self):
+        out_dtype = "float32" if self.in_float32 else self.dtype
+        return LinearProblem(self.n, self.k, self.weights, self.dtype, out_dtype, self.biased)
+
+    @property
+    def tactic(self):
+        return TritonLinear(*self.tile, self.splits, self.arch)
+
+    @property
+    def specs(self):
+        return self.tactic.kernels(self.problem)
+
+    def prepare(self, device):
+        """x, the operands, and the check of an output."""
+        random, dtype = Random(device, 1, 16, 16), getattr(torch, self.dtype)
+        x = (random.rand(self.tokens, self.k + 8) - 0.5).to(dtype)[:, :-8]
+        bias = random.rand(self.n) - 0.5 if self.biased else None
+        if self.weights == "nvfp4":
+            matrix = random.matrix(self.n, self.k)
+            values = reference.decode(matrix.codes, matrix.block_scales, matrix.global_scale)[0]
+            operands = Operands(pack(matrix[0]), matrix.global_scale, bias)
+        else:
+            values = (random.rand(self.n, self.k) - 0.5).to(dtype)
+            operands = Operands(values, None, None if bias is None else bias.to(dtype))
+        expected = x.double() @ values.double().T + (operands.bias.double() if self.biased else 0)
+
+        def check(out):
+            assert out.dtype == getattr(torch, self.problem.out_dtype)
+            reference.assert_matches(out, expected, str(self))
+            if self.in_float32:
+                assert (out - expected).norm() <= 1e-4 * expected.norm()
+
+        return x, operands, check
+
+
+def every_linear_tile(**options):
+    """Alternately whole and split, the other way round for the other format."""
+    return [
+        LinearCase(weights, tile, 1 + (index + turn) % 2, tile[1] + 3, **options)
+        for turn, weights in enumerate(("nvfp4", "bfloat16"))
+        for index, tile in enumerate(TILES)
+    ]
+
+
+LINEAR_OPTIONS = [
+    LinearCase("bfloat16", n=1, k=77, biased=False),
+    LinearCase("float16", splits=4, n=13, k=520, dtype="float16"),
+    LinearCase(splits=32, tokens=2, n=67, k=7168, in_float32=True),
+    LinearCase("bfloat16", splits=2, in_float32=True, biased=False),
+]
+
+
+def exact_products(dtype, device):
+    """Every code under every scale. Each token picks out one column, so no sum rounds."""
+    codes = torch.arange(16, dtype=torch.uint8, device=device)
+    codes = torch.stack([codes.roll(step) for step in range(4)]).flatten()
+    scales = torch.arange(127 * 4, device=device).remainder(127).to(torch.uint8).view(1, 127, 4)
+    matrix = nvfp4((codes[::2] | codes[1::2] << 4).repeat(1, 127, 1), scales, 1.0)
+    case = LinearCase(tokens=64, n=127, k=64, dtype=dtype, in_float32=True, biased=False)
+    x = torch.eye(64, dtype=getattr(torch, dtype), device=device)
+    expected = reference.decode(matrix.codes, matrix.block_scales, matrix.global_scale)[0].T
+    return case, x, Operands(pack(matrix[0]), matrix.global_scale, None), expected

@@ -85,7 +85,9 @@ class Builder(InterpreterBuilder):
     def create_inline_asm(self, text, _, operands, *rest):
         if text == "mov.b32 $0, $1;":
             return mock.Mock(get_result=lambda _: operands[0])
-        half, kind = re.search(r"scale, \{(\w+), \1\}; \S+\.(b?f16)x2 \$0, \$1, scale", text).groups()
+        half, kind = re.search(
+            r"scale, \{(\w+), \1\}; \S+\.(b?f16)x2 \$0, \$1, scale", text
+        ).groups()
         dtype = tl.bfloat16 if kind == "bf16" else tl.float16
         codes, scales = (
             widen(np.ascontiguousarray(word.data)[..., None].view(np.uint16), dtype)

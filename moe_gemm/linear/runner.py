@@ -15,6 +15,7 @@ from moe_gemm.kernel_cache import KernelCache
 from moe_gemm.kernels.specs import KernelSpec
 from moe_gemm.linear.in_torch import TorchLinear, in_float32, pack
 from moe_gemm.linear.tactics import LinearProblem, LinearTactic, Multiply, Operands
+from moe_gemm.portable.linear import triton_tactics
 from moe_gemm.runners import KernelRunner
 from moe_gemm.synthetic import random_nvfp4
 from moe_gemm.workbench import SEED
@@ -53,6 +54,7 @@ class LinearRunner(KernelRunner[LinearTactic]):
         """On plain weights cuBLAS is the default, so that no untuned shape is slower than torch."""
         problem, in_torch = self.problem, TorchLinear()
         others: list[LinearTactic] = sorted(hopper_tactics(), key=self.estimate)
+        others += sorted(triton_tactics(self.device), key=self.estimate)
         return [*others, in_torch] if problem.weights == "nvfp4" else [in_torch, *others]
 
     def rejection(self, tactic: LinearTactic) -> str | None:

@@ -4,6 +4,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from moe_gemm.cost import soft_max, steady_us
+from moe_gemm.linear.tactics import LinearProblem
 from moe_gemm.problem import BYTES_PER_WEIGHT, Problem
 from moe_gemm.triton_kernels.specs import GemmSpec
 from moe_gemm.triton_kernels.toolchain import capability
@@ -17,6 +18,7 @@ TILE_CYCLES = 1500.0
 STORED_PER_CYCLE = 8.0
 LAUNCH_US = 3.0
 SORT_US = 4.0
+REDUCE_US = 2.0
 
 
 class Rates(NamedTuple):
@@ -63,3 +65,15 @@ def gemm_us(
 
     steady = steady_us(problem, op, spec, tokens, max(sm_count, 1), tile_time, rates(arch).memory)
     return steady + LAUNCH_US + (SORT_US if op == "fc1" else 0.0)
+
+
+def linear_us(
+    problem: LinearProblem, spec: GemmSpec, splits: int, tokens: int, sm_count: int, arch: str
+) -> float:
+    """The expected time of a dense product, with the sum over its splits."""
+    ctas = splits * -(-problem.n // spec.n_tile) * -(-tokens // spec.token_tile)
+    each_us = tile_us(spec, min(tokens, spec.token_tile), -(-problem.k // splits), arch)
+    memory = rates(arch).memory
+    memory_us = (problem.weight_bytes + 2 * tokens * problem.k) / memory
+    gemm = LAUNCH_US + soft_max(memory_us, -(-ctas // sm_count) * each_us)
+    return gemm if splits == 1 else gemm + REDUCE_US + 8 * splits * tokens * problem.n / memory

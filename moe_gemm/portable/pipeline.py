@@ -57,8 +57,8 @@ def _gate_constants(activation: Activation) -> tuple[float, float, float, float]
     return swiglu.limit or math.inf, swiglu.alpha, 0.0, swiglu.beta
 
 
-def matrix_arguments(gemm: PackedGemm) -> tuple[int, ...]:
-    """Those that every GEMM's arguments start with."""
+def _matrix_arguments(gemm: PackedGemm) -> tuple[int, ...]:
+    """Those that both GEMMs' arguments start with."""
     biases = (0, 0) if gemm.biases is None else (gemm.biases.data_ptr(), 1)
     shape = len(gemm.names) * gemm.rows, gemm.width
     return gemm.data.data_ptr(), gemm.global_scales.data_ptr(), *biases, *shape
@@ -85,7 +85,7 @@ class Pipeline:
         if fc1.token_tile != fc2.token_tile:
             raise ValueError(f"{fc1.name} and {fc2.name} disagree on the layout between them")
         self._gate = _gate_constants(problem.activation)
-        self._matrices = matrix_arguments(weights.fc1), matrix_arguments(weights.fc2)
+        self._matrices = _matrix_arguments(weights.fc1), _matrix_arguments(weights.fc2)
         # No bound method: the cycle would keep the weights alive after the layer is deleted.
         self._sizes = lru_cache(maxsize=64)(partial(_sizes_for, problem, fc1, fc2))
 

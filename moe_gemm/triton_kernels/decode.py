@@ -43,7 +43,9 @@ def _pair(bits: tl.tensor, scales: tl.tensor, half: tl.constexpr, dtype: tl.cons
 
 
 @triton.jit
-def decode(codes: tl.tensor, scale_words: tl.tensor, dtype: tl.constexpr, by_fours: tl.constexpr) -> tl.tensor:
+def decode(
+    codes: tl.tensor, scale_words: tl.tensor, dtype: tl.constexpr, by_fours: tl.constexpr
+) -> tl.tensor:
     """From `[row pairs, chunks, 16]` and `[row pairs, chunks, 2]` words to `[rows, K]` weights.
 
     With `by_fours`, K is in the order of `in_fours`.
@@ -54,8 +56,12 @@ def decode(codes: tl.tensor, scale_words: tl.tensor, dtype: tl.constexpr, by_fou
     scales = _step_scales(scale_words, dtype)
     # The fourth pair has the bits that are left over; one multiplication moves all four home.
     scattered = ((words >> 8) & 0x006C006C) * 0x421
-    first_half = tl.join(_pair(words, scales, "low", dtype), _pair(words << 3, scales, "high", dtype))
-    second_half = tl.join(_pair(words << 6, scales, "low", dtype), _pair(scattered, scales, "high", dtype))
+    first_half = tl.join(
+        _pair(words, scales, "low", dtype), _pair(words << 3, scales, "high", dtype)
+    )
+    second_half = tl.join(
+        _pair(words << 6, scales, "low", dtype), _pair(scattered, scales, "high", dtype)
+    )
     # Unit, row, chunk, lane of the quad, step, element, row half, K half.
     values = tl.reshape(tl.join(first_half, second_half), (pairs // 8, 8, chunks, 4, 4, 2, 2, 2))
     if by_fours:

@@ -56,10 +56,14 @@ def triton_fc1(
             rows, is_row = first_row + tl.arange(0, token_tile), tl.arange(0, token_tile) < count
             tokens = tl.load(row_routes + rows, mask=is_row, other=0) // top_k
             x_rows = x + tokens.to(tl.int64) * x_stride
-            sums = multiply(weights, expert, block, n, k, x_rows, is_row, 0, stages, n_tile, stage_k, mma)
+            sums = multiply(
+                weights, expert, block, n, k, x_rows, is_row, 0, stages, n_tile, stage_k, mma
+            )
             w_rows = block * n_tile + tl.arange(0, n_tile)
             scales = tl.load(global_scales + expert * parts + w_rows // 8 % parts)
-            values = sums * scales[:, None] + load_biases(biases, biased, expert, w_rows, n)[:, None]
+            values = (
+                sums * scales[:, None] + load_biases(biases, biased, expert, w_rows, n)[:, None]
+            )
             if gated:
                 values = _gate(values, limit, alpha, cubic, beta)
             else:
@@ -101,7 +105,9 @@ def triton_fc2(
         if count > 0:
             rows, is_row = first_row + tl.arange(0, token_tile), tl.arange(0, token_tile) < count
             x_rows = x + rows.to(tl.int64) * k
-            sums = multiply(weights, expert, block, n, k, x_rows, is_row, 0, stages, n_tile, stage_k, mma)
+            sums = multiply(
+                weights, expert, block, n, k, x_rows, is_row, 0, stages, n_tile, stage_k, mma
+            )
             columns = block * n_tile + tl.arange(0, n_tile)
             values = sums * tl.load(global_scales + expert)
             values += load_biases(biases, biased, expert, columns, n)[:, None]

@@ -68,7 +68,9 @@ class TritonKernel:
         self._launching = f"launching {spec.name}"
         self._functions: dict[int, Any] = {}
 
-    def __call__(self, values: tuple[float, ...], grid: int, device_index: int, stream: int) -> None:
+    def __call__(
+        self, values: tuple[float, ...], grid: int, device_index: int, stream: int
+    ) -> None:
         """`values` are the fields of the spec's named tuple."""
         context = _primary_context(device_index)
         # A new thread has no context until it calls the runtime.
@@ -92,7 +94,9 @@ class TritonKernel:
         with _lock, _despite_capture():
             if device_index not in self._functions:
                 module = _checked(driver.cuModuleLoadData(binary.cubin), doing)
-                function = _checked(driver.cuModuleGetFunction(module, binary.entry.encode()), doing)
+                function = _checked(
+                    driver.cuModuleGetFunction(module, binary.entry.encode()), doing
+                )
                 _checked(driver.cuFuncSetAttribute(function, limit, binary.shared_bytes), doing)
                 self._functions[device_index] = function
         return self._functions[device_index]

@@ -24,7 +24,7 @@ def triton_linear(
     stage_k: tl.constexpr,
     mma: tl.constexpr,
 ) -> None:
-    """A CTA takes one tile of one split. The first split has the bias."""
+    """A CTA takes one tile of one split. The first split has the bias; NVFP4 has a global scale."""
     tiles, blocks = tl.cdiv(tokens, token_tile), tl.cdiv(n, n_tile)
     split = tl.program_id(0) // (tiles * blocks)
     tile, block = locate(tl.program_id(0) % (tiles * blocks), tiles, blocks)
@@ -34,7 +34,7 @@ def triton_linear(
     end = tl.minimum(first + split_stages, tl.cdiv(k, stage_k))
     sums = multiply(weights, expert, block, n, k, x_rows, is_row, first, end, n_tile, stage_k, mma)
     columns = block * n_tile + tl.arange(0, n_tile)
-    values = sums * tl.load(global_scales)
+    values = sums * tl.load(global_scales) if weights.dtype.element_ty == tl.uint32 else sums
     values += load_biases(biases, tl.where(split == 0, biased, 0), expert, columns, n)[:, None]
     targets = out + (split.to(tl.int64) * tokens + rows)[None, :] * n + columns[:, None]
     inside = is_row[None, :] & (columns < n)[:, None]

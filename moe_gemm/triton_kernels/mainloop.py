@@ -98,4 +98,4 @@ def load_biases(
 ) -> tl.tensor:
     """Of some weight rows, or zeros."""
     start = expert.to(tl.int64) * tl.cdiv(n, PANEL_ROWS) * PANEL_ROWS
-    return tl.load(biases + start + rows, mask=(rows < n) & (biased != 0), other=0.0)
+    return tl.load(biases + start + rows, mask=(rows < n) & (biased != 0), other=0.0).to(tl.float32)

@@ -265,7 +265,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class GemmSpec(TritonSpec):
-    """What the GEMMs share. `packed` weights are NVFP4; the others are row-major bfloat16."""
+    """What the GEMMs share. `packed` weights are NVFP4; the others, row-major like x."""
 
     tile: Tile
     packed: bool
@@ -295,7 +295,7 @@ class GemmSpec(TritonSpec):
     @property
     def name(self) -> str:
         """See `KernelSpec`."""
-        dtypes = f"{'nvfp4' if self.packed else 'bfloat16'}_{self.x_dtype}_{self.out_dtype}"
+        dtypes = f"{'nvfp4' if self.packed else 'plain'}_{self.x_dtype}_{self.out_dtype}"
         return f"{self.function}_{self.variant}_{dtypes}_{self.tile}"
 
     @property
@@ -304,7 +304,7 @@ class GemmSpec(TritonSpec):
         return {
             **dict.fromkeys(("slot_count", "tiles", "row_routes"), "int32"),
             **dict.fromkeys(("global_scales", "biases", "route_weights"), "float32"),
-            "weights": "uint32" if self.packed else "bfloat16",
+            "weights": "uint32" if self.packed else self.x_dtype,
             "x": self.x_dtype,
             "out": self.out_dtype,
         }
@@ -395,6 +395,11 @@ class LinearSpec(GemmSpec):
     def variant(self) -> str:
         """See `GemmSpec`."""
         return f"ld{VECTOR if self.wide_loads else 1}_st{VECTOR if self.wide_stores else 1}"
+
+    @property
+    def pointees(self) -> dict[str, str]:
+        """The bias of a plain matrix has its dtype."""
+        return {**super().pointees, "biases": "float32" if self.packed else self.x_dtype}
 
     @property
     def multiples(self) -> dict[str, int]:

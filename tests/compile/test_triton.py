@@ -6,11 +6,17 @@ import pytest
 
 from moe_gemm import kernel_cache
 from moe_gemm.kernel_cache import KernelCache
-from moe_gemm.portable.tiles import plan_tile, shared_bytes
+from moe_gemm.portable.tiles import shared_bytes
 from moe_gemm.triton_kernels import toolchain
-from moe_gemm.triton_kernels.specs import GemmSpec, LinearSpec, ReduceSpec, SortSpec
+from moe_gemm.triton_kernels.specs import GemmSpec, ReduceSpec, SortSpec
 from tests.compile import sass
-from tests.triton_cases import LayerCase, every_tactic
+from tests.triton_cases import (
+    LINEAR_OPTIONS,
+    LayerCase,
+    LinearCase,
+    every_linear_tile,
+    every_tactic,
+)
 
 pytest.importorskip("triton")
 from moe_gemm.triton_kernels.build import binary_of, compile_spec
@@ -52,6 +58,8 @@ def check_compiles(spec, arch, folder):
         LayerCase("w4a16", 64, dtype="float16", arch="sm_90"),
         LayerCase("w4a16", 32, (128, 128), arch="sm_100"),
         LayerCase("bf16", 32, arch="sm_120"),
+        LinearCase(splits=4, arch="sm_86"),
+        LINEAR_OPTIONS[0],
     ],
     ids=str,
 )
@@ -62,8 +70,8 @@ def test_a_sample_compiles_within_its_budget(case, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", ARCHS)
-def test_every_layer_tactic_compiles_within_its_budget(arch, tmp_path):
-    cases = every_tactic(lambda _: (1,), arch=arch)
+def test_every_tactic_compiles_within_its_budget(arch, tmp_path):
+    cases = every_tactic(lambda _: (1,), arch=arch) + every_linear_tile(arch=arch)
     for spec in dict.fromkeys(spec for case in cases for spec in case.specs):
         check_compiles(spec, arch, tmp_path)
 
