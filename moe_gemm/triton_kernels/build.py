@@ -49,9 +49,13 @@ def _source(spec: TritonSpec, capability: int) -> ASTSource:
 def compile_spec(spec: TritonSpec, arch: str) -> Any:
     """Triton's result. A release that takes more shared memory than planned gets fewer stages."""
     target = GPUTarget("cuda", toolchain.capability(arch), WARP)
-    registers = spec.max_registers(target.arch)
+    options = {
+        "num_warps": spec.warps,
+        "maxnreg": spec.max_registers(target.arch),
+        "enable_fp_fusion": True,
+    }
     for stages in range(spec.stages, 0, -1):
-        options = {"num_warps": spec.warps, "num_stages": stages, "maxnreg": registers}
+        options["num_stages"] = stages
         compiled = triton.compile(_source(spec, target.arch), target=target, options=options)
         if compiled.metadata.shared <= toolchain.shared_limit(arch):
             return compiled

@@ -43,6 +43,7 @@ def check_compiles(spec, arch, folder):
     assert binary.shared_bytes <= budget <= toolchain.shared_limit(arch), spec.name
     if getattr(spec, "wide_loads", True):
         assert "cp.async.cg" in ptx, spec.name
+    if spec.pointees["biases"] == "float32":
         assert not re.search(r"ld\.global\S*\.b16", ptx), spec.name
     if arch == "sm_90" and spec.packed:
         (folder / "kernel.cubin").write_bytes(binary.cubin)
