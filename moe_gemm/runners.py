@@ -19,7 +19,7 @@ from moe_gemm.tactics import GEMMS, GemmTactic, Layout
 from moe_gemm.targets import Target, target_for
 
 SEARCHED_LAYOUTS = 4
-RIVALS_WITHIN = 1.6
+RIVALS_WITHIN = 1.15
 """Another backend's best layout is timed if its estimate is this near: the models differ."""
 Faults = Mapping[tuple[str, str], str]
 """By op and tactic name, how it failed its check on this architecture."""

@@ -1,5 +1,6 @@
 """A tile's time on Hopper. The constants are an H100's, and only their ratios matter."""
 
+import math
 from functools import lru_cache
 
 from moe_gemm.cost import soft_max, steady_us
@@ -19,6 +20,9 @@ TILE_CYCLES = 600.0
 EPILOGUE_CYCLES_PER_SUM = 14.0
 CLUSTER_BYTES_PER_CYCLE = 16.0
 SPLIT_CYCLES = 30.0
+CTA_START_US = 3.0
+CLUSTERED_SHARE = 0.88
+"""Of the SMs. A cluster cannot span two GPCs, so wide ones leave some SMs idle."""
 START_US = {1: 3.5, 2: 2.3}
 """By CTAs per SM: a kernel that shares its SMs starts up while the one before still runs."""
 SLOWDOWN = {1: 1.0, 2: 1.05}
@@ -46,9 +50,12 @@ def gemm_us(problem: Problem, op: str, spec: GemmSpec, tokens: int, sm_count: in
 def linear_us(n: int, k: int, spec: GemmSpec, splits: int, tokens: int, sm_count: int) -> float:
     """The expected time of a dense product, whose CTAs each take one split of one tile."""
     blocks = -(-n // spec.n_tile)
-    waves = -(-blocks * -(-tokens // spec.token_tile) * splits // sm_count)
+    ctas = blocks * -(-tokens // spec.token_tile) * splits
+    sms = sm_count * (CLUSTERED_SHARE if splits > 2 else 1)
+    waves = math.ceil(ctas / (sms * spec.ctas_per_sm))
     exchanged = 4 * min(tokens, spec.token_tile) * spec.n_tile
     reduce_cycles = exchanged / CLUSTER_BYTES_PER_CYCLE + splits * SPLIT_CYCLES
-    cta_us = _tile_us(spec, spec.token_tile, -(-k // splits)) + reduce_cycles / CYCLES_PER_US
+    busy_us = _tile_us(spec, spec.token_tile, -(-k // splits)) + reduce_cycles / CYCLES_PER_US
+    cta_us = busy_us * min(spec.ctas_per_sm, math.ceil(ctas / sms)) + CTA_START_US
     memory_us = blocks * spec.panels * spec.panel_chunk_bytes * k / CHUNK_K / MEMORY_BYTES_PER_US
-    return START_US[1] + soft_max(memory_us, waves * cta_us)
+    return START_US[1] + soft_max(memory_us + CTA_START_US, waves * cta_us)

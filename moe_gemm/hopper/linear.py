@@ -15,7 +15,7 @@ from moe_gemm.kernels.sm90.spec import LinearSpec
 from moe_gemm.kernels.specs import CHUNK_K, PANEL_ROWS, KernelSpec
 from moe_gemm.linear.tactics import LinearProblem, Multiply, Operands
 
-TILES = ((128, 8, 2), (128, 16, 2), (128, 32, 2), (128, 64, 1), (128, 128, 1), (256, 128, 1))
+TILES = ((128, 8, 2), (128, 16, 2), *((128, t, 1) for t in (16, 32, 64, 128)), (256, 128, 1))
 """Weight rows, tokens, and CTAs per SM."""
 SPLITS = (1, 2, 4, 8, 16)
 PORTABLE_CLUSTER_SMS = 8
@@ -33,7 +33,7 @@ class HopperLinear:
     backend: ClassVar[str] = "cutedsl"
 
     def __str__(self) -> str:
-        return f"n{self.n_tile}_t{self.token_tile}_s{self.splits}"
+        return f"n{self.n_tile}_t{self.token_tile}_c{self.ctas_per_sm}_s{self.splits}"
 
     def _spec(self, problem: LinearProblem) -> LinearSpec:
         def with_stage(stage_k: int) -> LinearSpec:

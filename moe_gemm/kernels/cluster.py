@@ -31,6 +31,12 @@ def synchronise() -> None:
     cute.arch.cluster_wait()
 
 
+def meet() -> None:
+    """The same, but hands over none of this thread's writes, and so needs no costly fence."""
+    cute.arch.cluster_arrive_relaxed()
+    cute.arch.cluster_wait()
+
+
 def bulk_multicast(target: Int32, source: Int64, size: Int32, barrier: Int32, ranks: Int32) -> None:
     """Like `ptx.bulk_copy`, to the same place and barrier in each CTA whose bit is in `ranks`."""
     opcode = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"

@@ -20,7 +20,7 @@ from moe_gemm.synthetic import random_nvfp4
 from moe_gemm.workbench import SEED
 
 BUILD = "linear-r1"
-SEARCHED_PER_BACKEND = {"cutedsl": 6, "triton": 2, "torch": 1}
+SEARCHED_PER_BACKEND = {"cutedsl": 5, "triton": 4, "torch": 1}
 SEARCH_WITHIN = 2.5
 FLOAT32_ERROR = 1e-4
 """Of a float32 output, which must not have passed through 16 bits."""

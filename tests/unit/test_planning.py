@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 import autotune
 from moe_gemm import GeGLU, ReLU2, SwiGLU, TilePolicy
+from moe_gemm.backends import BACKENDS
 from moe_gemm.kernels.sm90.spec import BARRIER_AREA_BYTES, QUEUE_DEPTH
 from moe_gemm.planning import Planner
 from moe_gemm.problem import Problem
 from moe_gemm.settings import read_settings
-from moe_gemm.tactics import gemm_specs
 from moe_gemm.workloads import MODELS
 from moe_gemm.workspace import plan_workspace
 from tests.cases import assert_all, uniform, uniform_inputs
@@ -214,7 +214,9 @@ def tune(tokens, **policy):
     announced = set(planned.kernels(layer, tuning=True))
     with autotune.tuning():
         planned.choose(layer)
-    assert {s for pair in bench.tried for s in gemm_specs(PROBLEM, *pair)} <= announced
+    assert {
+        s for a, b in bench.tried for s in BACKENDS[a.backend].kernels(PROBLEM, a, b)
+    } <= announced
     return layer, bench.tried
 
 

@@ -151,9 +151,9 @@ def run(spec: Constexpr[LinearSpec], args: LinearArgs) -> None:
                 load_weight_chunks(spec, args, work, shared.stages, first_cursor(), begin, end)
         elif warp >= spec.math_warps + FIRST_TOKEN_WARP:
             load_tokens(spec, args, work, shared.stages, begin, end)
-        cluster.synchronise()
+        cluster.meet()
     # No CTA may leave while another reads its sums.
-    cluster.synchronise()
+    cluster.meet()
 
 
 @cute.kernel

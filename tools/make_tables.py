@@ -1,0 +1,46 @@
+"""Remakes the shipped table of the GPU at hand: `python tools/make_tables.py`.
+
+Fresh rows are kept, so an interrupted run resumes. Delete the table to tune everything again.
+"""
+
+import argparse
+import re
+import sys
+
+import torch
+
+from autotune import Device
+from autotune.commands import TIMEOUT_S, run_tune
+from moe_gemm.catalog import MoECatalog
+from moe_gemm.deployment import block_runners
+from moe_gemm.planning import Planner
+from moe_gemm.settings import SHIPPED_TABLES, read_settings
+from moe_gemm.targets import TARGETS
+from moe_gemm.workloads import MODELS, Workload
+
+RANKS = {"deepseek_r1": (4, 8), "qwen3_235b": (4, 8), "kimi_k2": (4, 8), "qwen3_30b": (1,)}
+MAX_TOKENS = 16384
+
+
+def main() -> int:
+    """Returns the exit status."""
+    device = Device.of(torch.device("cuda", 0))
+    # With no variables, so that a pin in the environment cannot get into the keys.
+    planner = Planner(read_settings(environ={}), device)
+    precision = TARGETS[device.arch].precisions[0]
+    workloads = [
+        Workload(name, MODELS[name], "DEP", ranks, (MAX_TOKENS,), "bfloat16", precision, False)
+        for name, sizes in RANKS.items()
+        for ranks in sizes
+    ]
+    keys = [runner.key for workload in workloads for runner in block_runners(workload, planner)]
+    name = re.sub(r"\W+", "_", device.name.lower().removeprefix("nvidia "))
+    table, program = SHIPPED_TABLES / f"{name}.csv", "python tools/make_tables.py"
+    args = argparse.Namespace(
+        table=table, recorded=[], timeout=TIMEOUT_S, backends=(), program=program
+    )
+    return run_tune(MoECatalog(), args, keys)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
