@@ -2,13 +2,24 @@
 
 import re
 import subprocess
+from functools import cache
 from importlib import metadata
 
 
-def disassemble(cubin):
+@cache
+def _program():
     files = metadata.files("nvidia-cuda-nvdisasm")
-    program = next(file.locate() for file in files if file.name == "nvdisasm")
-    text = subprocess.run([program, "-c", cubin], capture_output=True, text=True, check=True).stdout
+    return next(file.locate() for file in files if file.name == "nvdisasm")
+
+
+def nvdisasm(*arguments):
+    return subprocess.run(
+        [_program(), *arguments], capture_output=True, text=True, check=True
+    ).stdout
+
+
+def disassemble(cubin):
+    text = nvdisasm("-c", cubin)
     return [re.sub(r"/\*.*?\*/|@!?U?P\w+ ", "", line).strip() for line in text.splitlines()]
 
 
@@ -23,6 +34,17 @@ def main_loops(lines):
         if is_innermost and any(line.startswith("HGMMA") for line in lines[start:index]):
             spans.append((start, index))
     return [lines[first:last] for first, last in spans]
+
+
+def loops_around(lines, opcode):
+    """The instructions of each loop that holds the opcode, the shortest first."""
+    labels = {line[:-1]: index for index, line in enumerate(lines) if line.endswith(":")}
+    # The slow paths of waits come after the last exit. Their jumps back are not loops.
+    end = max(index for index, line in enumerate(lines) if line.startswith("EXIT"))
+    jumps = ((re.search(r"BRA.*\((\.L_\w+)\)", line), i) for i, line in enumerate(lines[:end]))
+    spans = (lines[labels[target[1]] : index + 1] for target, index in jumps if target)
+    loops = ([line for line in span if line.endswith(";")] for span in spans)
+    return sorted((loop for loop in loops if any(x.startswith(opcode) for x in loop)), key=len)
 
 
 def written_registers(line):

@@ -5,37 +5,49 @@ from dataclasses import replace
 import pytest
 
 from moe_gemm import GeGLU, ReLU2, SwiGLU
-from moe_gemm.kernel_cache import KernelCache
-from moe_gemm.kernels.specs import CombineSpec, SortSpec
+from moe_gemm.kernels.specs import CombineSpec
 from moe_gemm.problem import Problem
 from moe_gemm.tactics import gemm_specs
 from tests.compile import sass
+from tests.ptxsim import test_hopper
+from tests.ptxsim.ptx_cache import compile_files
 from tests.tactics import tactic_pairs
 
 pytest.importorskip("cutlass")
 PLAIN = Problem(256, 256, 8, 8, 2, "bfloat16", SwiGLU())
+SCARCE = {(256, 160, 1), (256, 16, 2), (128, 32, 2)}
+"""N tile, token tile and CTAs per SM of the tactics that have the fewest registers to spare."""
 
 
 def specs_of(problem):
     return [spec for pair in tactic_pairs(problem) for spec in gemm_specs(problem, *pair)]
 
 
-def compile_and_read(specs, tmp_path):
-    KernelCache(tmp_path, "sm_90").compile(specs, tmp_path)
-    for spec in specs:
-        assert ".target sm_90a" in (tmp_path / f"{spec.name}.ptx").read_text()
-    found = {
-        spec.name: sass.faults(tmp_path / f"{spec.name}.cubin", len(getattr(spec, "widths", ())))
-        for spec in specs
-    }
+def scarce_specs(problem):
+    specs = [s for s in specs_of(problem) if (s.n_tile, s.token_tile, s.ctas_per_sm) in SCARCE]
+    assert len(specs) == 2 * len(SCARCE)
+    return specs
+
+
+def compile_and_read(specs, kernel_folder):
+    found = {}
+    for spec, cubin in compile_files(specs, "sm_90", kernel_folder / "ptxsim").items():
+        assert ".target sm_90a" in cubin.with_suffix(".ptx").read_text()
+        found[spec.name] = sass.faults(cubin, len(getattr(spec, "widths", ())))
     return {name: faults for name, faults in found.items() if faults}
 
 
-def test_every_tactic_compiles_to_sound_code(tmp_path):
-    specs = [SortSpec(), CombineSpec("bfloat16"), CombineSpec("float16"), *specs_of(PLAIN)]
-    assert compile_and_read(specs, tmp_path) == {}
+def test_the_checkers_kernels_and_the_tightest_compile_to_sound_code(kernel_folder):
+    specs = [CombineSpec("float16"), *test_hopper.kernels(), *scarce_specs(PLAIN)]
+    assert compile_and_read(specs, kernel_folder) == {}
 
 
+@pytest.mark.slow
+def test_every_tactic_compiles_to_sound_code(kernel_folder):
+    assert compile_and_read(specs_of(PLAIN), kernel_folder) == {}
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
@@ -43,15 +55,15 @@ def test_every_tactic_compiles_to_sound_code(tmp_path):
         {"hidden": 384, "intermediate": 128},
         {"activation": GeGLU(), "deterministic": True},
         {"activation": ReLU2(), "dtype": "float16", "hidden": 320, "intermediate": 64},
+        {"precision": "w4a4"},
+        {"biased": True},
+        {"precision": "w4a4", "activation": GeGLU(), "biased": True},
+        {"precision": "w4a4", "activation": ReLU2()},
     ],
     ids=str,
 )
-def test_other_variants_compile_where_registers_are_scarce(tmp_path, change):
-    scarce = {(256, 160, 1), (256, 16, 2), (128, 32, 2)}
-    specs = specs_of(replace(PLAIN, **change))
-    specs = [spec for spec in specs if (spec.n_tile, spec.token_tile, spec.ctas_per_sm) in scarce]
-    assert len(specs) == 6
-    assert compile_and_read(specs, tmp_path) == {}
+def test_other_variants_compile_where_registers_are_scarce(kernel_folder, change):
+    assert compile_and_read(scarce_specs(replace(PLAIN, **change)), kernel_folder) == {}
 
 
 def test_the_reader_sees_an_operand_overwritten_on_the_next_pass():

@@ -1,16 +1,17 @@
 """A program that compiles FlashInfer's Blackwell kernels to PTX, with no GPU.
 
-Arguments: the output path, `gather`, `finalize` or `dense`, CTAs per MMA, the N tile, and top-k.
-The dense GEMM has one CTA per MMA, and takes that argument as its cluster's width.
-It writes the PTX there, and beside it the launch's threads and shared bytes.
+Its argument is a JSON list. Each item has the output path, `gather`, `finalize` or `dense`, CTAs
+per MMA, the N tile, and top-k. The dense GEMM takes the CTAs as its cluster's width instead.
+It writes the PTX there, and beside it the cubin, and the threads, shared bytes and stages.
 """
 
 import importlib
-import importlib.util
 import json
 import shlex
+import shutil
 import sys
 import tempfile
+from importlib import metadata
 from pathlib import Path
 from types import ModuleType
 
@@ -23,7 +24,7 @@ _PACKAGES += (".gemm", ".gemm.kernels")
 
 def import_kernel(name: str) -> ModuleType:
     """Skips the packages' `__init__` and the C++ builder, which need all of its dependencies."""
-    root = Path(importlib.util.find_spec("flashinfer").origin).parent
+    root = Path(metadata.distribution("flashinfer-python").locate_file("flashinfer"))
     for suffix in _PACKAGES:
         package = sys.modules[f"flashinfer{suffix}"] = ModuleType(f"flashinfer{suffix}")
         package.__path__ = [str(root.joinpath(*suffix.split(".")))]
@@ -72,12 +73,14 @@ def build(path: Path, op: str, ctas: int, n_tile: int, top_k: int) -> None:
     made = _dense(ctas, n_tile) if op == "dense" else _moe(op, ctas, n_tile, top_k)
     kernel, arguments, named = made
     with tempfile.TemporaryDirectory() as folder:
-        options = f"--gpu-arch sm_100a --keep-ptx --dump-dir {shlex.quote(folder)}"
+        options = f"--gpu-arch sm_100a --keep-ptx --keep-cubin --dump-dir {shlex.quote(folder)}"
         cute.compile(kernel.wrapper, *arguments, **named, options=options)
-        path.write_text(next(Path(folder).glob("*.ptx")).read_text())
-    sizes = [kernel.threads_per_cta, kernel.shared_storage.size_in_bytes()]
+        for suffix in (".ptx", ".cubin"):
+            shutil.copy(next(Path(folder).glob(f"*{suffix}")), path.with_suffix(suffix))
+    sizes = [kernel.threads_per_cta, kernel.shared_storage.size_in_bytes(), kernel.num_ab_stage]
     path.with_suffix(".json").write_text(json.dumps(sizes))
 
 
 if __name__ == "__main__":
-    build(Path(sys.argv[1]), sys.argv[2], *map(int, sys.argv[3:]))
+    for name, *options in json.loads(sys.argv[1]):
+        build(Path(name), *options)

@@ -1,4 +1,4 @@
-"""Random problems for FlashInfer's gather and finalize kernels, and their launches.
+"""Random problems for FlashInfer's gather, finalize and dense kernels, and their launches.
 
 These kernels are in service on Blackwell, so the checker has to get their results right and
 find no fault in them. Arguments follow the kernels' parameter lists; None is one they never read.
@@ -6,13 +6,15 @@ find no fault in them. Arguments follow the kernels' parameter lists; None is on
 
 import json
 import struct
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from filelock import FileLock
 
 from moe_gemm import NVFP4Tensor, SwiGLU
 from moe_gemm.synthetic import random_nvfp4
@@ -27,6 +29,7 @@ from tests.ptxsim.memory import GlobalMemory
 VERSION = "0.7.2.post1"
 COMPILER_VERSION = "4.8.1"
 """Other versions of CuTeDSL give these kernels other parameter lists."""
+NEEDS = f"needs flashinfer-python {VERSION} and nvidia-cutlass-dsl {COMPILER_VERSION}"
 TOKENS, TOP_K = 230, 2
 ROWS_PER_EXPERT = (37, 0, 300, 5)
 N, K = 512, 768
@@ -42,6 +45,8 @@ _MMA_STATE = bytes(12)
 
 @dataclass(frozen=True)
 class Variant:
+    """`ctas` share an MMA, but in the dense kernel they have one each and share the rows of A."""
+
     op: str
     ctas: int
     n_tile: int
@@ -52,8 +57,10 @@ class Variant:
 
 class Compiled(NamedTuple):
     ptx: str
+    cubin: Path
     threads: int
     shared_bytes: int
+    stages: int
 
 
 def is_installed() -> bool:
@@ -64,14 +71,21 @@ def is_installed() -> bool:
     return found == (VERSION, COMPILER_VERSION)
 
 
-def compile_variant(variant: Variant, cache_dir: Path) -> Compiled:
-    compiler = metadata.version("nvidia-cutlass-dsl")
-    path = cache_dir / f"flashinfer-{VERSION}-{compiler}-{variant}-k{TOP_K}.ptx"
-    sizes = path.with_suffix(".json")
-    if not sizes.exists():
-        options = (path, variant.op, variant.ctas, variant.n_tile, TOP_K)
-        run_python("-m", "tests.ptxsim.flashinfer_build", *options)
-    return Compiled(path.read_text(), *json.loads(sizes.read_text()))
+def compile_variants(variants: Iterable[Variant], cache_dir: Path) -> dict[Variant, Compiled]:
+    folder = cache_dir / f"flashinfer-{VERSION}-{metadata.version('nvidia-cutlass-dsl')}"
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = {variant: folder / f"{variant}-k{TOP_K}.json" for variant in variants}
+    with FileLock(folder / "lock"):
+        if jobs := [(str(p), *astuple(v), TOP_K) for v, p in paths.items() if not p.exists()]:
+            run_python("-m", "tests.ptxsim.flashinfer_build", json.dumps(jobs))
+    return {
+        variant: Compiled(
+            path.with_suffix(".ptx").read_text(),
+            path.with_suffix(".cubin"),
+            *json.loads(path.read_text()),
+        )
+        for variant, path in paths.items()
+    }
 
 
 def _longs(*values: int) -> bytes:
@@ -257,8 +271,36 @@ def _run_finalize(problem: _Problem, kernel: Compiled) -> float:
     return check_accuracy(actual, expected)
 
 
+def _run_dense(variant: Variant, kernel: Compiled, machine: Machine, seed: int) -> float:
+    """It has the narrow MMAs and the multicast that the other two lack.
+
+    The output is one cluster wide. Further tiles of N16 would copy scales from beyond their stage,
+    into rows that they never use, and the checker reports that as a race.
+    """
+    memory, ctas, n_tile = machine.memory, variant.ctas, variant.n_tile
+    height, width, generator = N + 128, n_tile * ctas, torch.Generator().manual_seed(seed)
+    a, b = (random_nvfp4((1, rows, K), generator) for rows in (height, 128))
+    a_codes, a_scales = _tensor_maps(memory, "A", a, 128 // ctas, (4 // ctas, 1))
+    b_codes, b_scales = _tensor_maps(memory, "B", b, n_tile, (4, 1))
+    out_at, strip = memory.output("out", height * width * 2), min(n_tile, 32)
+    out = TensorMap(out_at, 16, (width, height), (width * 2,), (strip, 128), swizzle=2 * strip)
+    arguments = [
+        *(_MMA_STATE, _MMA_STATE, a_codes, struct.pack("<2i", height, K), b_codes, None),
+        *(a_scales, None, b_scales, None, out, None),
+        *(height // 128, ctas, _divisor(height // 128), _divisor(1), *[None] * 4),
+        _longs(memory.input("alpha", as_bytes(a.global_scale * b.global_scale))),
+    ]
+    shape = (1, ctas, CLUSTERS), kernel.threads, kernel.shared_bytes, (1, ctas, 1)
+    machine.run([KernelLaunch(variant.op, kernel.ptx, arguments, *shape)])
+    actual = torch.from_numpy(memory.result(out_at)).view(torch.bfloat16).view(height, width)
+    return check_accuracy(actual, _decoded(a)[0] @ _decoded(b)[0, :width].T)
+
+
 def run_variant(variant: Variant, kernel: Compiled, seed: int) -> tuple[float, set[str]]:
     """The error and the forms that ran. For the gather, the error is the share that differs."""
+    if variant.op == "dense":
+        machine = Machine(seed, CLUSTERS * variant.ctas)
+        return _run_dense(variant, kernel, machine, seed), machine.forms
     problem = _Problem(variant, seed)
     error = {"gather": _run_gather, "finalize": _run_finalize}[variant.op](problem, kernel)
     return error, problem.machine.forms

@@ -63,6 +63,7 @@ class Machine:
         for grid in self._grids:
             executed = itertools.compress(grid.program.code, grid.executed)
             self.forms.update(instruction.statement.opcode for instruction in executed)
+            self.forms.add(f"cluster of {math.prod(grid.launch.cluster)}")
 
     def start_clusters(self) -> None:
         """Starts as many as the stream allows and the SMs have room for."""

@@ -50,11 +50,11 @@ def add_to_operand(opcode: str, index: int, amount: int, bits: int = 32) -> Edit
     return replace(rf"((?:@\S+\s+)?{re.escape(opcode)}\S*)\s+([^;]*);", change)
 
 
-def skip_wait_before(statement: str) -> Edit:
-    """Lets the last mbarrier wait before the first such statement pass at once."""
+def skip_wait_before(statement: str, back: int = 1) -> Edit:
+    """Lets an mbarrier wait pass at once: the last before the first such statement, by default."""
 
     def edit(ptx: str) -> str:
-        *_, wait = _WAIT.finditer(ptx, 0, ptx.index(statement))
+        wait = list(_WAIT.finditer(ptx, 0, ptx.index(statement)))[-back]
         return f"{ptx[: wait.start()]}mov.pred {wait[1]}, -1;{ptx[wait.end() :]}"
 
     return edit

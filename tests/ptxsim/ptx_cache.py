@@ -1,21 +1,34 @@
-"""The PTX of our kernels, compiled on demand and kept under a hash of their source."""
+"""The PTX and cubins of our kernels, compiled on demand and kept under a hash of their source."""
 
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
+from filelock import FileLock
+
 from moe_gemm.kernel_cache import KernelCache, fingerprint
 from moe_gemm.kernels.specs import KernelSpec
 
 
-def compile_ptx(specs: Iterable[KernelSpec], arch: str, cache_dir: Path) -> dict[KernelSpec, str]:
+def compile_files(
+    specs: Iterable[KernelSpec], arch: str, cache_dir: Path
+) -> dict[KernelSpec, Path]:
+    """Each kernel's cubin. Its PTX lies beside it."""
     folder = cache_dir / "ptx" / f"{arch}-{fingerprint()}"
     folder.mkdir(parents=True, exist_ok=True)
-    paths = {spec: folder / f"{spec.name}.ptx" for spec in specs}
-    missing = [spec for spec, path in paths.items() if not path.exists()]
+    paths = {spec: folder / f"{spec.name}.cubin" for spec in specs}
+    if all(path.exists() for path in paths.values()):
+        return paths
     # By way of another folder, so that an interrupted compile leaves no partial file.
-    with tempfile.TemporaryDirectory(dir=folder) as name:
+    with FileLock(folder / "lock"), tempfile.TemporaryDirectory(dir=folder) as name:
+        missing = [spec for spec, path in paths.items() if not path.exists()]
         KernelCache(cache_dir, arch).compile(missing, Path(name))
         for spec in missing:
-            (Path(name) / paths[spec].name).replace(paths[spec])
-    return {spec: path.read_text() for spec, path in paths.items()}
+            for path in (paths[spec].with_suffix(".ptx"), paths[spec]):
+                (Path(name) / path.name).replace(path)
+    return paths
+
+
+def compile_ptx(specs: Iterable[KernelSpec], arch: str, cache_dir: Path) -> dict[KernelSpec, str]:
+    paths = compile_files(specs, arch, cache_dir)
+    return {spec: path.with_suffix(".ptx").read_text() for spec, path in paths.items()}

@@ -4,29 +4,28 @@ import pytest
 
 from tests.ptxsim import flashinfer_cases
 from tests.ptxsim.faults import Kind
-from tests.ptxsim.flashinfer_cases import Variant, compile_variant, run_variant
+from tests.ptxsim.flashinfer_cases import Variant, compile_variants, run_variant
 from tests.ptxsim.planting import READS_EARLY, add_to_operand, finds, remove, skip_wait_before
 
 pytest.importorskip("cutlass")
-pytestmark = pytest.mark.skipif(
-    not flashinfer_cases.is_installed(),
-    reason=f"needs flashinfer-python {flashinfer_cases.VERSION} "
-    f"and nvidia-cutlass-dsl {flashinfer_cases.COMPILER_VERSION}",
-)
+pytestmark = pytest.mark.skipif(not flashinfer_cases.is_installed(), reason=flashinfer_cases.NEEDS)
 GATHER_1, GATHER_2 = Variant("gather", 1, 128), Variant("gather", 2, 256)
 FINALIZE_1, FINALIZE_2 = Variant("finalize", 1, 256), Variant("finalize", 2, 128)
+NARROW, MULTICAST = Variant("dense", 1, 16), Variant("dense", 2, 64)
+VARIANTS = [GATHER_1, GATHER_2, FINALIZE_1, FINALIZE_2, NARROW, MULTICAST]
 
 
 def run(variant, kernel_folder, edit=str):
-    kernel = compile_variant(variant, kernel_folder)
+    kernel = compile_variants(VARIANTS, kernel_folder / "ptxsim")[variant]
     return run_variant(variant, kernel._replace(ptx=edit(kernel.ptx)), seed=0)
 
 
-@pytest.mark.parametrize("variant", [GATHER_1, GATHER_2, FINALIZE_1, FINALIZE_2], ids=str)
+@pytest.mark.parametrize("variant", VARIANTS, ids=str)
 def test_the_kernel_runs_clean_and_gives_the_right_result(variant, kernel_folder):
     error, forms = run(variant, kernel_folder)
     assert error <= (0.001 if variant.op == "gather" else 0.006)
-    assert f"tcgen05.mma: {128 * variant.ctas} x {variant.n_tile}" in forms
+    rows = 128 if variant.op == "dense" else 128 * variant.ctas
+    assert {f"tcgen05.mma: {rows} x {variant.n_tile}", f"cluster of {variant.ctas}"} < forms
 
 
 MMA = "tcgen05.mma"
@@ -43,6 +42,7 @@ PLANTED = {
         add_to_operand(MMA, 5, 64),
         Kind.UNINITIALISED,
     ),
+    "scales in an odd column": (NARROW, add_to_operand(MMA, 5, 1), Kind.MISALIGNED),
     "an unknown descriptor bit": (GATHER_1, add_to_operand(MMA, 3, 1 << 2), Kind.UNSUPPORTED),
     "an illegal shape": (GATHER_2, add_to_operand(MMA, 3, -1 << 17), Kind.ILLEGAL),
     "another warp's lanes": (

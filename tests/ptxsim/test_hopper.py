@@ -16,6 +16,30 @@ from tests.ptxsim.ptx_cache import compile_ptx
 pytest.importorskip("cutlass")
 SMALL = LayerCase(seed=0, tokens=24, hidden=432, intermediate=80, experts=3, top_k=2)
 SORT, FC1, FC2 = range(3)
+NARROW = (128, 16, 2)
+W4A4 = replace(SMALL, precision="w4a4", tokens=12, hidden=176)
+RUNS = {
+    "plain": (SMALL, NARROW),
+    "one token": (replace(SMALL, seed=1, tokens=1, top_k=4), NARROW),
+    "ReLU2, ordered": (
+        replace(
+            SMALL,
+            seed=2,
+            tokens=8,
+            hidden=496,
+            intermediate=112,
+            activation=ReLU2(),
+            deterministic=True,
+        ),
+        (256, 8, 1),
+    ),
+    "GeGLU, float16": (
+        replace(SMALL, seed=3, tokens=70, hidden=176, activation=GeGLU(), dtype="float16"),
+        (128, 64, 1),
+    ),
+    "W4A4, biases": (replace(W4A4, seed=4, biased=True), NARROW),
+    "W4A4, NVFP4 input": (replace(W4A4, seed=5, tokens=4, quantized_x=True, biased=True), NARROW),
+}
 
 
 def tactics_for(case, n_tile, token_tile, ctas_per_sm):
@@ -26,15 +50,22 @@ def tactics_for(case, n_tile, token_tile, ctas_per_sm):
 
 
 def run(case, layout, cache_dir, sm_count=2, kernel=SORT, edit=str):
-    tactics = tactics_for(case, *layout)
+    """The error, and the forms that were executed."""
+    tactics, machine = tactics_for(case, *layout), Machine(case.seed, sm_count)
     specs = layer.kernels(case, tactics)
     ptx = compile_ptx(specs, "sm_90", cache_dir)
     ptx[specs[kernel]] = edit(ptx[specs[kernel]])
-    return layer.run_layer(case, tactics, ptx, Machine(case.seed, sm_count))
+    return layer.run_layer(case, tactics, ptx, machine), machine.forms
 
 
-@pytest.fixture
+def kernels():
+    return [s for c, layout in RUNS.values() for s in layer.kernels(c, tactics_for(c, *layout))]
+
+
+@pytest.fixture(scope="module")
 def cache(kernel_folder):
+    """Compiles in one batch, to start the compiler only once."""
+    compile_ptx(kernels(), "sm_90", kernel_folder / "ptxsim")
     return kernel_folder / "ptxsim"
 
 
@@ -45,31 +76,18 @@ def test_a_case_has_an_empty_expert_tails_and_foreign_ids():
     assert local.min() < 0 and local.max() >= SMALL.experts
 
 
-@pytest.mark.parametrize(
-    ("change", "layout"),
-    [
-        ({}, (128, 16, 2)),
-        ({"seed": 1, "tokens": 1, "top_k": 4}, (128, 16, 2)),
-        ({"seed": 2, "hidden": 496, "intermediate": 112, "activation": ReLU2()}, (256, 8, 1)),
-        (
-            {"seed": 3, "tokens": 100, "hidden": 176, "activation": GeGLU(), "dtype": "float16"},
-            (128, 64, 1),
-        ),
-        ({"seed": 4, "deterministic": True}, (128, 16, 2)),
-    ],
-    ids=str,
-)
-def test_the_layer_runs_clean_and_meets_its_bounds(change, layout, cache):
+@pytest.mark.parametrize("name", RUNS)
+def test_the_layer_runs_clean_and_meets_its_bounds(name, cache):
     # Above zero, because the output is rounded: zero would mean that nothing was compared.
-    assert 0 < run(replace(SMALL, **change), layout, cache) <= 0.006
+    assert 0 < run(*RUNS[name], cache)[0] <= 0.006
 
 
 def test_several_sorting_ctas_and_fc2_in_slabs(cache, monkeypatch):
-    case = replace(SMALL, hidden=1104)
+    case = replace(SMALL, hidden=1104, experts=2)
     monkeypatch.setattr(pipeline, "ROUTES_PER_SORT_CTA", 20)
     monkeypatch.setattr(pipeline, "SLAB_BYTES", 2 * case.tokens * 512)
     assert pipeline._slab_blocks(case.problem, 256, case.tokens) == 2
-    assert 0 < run(case, (128, 16, 2), cache) <= 0.006
+    assert 0 < run(case, NARROW, cache)[0] <= 0.006
 
 
 BULK_LOAD = "cp.async.bulk.shared"
@@ -116,12 +134,12 @@ def test_a_planted_fault_is_found(name, cache):
     kernel, edit, kind = PLANTED[name]
     with finds(kind):
         # On one SM, so that the rings go round.
-        run(SMALL, (128, 16, 2), cache, 1, kernel, edit)
+        run(SMALL, NARROW, cache, 1, kernel, edit)
 
 
 def test_the_command_prints_the_error_and_fails_on_a_fault(cache, monkeypatch, capsys):
     monkeypatch.setenv("MOE_GEMM_CACHE_DIR", str(cache))
-    compiled_anyway = [tactics_for(SMALL, 128, 16, 2)]
+    compiled_anyway = [tactics_for(SMALL, *NARROW)]
     monkeypatch.setattr(layer, "all_tactics", lambda _: compiled_anyway)
     sizes = "--tokens 3 --hidden 432 --intermediate 80 --experts 3 --top_k 2"
     arguments = f"--arch sm_90 --seed 5 {sizes} --all-tactics".split()

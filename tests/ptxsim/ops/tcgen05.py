@@ -49,7 +49,8 @@ def _ctas(warp: Warp, group: str) -> list[Cta]:
 
 def _descriptor(warp: Warp, register: int, use: str) -> MatrixDescriptor:
     matrix = MatrixDescriptor.decode(warp.uniform(register, "a descriptor"), TCGEN05_BITS)
-    warp.machine.forms.add(f"{use}: swizzle {matrix.swizzle}")
+    mode = f"swizzle {matrix.swizzle}, stride {matrix.stride}, leading offset {matrix.leading}"
+    warp.machine.forms.add(f"{use}: {mode}")
     return matrix
 
 
@@ -202,6 +203,8 @@ def _codes(ctas: list[Cta], matrix: MatrixDescriptor, rows: int, access: Access)
 
 def _scales(cta: Cta, address: int, rows: int, access: Access) -> Factor:
     """Row r's word is in column r // 32 of lane r % 32, in each quarter of the lanes."""
+    # FlashInfer's dense kernel notes that this faults on the hardware.
+    require(address % 2 == 0, Kind.MISALIGNED, "scales that start in an odd column")
     data, garbage = cta.tensor_memory.read(address, LANES, -(-rows // WARP), access)
 
     def by_row(cells: np.ndarray) -> np.ndarray:
