@@ -7,12 +7,12 @@ from pathlib import Path
 import torch
 
 from autotune.timing import FLUSH_BYTES
-from moe_gemm import FusedMoE, ReLU2, TilePolicy
+from moe_gemm import FusedMoE, NVFP4Tensor, TilePolicy
 from moe_gemm.accuracy import global_scale_for
-from moe_gemm.problem import BYTES_PER_WEIGHT, Problem
+from moe_gemm.problem import Problem
+from moe_gemm.reference import Expert
 from moe_gemm.settings import Settings, read_settings
-from moe_gemm.synthetic import random_nvfp4
-from moe_gemm.torch_backend import Expert
+from moe_gemm.synthetic import random_experts
 from moe_gemm.weights import RowMajorWeights
 from moe_gemm.workspace import plan_workspace
 
@@ -46,15 +46,12 @@ def _calibrate(
 def build_experts(problem: Problem, backend: str, device: torch.device, seed: int) -> Experts:
     """Random weights. Their values do not affect the time, so ranks of one shape share them."""
     generator = torch.Generator(device).manual_seed(seed)
-    experts, hidden, intermediate = problem.local_experts, problem.hidden, problem.intermediate
-    matrices = {
-        "up": random_nvfp4((experts, intermediate, hidden), generator),
-        "down": random_nvfp4((experts, hidden, intermediate), generator),
-    }
-    if not isinstance(problem.activation, ReLU2):
+    matrices = dict(random_experts(problem, generator)[0])
+    gate, up = matrices.get("gate"), matrices["up"]
+    if isinstance(gate, NVFP4Tensor) and isinstance(up, NVFP4Tensor):
         # One global scale for gate and up, as in most checkpoints. Peers take no other.
-        gate = random_nvfp4((experts, intermediate, hidden), generator)
-        matrices["gate"] = replace(gate, global_scale=matrices["up"].global_scale)
+        matrices["gate"] = replace(gate, global_scale=up.global_scale)
+    del gate, up
     original = RowMajorWeights(matrices, device)
     matrices = dict(original.row_major())
     scales = _calibrate(problem, original, generator) if problem.precision == "w4a4" else None
@@ -75,13 +72,15 @@ def build_experts(problem: Problem, backend: str, device: torch.device, seed: in
 def arm_settings(arm: str, empty_table: Path) -> Settings:
     """`n128` and `n256` pin FC2 and tune the rest; `default` sees no tuned row."""
     if arm == "default":
-        return replace(read_settings(), tables=(), cache_table=empty_table, strict=False)
+        return replace(
+            read_settings(), tables=(), shipped_tables=(), cache_table=empty_table, strict=False
+        )
     return read_settings(None if arm == "autotune" else TilePolicy(fc2_n_tile=int(arm[1:])))
 
 
 def check_memory(name: str, problem: Problem, tokens: int, device: torch.device) -> None:
     """Raises `ValueError` if a rank and the benchmark's own copies cannot fit."""
-    weights = problem.local_experts * problem.weights_per_expert * BYTES_PER_WEIGHT
+    weights = problem.local_experts * problem.weights_per_expert * problem.bytes_per_weight
     # x, the outputs, the float64 reference with its difference, and the scratch of two calls.
     activations = 24 * tokens * problem.hidden + 2 * plan_workspace(problem, tokens).size
     needed = 2 * weights + 12 * problem.weights_per_expert + activations

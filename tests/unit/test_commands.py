@@ -6,6 +6,7 @@ import torch
 
 from bench_moe import cli as bench
 from moe_gemm import cli, synthetic, torch_backend
+from moe_gemm.reference import count_local
 from moe_gemm.router import Router
 from moe_gemm.workloads import MODELS, add_workload_flags, read_workload
 
@@ -48,7 +49,6 @@ def test_explain_every_preset(capsys, name):
     ("flags", "message"),
     [
         ("--device Voodoo", "--device must name"),
-        ("--arch sm_100 --precision w4a16", "kernels are w4a4"),
         ("--hidden_size 64", "also needs --intermediate_size"),
         ("--model qwen3_30b --hidden_size 100", "multiple of 16"),
         ("--model mixtral_8x7b --world_size 16", "only 8 experts"),
@@ -81,7 +81,7 @@ def test_routings(routing):
 def test_tuning_routing_gives_even_one_token_a_local_expert():
     for seed in range(20):
         ids = synthetic.busiest_rank_ids(1, 250, 8, 2, seed)
-        assert torch_backend.count_local(ids, 8)[0] >= 1
+        assert count_local(ids, 8)[0] >= 1
 
 
 def test_without_a_gpu_the_benchmark_runs_a_small_model_and_says_so(capsys, tmp_path):
@@ -160,12 +160,12 @@ def test_a_peer_that_cannot_run_is_named_and_the_plot_is_drawn(tmp_path):
 
 
 def test_the_benchmark_prints_no_time_for_a_wrong_result(capsys, monkeypatch):
-    run = torch_backend.TorchBackend.run
+    run = torch_backend.Loop.launch
 
-    def run_wrongly(self, x, ids, weights, *rest):
-        run(self, x, ids, weights * 1.01, *rest)
+    def run_wrongly(self, call, device_index):
+        run(self, call._replace(weights=call.weights * 1.01), device_index)
 
-    monkeypatch.setattr(torch_backend.TorchBackend, "run", run_wrongly)
+    monkeypatch.setattr(torch_backend.Loop, "launch", run_wrongly)
     assert bench.main(f"{SMALL} --num_tokens 20".split()) == 1
     captured = capsys.readouterr()
     assert "wrong result" in captured.err
