@@ -18,7 +18,7 @@ from moe_gemm.kernel_cache import KernelCache, compiler_versions, fingerprint
 from moe_gemm.kernels.specs import SortSpec
 from moe_gemm.problem import Problem
 from moe_gemm.settings import Settings, read_settings
-from moe_gemm.targets import TARGETS
+from moe_gemm.targets import HOPPER, TARGETS
 from moe_gemm.verify.cases import rounds_for
 from moe_gemm.verify.first_contact import build_id, record_path, save_record
 from moe_gemm.verify.supervisor import Report, verify
@@ -173,6 +173,6 @@ def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
     )
     command.set_defaults(run=doctor)
     add_flag(command, "verify", action="store_true", help="also check every tactic on GPU 0")
-    add_flag(command, "precision", choices=("w4a16", "w4a4"), help="for --verify; default: all")
+    add_flag(command, "precision", choices=HOPPER.precisions, help="for --verify; default: all")
     add_flag(command, "activation", choices=ACTIVATIONS, default="swiglu", help="for --verify")
     add_flag(command, "biases", action="store_true", help="for --verify: the kernels with biases")

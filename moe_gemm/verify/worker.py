@@ -16,7 +16,7 @@ from moe_gemm.pipeline import Pipeline, kernel_specs
 from moe_gemm.problem import Problem
 from moe_gemm.synthetic import random_experts
 from moe_gemm.tactics import GemmTactic, gemm_specs
-from moe_gemm.targets import TARGETS
+from moe_gemm.targets import target_for
 from moe_gemm.verify.cases import Case
 from moe_gemm.verify.supervisor import Answer
 from moe_gemm.weights import PackedWeights
@@ -31,7 +31,7 @@ _OUT_OF_MEMORY = re.compile("out.of.memory|MemoryAllocation|ALLOC_FAILED", re.IG
 def random_weights(problem: Problem, device: torch.device, arch: str) -> PackedWeights:
     """For a layer that exists only to be checked."""
     matrices, biases = random_experts(problem, torch.Generator(device).manual_seed(SEED))
-    return PackedWeights(matrices, device, TARGETS[arch].packing, biases)
+    return PackedWeights(matrices, device, target_for(arch, problem.precision).packing, biases)
 
 
 class Bench:
