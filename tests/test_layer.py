@@ -26,6 +26,21 @@ ACTIVATIONS = [SwiGLU(), SwiGLU(limit=0.7, alpha=1.702, beta=1.0), GeGLU(), ReLU
 both_sums = pytest.mark.parametrize("deterministic", [False, True])
 both_dtypes = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
+BACKENDS = {"cpu": ("cpu", "torch"), "cuda": ("cuda", "cutedsl"), "triton": ("cuda", "triton")}
+
+
+@pytest.fixture(
+    params=["cpu", *(pytest.param(name, marks=pytest.mark.hopper) for name in ("cuda", "triton"))]
+)
+def device(request, monkeypatch):
+    """As everywhere, and once more with Triton as the default backend."""
+    device, backend = BACKENDS[request.param]
+    if backend == "triton":
+        pytest.importorskip("triton")
+        monkeypatch.setitem(FusedMoE.__init__.__kwdefaults__, "backend", backend)
+    assert uniform(device).backend == backend
+    return device
+
 
 @both_dtypes
 @both_sums

@@ -120,10 +120,11 @@ def test_every_tactic_of_ours_matches_and_repeats(quantized, k):
 
 
 @pytest.mark.hopper
-def test_a_captured_graph_sees_new_weights():
-    module, x = Linear(*operands("cuda", 256, 1024, True)), tokens("cuda", 4, 1024)
+@pytest.mark.parametrize("backend", ["cutedsl", "triton", "torch"])
+def test_a_captured_graph_sees_new_weights(backend):
+    module, x = Linear(*operands("cuda", 256, 1024, True), backend=backend), tokens("cuda", 4, 1024)
     module.warmup(4)
-    assert module.explain(4)["choice"]["backend"] == "cutedsl"
+    assert module.explain(4)["choice"]["backend"] == backend
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = module(x)

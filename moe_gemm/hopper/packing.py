@@ -92,7 +92,9 @@ def unpack(packed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
     scale_words = words[..., UNIT_CODE_BYTES // 4 :].reshape(*units, 8, 2, 1).long() & 0xFFFFFFFF
     doubled = scale_words | scale_words << 32
-    scales = _tables(packed.device)[2][doubled >> doubled.new_tensor(_SCALE_ROTATIONS) & 0xFF]
+    # Shifts by numbers: a copy from the host could not be captured in a graph.
+    scale_bytes = torch.cat([doubled >> bits for bits in _SCALE_ROTATIONS], -1) & 0xFF
+    scales = _tables(packed.device)[2][scale_bytes]
     return codes, _restore(scales.unflatten(-1, (2, 2)), _SCALE_ORDER)
 
 

@@ -15,7 +15,8 @@ from moe_gemm.linear.tactics import LinearProblem, Multiply, Operands
 from moe_gemm.nvfp4 import BLOCK, NVFP4Tensor
 
 _BYTES_PER_US, _FLOPS_PER_US, _START_US = 2.7e6, 7e8, 6.0
-_UNPACKING_BYTES_PER_WEIGHT = 100
+_DEQUANTIZING_SLOWDOWN = 20
+"""It takes dozens of launches, and then a float32 GEMM."""
 
 
 def pack(matrix: NVFP4Tensor) -> torch.Tensor:
@@ -70,9 +71,8 @@ class TorchLinear:
     def estimate(self, problem: LinearProblem, tokens: int, sm_count: int) -> float:
         """See `LinearTactic`."""
         size = problem.n * problem.k
-        moved = size * _UNPACKING_BYTES_PER_WEIGHT if problem.weights == "nvfp4" else 2 * size
-        launches = 20 if problem.weights == "nvfp4" else 1
-        return launches * _START_US + max(moved / _BYTES_PER_US, 2 * tokens * size / _FLOPS_PER_US)
+        gemm = _START_US + max(2 * size / _BYTES_PER_US, 2 * tokens * size / _FLOPS_PER_US)
+        return gemm * (_DEQUANTIZING_SLOWDOWN if problem.weights == "nvfp4" else 1)
 
     def kernels(self, problem: LinearProblem) -> list[KernelSpec]:
         """Nothing needs compiling."""

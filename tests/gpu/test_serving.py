@@ -41,9 +41,10 @@ def test_a_call_is_three_of_our_kernels_with_the_pinned_tile(n_tile):
 
 
 def test_a_fallback_is_announced_and_cannot_take_a_pin():
-    options = {"precision": "w4a4", "input_scales": (1.0, 1.0)}
-    with pytest.warns(UserWarning, match="falls back to the torch backend.*w4a4"):
-        assert uniform("cuda", **options).backend == "torch"
+    too_many = Random("cuda", 1025, 16, 16)
+    assert too_many.layer().backend == "triton"
+    with pytest.warns(UserWarning, match="falls back to the torch backend.*1024 local experts"):
+        assert too_many.layer(precision="w4a4", input_scales=(1.0, 1.0)).backend == "torch"
     with pytest.raises(ValueError, match="fc2_n_tile=128 cannot be honoured"):
         uniform("cuda", backend="torch", policy=TilePolicy(fc2_n_tile=128))
 
@@ -211,7 +212,7 @@ def test_after_warmup_nothing_compiles_or_syncs_nor_in_a_second_process():
 def test_tuning_disturbs_nothing_and_every_later_lookup_hits(cache_dir, monkeypatch, dtype):
     monkeypatch.setenv("MOE_GEMM_FC2_N256_MIN_TOKENS", "7")
     layer, inputs = uniform("cuda"), uniform_inputs("cuda", 300, dtype=dtype)
-    watched = [*inputs, layer._backend.weights.fc1, layer._backend.weights.fc2]
+    watched = [*inputs, layer._backend.weights.fc1.data, layer._backend.weights.fc2.data]
     before, random_state = [tensor.clone() for tensor in watched], torch.cuda.get_rng_state()
     layer(*inputs)
     with autotune.tuning():
@@ -222,7 +223,7 @@ def test_tuning_disturbs_nothing_and_every_later_lookup_hits(cache_dir, monkeypa
     with (cache_dir / "tuned.csv").open() as file:
         rows = list(csv.DictReader(file))
     assert {row["tokens"] for row in rows} == {"1", "2", "4", "8", "512"}
-    assert all(row["backend"] == "cutedsl" and float(row["error"]) < 0.006 for row in rows)
+    assert all(row["backend"] != "torch" and float(row["error"]) < 0.006 for row in rows)
 
     monkeypatch.setenv("MOE_GEMM_STRICT", "1")
     strict = uniform("cuda")
