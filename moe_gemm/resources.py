@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from moe_gemm.kernels.specs import KernelSpec
+from moe_gemm.triton_kernels.specs import TritonSpec
 
 # Attributes of a cubin's `.nv.info` section, under the names that nvdisasm gives them.
 _FRAME_SIZE, _REGCOUNT = 0x11, 0x2F
@@ -44,15 +45,22 @@ def read_usage(cubin: Path) -> Usage:
 
 
 def report(specs: Iterable[KernelSpec], folder: Path) -> Iterator[str]:
-    """The lines of a table of those kernels whose cubin is in the folder."""
+    """The lines of a table of those kernels whose cubin is in the folder.
+
+    A dash is a size that the spec does not fix, as Triton chooses its own.
+    """
     cubins = {spec: folder / f"{spec.name}.cubin" for spec in sorted(specs, key=lambda s: s.name)}
     usages = {spec: read_usage(path) for spec, path in cubins.items() if path.exists()}
     width = max((len(spec.name) for spec in usages), default=0)
     titles = "registers", "spilled bytes", "shared bytes", "TMEM columns"
     yield "  ".join([f"{'kernel':<{width}}", *titles])
     for spec, usage in usages.items():
-        counts = *usage, getattr(spec, "shared_bytes", 0), getattr(spec, "tmem_columns", 0)
+        counts = *usage, getattr(spec, "shared_bytes", "-"), getattr(spec, "tmem_columns", "-")
         cells = (f"{count:>{len(title)}}" for count, title in zip(counts, titles, strict=True))
         yield "  ".join([f"{spec.name:<{width}}", *cells])
-    spilling = sum(usage.stack_bytes > 0 for usage in usages.values())
-    yield f"Kernels that spill: {spilling or 'none'} of {len(usages)}"
+    spills: dict[str, list[bool]] = {}
+    for spec, usage in usages.items():
+        compiler = "Triton" if isinstance(spec, TritonSpec) else "CuTeDSL"
+        spills.setdefault(compiler, []).append(usage.stack_bytes > 0)
+    for compiler, verdicts in spills.items():
+        yield f"{compiler} kernels that spill: {sum(verdicts) or 'none'} of {len(verdicts)}"

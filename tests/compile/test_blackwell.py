@@ -67,13 +67,13 @@ def test_the_report_agrees_with_the_disassembler_and_shows_a_spill(kernel_folder
     _, row, verdict = resources.report([spec], cubin.parent)
     numbers = int(registers[1], 16), 0, spec.shared_bytes, spec.tmem_columns
     assert row.split() == [spec.name, *map(str, numbers)]
-    assert verdict == "Kernels that spill: none of 1"
+    assert verdict == "CuTeDSL kernels that spill: none of 1"
 
     frame = re.compile(rb"(\x04\x11\x08\x00....)\0{4}", re.DOTALL)
     spilling = frame.sub(lambda match: match[1] + struct.pack("<I", 24), cubin.read_bytes())
     (tmp_path / cubin.name).write_bytes(spilling)
     _, row, verdict = resources.report([spec, SortSpec()], tmp_path)
-    assert (row.split()[2], verdict) == ("24", "Kernels that spill: 1 of 1")
+    assert (row.split()[2], verdict) == ("24", "CuTeDSL kernels that spill: 1 of 1")
 
 
 def test_loops_are_counted_without_their_waits_slow_paths():
