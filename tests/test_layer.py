@@ -1,4 +1,4 @@
-"""What every backend must compute. Each test runs on torch, and on Hopper's kernels if it can."""
+"""What every backend must compute: torch on the CPU, and on Hopper ours and Triton."""
 
 import copy
 import warnings
@@ -279,8 +279,13 @@ def test_casts_change_nothing_and_moves_repack(device):
     case = Random("cpu")
     inputs = case.inputs(20)
     expected = case.expected(inputs)
-    layer = torch.nn.ModuleList([case.layer()]).half().to(device, torch.bfloat16).double()[0]
-    assert layer.backend == uniform(device).backend
+    layer = (
+        torch.nn.ModuleList([case.layer(backend="auto")])
+        .half()
+        .to(device, torch.bfloat16)
+        .double()[0]
+    )
+    assert layer.backend == uniform(device, backend="auto").backend
     reference.assert_matches(layer(*(tensor.to(device) for tensor in inputs)).cpu(), expected)
     reference.assert_matches(layer.cpu()(*inputs), expected)
 
