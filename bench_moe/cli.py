@@ -16,12 +16,14 @@ import torch
 import autotune
 import moe_gemm
 from bench_moe import processes, report
+from bench_moe.measure import recorded_batch
 from bench_moe.peers import PEERS
 from bench_moe.ranks import ARMS, check_memory
 from bench_moe.roofline import Roofline, measure_roofline
 from bench_moe.sweep import Sweep
 from moe_gemm import backends, kernel_cache
 from moe_gemm.cli import print_warnings_plainly
+from moe_gemm.expert_counts import ExpertCounts
 from moe_gemm.nvfp4 import BLOCK
 from moe_gemm.settings import read_settings
 from moe_gemm.synthetic import ROUTINGS
@@ -49,7 +51,16 @@ def _parser() -> argparse.ArgumentParser:
 
 def _add_measurement_flags(group: Any) -> None:
     add_flag(group, "block", action="store_true", help="also time router and shared experts")
-    add_flag(group, "routing", choices=ROUTINGS, default="random", help="default: random")
+    routing = group.add_mutually_exclusive_group()
+    add_flag(routing, "routing", choices=ROUTINGS, default="random", help="default: random")
+    add_flag(
+        routing,
+        "expert_counts",
+        nargs="+",
+        type=Path,
+        metavar="RECORDED",
+        help="replay the routing in these recorded files or folders",
+    )
     add_flag(
         group,
         "compare",
@@ -79,6 +90,8 @@ def _shrink(workload: Workload, args: argparse.Namespace) -> Workload:
     model = workload.model
     least_intermediate = BLOCK * workload.world_size if workload.parallel_mode.endswith("TP") else 0
     experts = min(model.num_experts, max(SMALL_EXPERTS, workload.world_size, model.top_k))
+    if args.expert_counts:
+        experts = model.num_experts
     small = replace(
         model,
         hidden_size=args.hidden_size or SMALL_HIDDEN,
@@ -149,7 +162,7 @@ def _environment(sweep: Sweep, roofline: Roofline | None) -> dict[str, Any]:
 def _describe_workload(sweep: Sweep) -> dict[str, Any]:
     described = asdict(sweep.workload)
     described["model"]["activation"]["name"] = sweep.workload.model.activation.name
-    method = {"routing": sweep.routing, "iters": sweep.rounds, "seed": sweep.seed}
+    method = {"routing": sweep.routing_name, "iters": sweep.rounds, "seed": sweep.seed}
     return {**described, **method, "block": sweep.block}
 
 
@@ -168,9 +181,16 @@ def _read_sweep(args: argparse.Namespace) -> Sweep:
     if args.block:
         if args.routing != "random":
             raise ValueError(f"--block has a router, so cannot take --routing {args.routing}")
+        if args.expert_counts:
+            raise ValueError("--block has a router, so cannot take --expert_counts")
         workload.model.router.check_sizes(workload.model.num_experts, workload.model.top_k)
+    routing = args.routing
+    if args.expert_counts:
+        routing = ExpertCounts(args.expert_counts)
+        for tokens in workload.token_counts:
+            recorded_batch(workload, routing, tokens)
     check_memory(workload.name, workload.shares()[0].problem, max(workload.token_counts), device)
-    method = args.backend, args.compare, args.peers, args.routing, args.iters, args.seed
+    method = args.backend, args.compare, args.peers, routing, args.iters, args.seed
     return Sweep(workload, device, *method, args.block, process)
 
 
@@ -200,7 +220,7 @@ def _run(args: argparse.Namespace) -> None:
         _check_writable("--output_file", args.output_file)
     draw = _plotter(args.plot) if args.plot else None
     card = autotune.Device.of(sweep.device).name
-    heading = f"{sweep.workload}, {sweep.routing} routing, on {card}"
+    heading = f"{sweep.workload}, {sweep.routing_name} routing, on {card}"
     print(heading, *_notes(sweep), sep="\n", flush=True)
 
     roofline = measure_roofline() if sweep.device.type == "cuda" else None

@@ -14,6 +14,7 @@ from autotune.timing import Timer, capture, time_on_gpu, time_on_host
 from bench_moe import peers
 from moe_gemm import FusedMoE, pipeline
 from moe_gemm.accuracy import check_output
+from moe_gemm.expert_counts import Batch, ExpertCounts
 from moe_gemm.reference import count_local
 from moe_gemm.synthetic import route
 from moe_gemm.tactics import GEMMS
@@ -54,13 +55,27 @@ class Measurement:
     total_error: float | None = None
 
 
+def recorded_batch(workload: Workload, counts: ExpertCounts, tokens: int) -> Batch:
+    """The one that tuning replays at this size. Raises `ValueError` if there is none."""
+    sizes = workload.model.num_experts, workload.model.top_k
+    if (batch := counts.typical(*sizes, tokens)) is None:
+        raise ValueError(
+            f"--expert_counts has no batch for E {sizes[0]}, k {sizes[1]} and about {tokens} "
+            f"tokens. It has {counts.describe() or 'no expert counts'}"
+        )
+    return batch
+
+
 def make_inputs(
-    workload: Workload, routing: str, tokens: int, device: torch.device, seed: int
+    workload: Workload, routing: str | ExpertCounts, tokens: int, device: torch.device, seed: int
 ) -> Inputs:
     """The x, ids and routing weights that every rank sees."""
     model, generator = workload.model, torch.Generator(device).manual_seed(seed)
     x = torch.randn(tokens, model.hidden_size, generator=generator, device=device)
-    ids = route(routing, tokens, model.num_experts, model.top_k, seed).to(device)
+    if isinstance(routing, str):
+        ids = route(routing, tokens, model.num_experts, model.top_k, seed).to(device)
+    else:
+        ids = recorded_batch(workload, routing, tokens).ids(tokens, seed).to(device)
     weights = torch.randn(ids.shape, generator=generator, device=device).softmax(-1)
     return x.to(getattr(torch, workload.dtype)), ids, weights
 

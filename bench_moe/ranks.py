@@ -46,13 +46,14 @@ def _calibrate(
 def build_experts(problem: Problem, backend: str, device: torch.device, seed: int) -> Experts:
     """Random weights. Their values do not affect the time, so ranks of one shape share them."""
     generator = torch.Generator(device).manual_seed(seed)
-    matrices = dict(random_experts(problem, generator)[0])
+    drawn, biases = random_experts(problem, generator)
+    matrices = dict(drawn)
     gate, up = matrices.get("gate"), matrices["up"]
     if isinstance(gate, NVFP4Tensor) and isinstance(up, NVFP4Tensor):
         # One global scale for gate and up, as in most checkpoints. Peers take no other.
         matrices["gate"] = replace(gate, global_scale=up.global_scale)
-    del gate, up
-    original = RowMajorWeights(matrices, device)
+    del drawn, gate, up
+    original = RowMajorWeights(matrices, device, biases)
     matrices = dict(original.row_major())
     scales = _calibrate(problem, original, generator) if problem.precision == "w4a4" else None
     layer = FusedMoE(
@@ -65,6 +66,7 @@ def build_experts(problem: Problem, backend: str, device: torch.device, seed: in
         input_scales=scales,
         deterministic=problem.deterministic,
         backend=backend,
+        biases=(biases.get("gate"), biases.get("up"), biases.get("down")),
     )
     return Experts(layer, original, scales)
 

@@ -23,6 +23,7 @@ from bench_moe.processes import Process
 from bench_moe.ranks import Experts, arm_settings, build_experts
 from bench_moe.reference import expected_outputs
 from moe_gemm import FusedMoE
+from moe_gemm.expert_counts import ExpertCounts
 from moe_gemm.settings import Settings
 from moe_gemm.weights import Weights
 from moe_gemm.workloads import Share, Workload
@@ -51,12 +52,17 @@ class Sweep:
     backend: str
     arms: tuple[str, ...]
     peers: tuple[str, ...]
-    routing: str
+    routing: str | ExpertCounts
     rounds: int
     seed: int
     block: bool
     process: Process | None
     """Under torchrun, the one rank that runs here."""
+
+    @property
+    def routing_name(self) -> str:
+        """For reports."""
+        return self.routing if isinstance(self.routing, str) else "recorded"
 
     def run(self) -> Measurements:
         """Every rank's measurement, by token count and arm."""

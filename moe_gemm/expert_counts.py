@@ -111,3 +111,12 @@ class ExpertCounts:
         batches = self._batches.get((num_experts, top_k, bucket(tokens)), [])
         ranked = sorted(batches, key=lambda b: (-b.counts.count(0), -max(b.counts), b.counts))
         return ranked[len(ranked) // 2] if ranked else None
+
+    def describe(self) -> str:
+        """The models and their buckets, for messages."""
+        buckets = defaultdict(list)
+        for experts, top_k, tokens in sorted(self._batches):
+            buckets[f"E {experts}, k {top_k}"].append(str(tokens))
+        return "; ".join(
+            f"{model} at {', '.join(sizes)} tokens" for model, sizes in buckets.items()
+        )

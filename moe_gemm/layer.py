@@ -87,17 +87,34 @@ class FusedMoE(torch.nn.Module):
 
     @classmethod
     def from_checkpoint(
-        cls, path: str | os.PathLike[str], layer: int | str, **options: Any
+        cls,
+        path: str | os.PathLike[str],
+        layer: int | str,
+        *,
+        ep_rank: int = 0,
+        ep_size: int = 1,
+        tp_rank: int = 0,
+        tp_size: int = 1,
+        device: torch.device | str | int | None = None,
+        quantize: bool = False,
+        **options: Any,
     ) -> Self:
-        """Reads this rank's slice of one layer's routed experts from NVFP4 safetensors.
+        """Reads this rank's slice of one layer's routed experts from safetensors.
 
         Args:
-            path: A folder, or one file.
+            path: A folder of safetensors files, or one file.
             layer: The decoder layer's number, or the prefix of its experts' tensors.
-            **options: `ep_rank`, `ep_size`, `tp_rank`, `tp_size`, `device`, `quantize`, and those
-                of the constructor. docs/checkpoints.md describes them.
+            ep_rank: Which share of the experts.
+            ep_size: How many shares of the experts there are.
+            tp_rank: Which share of each expert's intermediate channels.
+            tp_size: How many shares of the channels there are.
+            device: The current GPU by default, or the CPU if there is none.
+            quantize: Round experts that are stored as floats to NVFP4.
+            **options: The constructor's. `activation` and `input_scales` replace the checkpoint's.
         """
-        return checkpoint.load_layer(cls, path, layer, **options)
+        rank = checkpoint.Rank(ep_rank, ep_size, tp_rank, tp_size)
+        target, experts = checkpoint.resolve_device(device), checkpoint.find_experts(path, layer)
+        return checkpoint.build_layer(cls, experts, rank, target, quantize, options)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]

@@ -13,7 +13,7 @@ from moe_gemm.checkpoint import dense
 from moe_gemm.checkpoint.config import Config
 from moe_gemm.checkpoint.experts import Experts, find_prefix, group_by_layer, layer_number
 from moe_gemm.checkpoint.files import CheckpointError, Files, some_of
-from moe_gemm.checkpoint.loading import build_layer, resolve_device
+from moe_gemm.checkpoint.loading import build_layer, resolve_device, stays_plain
 from moe_gemm.checkpoint.shares import Rank
 from moe_gemm.layer import FusedMoE
 from moe_gemm.layer_checks import ACTIVATION_DTYPES
@@ -39,14 +39,14 @@ def load_pretrained(
         path: A local folder with `config.json` and safetensors files.
         device: Holds the whole model. The current GPU by default, or the CPU if there is none.
         dtype: Of activations and other weights. Other quantised linears are dequantised to it.
-        quantize: Quantise experts that are stored as floats.
+        quantize: Round experts that are stored as floats to NVFP4.
         **options: For each `FusedMoE`, such as `precision` or `deterministic`.
     """
     transformers = _import_transformers()
     check_choice("dtype", dtype, ACTIVATION_DTYPES)
     target, files = resolve_device(device), Files(path)
     skeleton = _skeleton(transformers, files, dtype)
-    stored, unquantized = _match_experts(skeleton, files, quantize)
+    stored, unquantized = _match_experts(skeleton, files, quantize, options)
     for name, experts in stored.items():
         _check_replaceable(skeleton.get_submodule(name), name, experts, options.get("activation"))
     state = _dense_state(files, unquantized, target, dtype)
@@ -86,7 +86,7 @@ def _skeleton(transformers: ModuleType, files: Files, dtype: torch.dtype) -> Any
 
 
 def _match_experts(
-    skeleton: Any, files: Files, quantize: bool
+    skeleton: Any, files: Files, quantize: bool, options: dict[str, Any]
 ) -> tuple[dict[str, Experts], list[str]]:
     """What replaces each experts module, and the prefixes of those that transformers keeps."""
     config, groups = Config(files.folder), group_by_layer(files.names)
@@ -96,13 +96,15 @@ def _match_experts(
         if hasattr(module, "has_gate") and (number := layer_number(name)) is not None:
             prefix = name if name in groups else find_prefix(files, groups, number)
             experts = Experts(files, config, prefix, groups[prefix])
-            if quantize or experts.matrix("up", 0).projection.is_quantized:
+            first = experts.matrix("up", 0).projection
+            if quantize or first.is_quantized or stays_plain(first, options):
                 stored[name] = experts
             else:
                 unquantized.append(prefix)
     if not stored and unquantized:
         raise CheckpointError(
-            f"{unquantized[0]} is not quantised; pass quantize=True to round the experts to NVFP4"
+            f"{unquantized[0]} is not quantised; pass quantize=True to round the experts to NVFP4, "
+            "or precision='bf16' for bfloat16 layers"
         )
     if not stored:
         raise ValueError(

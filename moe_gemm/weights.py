@@ -61,6 +61,12 @@ def from_parts(parts: Iterable[torch.Tensor]) -> Matrix:
     return NVFP4Tensor(first, *scales) if scales else first
 
 
+def copy_matrix(source: Matrix, target: Matrix) -> None:
+    """Between two of one kind and shape."""
+    for values, place in zip(parts_of(source), parts_of(target), strict=True):
+        place.copy_(values.detach())
+
+
 def values_of(matrix: Matrix) -> torch.Tensor:
     """Exactly, in float32."""
     return matrix.float() if isinstance(matrix, torch.Tensor) else matrix.dequantize()
@@ -102,6 +108,10 @@ class Weights(ABC):
         self._store(matrices)
 
     @abstractmethod
+    def overwrite(self, name: str, index: int, matrix: Matrix) -> None:
+        """One matrix of one expert, in place."""
+
+    @abstractmethod
     def expert(self, index: int) -> Matrices:
         """One expert's matrices, row-major."""
 
@@ -129,8 +139,11 @@ class RowMajorWeights(Weights):
 
     def _store(self, matrices: Matrices) -> None:
         for name, matrix in self._matrices.items():
-            for target, source in zip(parts_of(matrix), parts_of(matrices[name]), strict=True):
-                target.copy_(source.detach())
+            copy_matrix(matrices[name], matrix)
+
+    def overwrite(self, name: str, index: int, matrix: Matrix) -> None:
+        """See `Weights`."""
+        copy_matrix(matrix, self._matrices[name][index])
 
     def expert(self, index: int) -> Matrices:
         """See `Weights`."""
@@ -183,22 +196,35 @@ class PackedWeights(Weights):
 
     def _store(self, matrices: Matrices) -> None:
         """One expert at a time, to need little memory beside the result."""
-        for names, rows, _, data, scales, biases in (self.fc1, self.fc2):
+        for gemm in (self.fc1, self.fc2):
+            names, rows, biases = gemm.names, gemm.rows, gemm.biases
             for index in range(self.experts):
-                experts = (parts_of(matrices[name][index].to(self.device)) for name in names)
-                values, *others = (
-                    [t.detach() for t in part] for part in zip(*experts, strict=True)
-                )
-                if self._is_plain:
-                    data[index] = self._interleave(values)
-                    continue
-                scale_bytes = self._interleave([part.view(torch.uint8) for part in others[0]])
-                data[index] = self.packing.pack(self._interleave(values), scale_bytes)
-                scales[index] = torch.stack(others[1])
+                self._store_expert(gemm, index, {name: matrices[name][index] for name in names})
             if biases is not None:
                 none = biases.new_zeros(self.experts, rows)
                 columns = [self.biases.get(name, none).T for name in names]
                 biases[:, : len(names) * rows] = self._interleave(columns).T
+
+    def _store_expert(self, gemm: PackedGemm, index: int, matrices: Matrices) -> None:
+        if self._is_plain:
+            for name in gemm.names:
+                self.overwrite(name, index, matrices[name])
+            return
+        parts = (parts_of(matrices[name].to(self.device)) for name in gemm.names)
+        codes, scales, global_scales = ([t.detach() for t in p] for p in zip(*parts, strict=True))
+        scale_bytes = self._interleave([part.view(torch.uint8) for part in scales])
+        gemm.data[index] = self.packing.pack(self._interleave(codes), scale_bytes)
+        gemm.global_scales[index] = torch.stack(global_scales)
+
+    def overwrite(self, name: str, index: int, matrix: Matrix) -> None:
+        """See `Weights`."""
+        gemm = self.fc2 if name == "down" else self.fc1
+        if isinstance(matrix, NVFP4Tensor):
+            self._store_expert(gemm, index, {**self.expert(index), name: matrix})
+            return
+        runs = gemm.data[index].unflatten(0, (-1, len(gemm.names), self.packing.gate_run))
+        place = runs[:, gemm.names.index(name)]
+        place.copy_(matrix.detach().unflatten(0, place.shape[:2]))
 
     def expert(self, index: int) -> Matrices:
         """See `Weights`."""

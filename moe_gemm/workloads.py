@@ -28,6 +28,7 @@ class Model:
     router: Routing = _SOFTMAX
     shared_experts: int = 0
     """Their joint intermediate size, in that of a routed expert."""
+    biased: bool = False
 
 
 MODELS = {
@@ -37,7 +38,7 @@ MODELS = {
     "deepseek_v4_flash": Model(4096, 2048, 256, 6, SwiGLU(limit=10), _sigmoid(scale=1.5), 1),
     "deepseek_v4_pro": Model(7168, 3072, 384, 6, SwiGLU(limit=10), _sigmoid(scale=1.5), 1),
     "glm_5": Model(6144, 2048, 256, 8, SwiGLU(), _sigmoid(scale=2.5), 1),
-    "gpt_oss_120b": Model(2880, 2880, 128, 4, SwiGLU(limit=7, alpha=1.702, beta=1)),
+    "gpt_oss_120b": Model(2880, 2880, 128, 4, SwiGLU(limit=7, alpha=1.702, beta=1), biased=True),
     "kimi_k2": Model(7168, 2048, 384, 8, SwiGLU(), _sigmoid(scale=2.827), 1),
     "llama4_scout": Model(5120, 8192, 16, 1, SwiGLU(), _sigmoid(renormalize=False), 1),
     "mixtral_8x7b": Model(4096, 14336, 8, 2),
@@ -98,6 +99,7 @@ class Workload:
             model.activation,
             self.precision,
             self.deterministic,
+            model.biased,
         )
         if self.parallel_mode.endswith("EP"):
             sizes = self._split(model.num_experts, "experts")

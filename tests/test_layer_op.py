@@ -8,7 +8,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from moe_gemm import FusedMoE, quantize_nvfp4
+from moe_gemm import FusedMoE, Linear, quantize_nvfp4
 from tests import reference
 from tests.block_case import DEEPSEEK, RandomBlock
 from tests.cases import Random, assert_all, uniform, uniform_inputs, uniform_matrices
@@ -39,11 +39,14 @@ def test_the_ops_pass_opcheck(device):
     router = RandomBlock(device, DEEPSEEK).block().router
     logits = torch.randn(5, 8, device=device)
     rule = router.bias, router.selection_bias, 2, router.backend, *vars(DEEPSEEK).values()
+    plain = Linear(router.weight, out_dtype=torch.float32)
+    nvfp4 = Linear(quantize_nvfp4(router.weight), router.bias)
     for op, arguments in (
         (torch.ops.moe_gemm.fused_moe, (layer._handle, x, None, None, ids, weights, None)),
         (torch.ops.moe_gemm.fused_moe, (layer._handle, *parts, None, None, counts)),
         (torch.ops.moe_gemm.route, (logits, *rule)),
-        (torch.ops.moe_gemm.float32_product, (x, router.weight)),
+        (torch.ops.moe_gemm.linear, (plain._product._handle, x, *plain._operands(), 8, True)),
+        (torch.ops.moe_gemm.linear, (nvfp4._product._handle, x, *nvfp4._operands(), 8, False)),
     ):
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
 

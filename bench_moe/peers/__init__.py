@@ -33,6 +33,8 @@ def build_peer(name: str, problem: Problem, weights: Weights, token_counts: Sequ
         raise UnavailableError("it needs a GPU")
     if problem.w4a4 or problem.dtype != "bfloat16":
         raise UnavailableError("it is driven with bfloat16 activations only")
+    if problem.biased:
+        raise UnavailableError("it is driven without biases")
     if problem.precision == "bf16" and name != "torch":
         raise UnavailableError("it takes quantised weights only")
     module, class_name = PEERS[name].split(".")

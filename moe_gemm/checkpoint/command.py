@@ -3,6 +3,7 @@
 import argparse
 import math
 from collections import defaultdict
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,10 @@ from typing import Any
 from moe_gemm.checkpoint.shares import Rank, nvfp4_bytes
 from moe_gemm.checkpoint.survey import LayerSummary, Survey
 from moe_gemm.targets import BLACKWELL, HOPPER
-from moe_gemm.weights import Packing
+from moe_gemm.weights import PLAIN, Packing
 from moe_gemm.workloads import add_flag, positive_int
 
-_FLOAT_BYTES = 4
+_FLOAT_BYTES, _BF16_BYTES = 4, 2
 
 
 def add_command(subparsers: Any) -> None:
@@ -54,12 +55,13 @@ def _print_layers(layers: dict[str, LayerSummary]) -> None:
     for prefix, layer in layers.items():
         alike[layer].append(prefix)
     for layer, (first, *others) in alike.items():
+        scales = "input scales" if layer.has_input_scales else "no input scales, so W4A16 only"
         facts = [
             f"E {layer.experts}, H {layer.hidden}, I {layer.intermediate}",
             layer.activation,
             *(["biases"] if layer.bias_kinds else []),
             *layer.formats,
-            "input scales" if layer.has_input_scales else "no input scales, so W4A16 only",
+            *([] if layer.is_plain else [scales]),
         ]
         print(f"{first} and {len(others)} more like it" if others else first)
         print(f"  {'; '.join(facts)}")
@@ -79,23 +81,31 @@ def _print_memory(layers: list[LayerSummary], ep_size: int, tp_size: int) -> Non
 
 
 def _describe_memory(layers: list[LayerSummary], rank: Rank) -> str:
-    row_major, hopper, blackwell = (
-        _size(sum(_layer_bytes(layer, rank, packing) for layer in layers))
-        for packing in (None, HOPPER.packing, BLACKWELL.packing)
-    )
-    return f"{row_major}; padded, {hopper} on Hopper and {blackwell} on Blackwell"
+    def total(packing: Packing | None, *, quantize: bool = False) -> str:
+        packings = (PLAIN if layer.is_plain and not quantize else packing for layer in layers)
+        return _size(sum(map(partial(_layer_bytes, rank), layers, packings)))
+
+    parts = [total(None)]
+    if not all(layer.is_plain for layer in layers):
+        hopper, blackwell = total(HOPPER.packing), total(BLACKWELL.packing)
+        parts.append(f"padded, {hopper} on Hopper and {blackwell} on Blackwell")
+    if any(layer.is_plain for layer in layers):
+        parts.append(f"with quantize=True, {total(None, quantize=True)}")
+    return "; ".join(parts)
 
 
-def _layer_bytes(layer: LayerSummary, rank: Rank, packing: Packing | None) -> int:
+def _layer_bytes(rank: Rank, layer: LayerSummary, packing: Packing | None) -> int:
     experts, channels = len(rank.experts(layer.experts)), len(rank.channels(layer.intermediate))
     bias_sizes = {"gate": channels, "up": channels, "down": 0 if rank.tp_rank else layer.hidden}
-    floats = len(layer.kinds) + sum(bias_sizes[kind] for kind in layer.bias_kinds)
+    biases = _FLOAT_BYTES * sum(bias_sizes[kind] for kind in layer.bias_kinds)
+    if packing is PLAIN:
+        return experts * (_BF16_BYTES * len(layer.kinds) * channels * layer.hidden + biases)
     gemms = [((len(layer.kinds) - 1) * channels, layer.hidden), (layer.hidden, channels)]
     weights = sum(
         math.prod(packing.shape(rows, width)) if packing else nvfp4_bytes(rows * width)
         for rows, width in gemms
     )
-    return experts * (weights + _FLOAT_BYTES * floats)
+    return experts * (weights + _FLOAT_BYTES * len(layer.kinds) + biases)
 
 
 def _span(ranks: list[int]) -> str:

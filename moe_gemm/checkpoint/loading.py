@@ -2,9 +2,8 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import fields
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
@@ -12,50 +11,27 @@ from autotune import Device
 from moe_gemm.checkpoint.config import Config
 from moe_gemm.checkpoint.experts import Experts, find_prefix, group_by_layer
 from moe_gemm.checkpoint.files import CheckpointError, Files
+from moe_gemm.checkpoint.projection import Projection
 from moe_gemm.checkpoint.shares import Rank, nvfp4_bytes
 from moe_gemm.nvfp4 import BLOCK, NVFP4Tensor
 from moe_gemm.targets import TARGETS
+from moe_gemm.weights import Matrix, copy_matrix
 
-Layer = TypeVar("Layer", bound=torch.nn.Module)
+if TYPE_CHECKING:
+    from moe_gemm.layer import FusedMoE
+
+Layer = TypeVar("Layer", bound="FusedMoE")
 
 _KINDS = ("gate", "up", "down")
-_PARTS = tuple(field.name for field in fields(NVFP4Tensor))
 _SET_BY_CHECKPOINT = ("num_experts", "expert_offset", "biases")
 
 
-def load_layer(
-    cls: Callable[..., Layer],
-    path: str | os.PathLike[str],
-    layer: int | str,
-    *,
-    ep_rank: int = 0,
-    ep_size: int = 1,
-    tp_rank: int = 0,
-    tp_size: int = 1,
-    device: torch.device | str | int | None = None,
-    quantize: bool = False,
-    **options: Any,
-) -> Layer:
-    """Reads this rank's slice of one layer's routed experts.
-
-    Args:
-        cls: `FusedMoE`, or a subclass.
-        path: A folder of safetensors files, or one file.
-        layer: The decoder layer's number, or the prefix of its experts' tensors.
-        ep_rank: Which share of the experts.
-        ep_size: How many shares of the experts there are.
-        tp_rank: Which share of each expert's intermediate channels.
-        tp_size: How many shares of the channels there are.
-        device: The current GPU by default, or the CPU if there is none.
-        quantize: Quantise experts that are stored as floats.
-        **options: For `cls`. `activation` and `input_scales` replace the checkpoint's.
-    """
-    rank, target = Rank(ep_rank, ep_size, tp_rank, tp_size), resolve_device(device)
+def find_experts(path: str | os.PathLike[str], layer: int | str) -> Experts:
+    """Those of a layer number, or of a prefix."""
     files = Files(path)
     groups = group_by_layer(files.names)
     prefix = find_prefix(files, groups, layer)
-    experts = Experts(files, Config(files.folder), prefix, groups[prefix])
-    return build_layer(cls, experts, rank, target, quantize, options)
+    return Experts(files, Config(files.folder), prefix, groups[prefix])
 
 
 def resolve_device(device: torch.device | str | int | None) -> torch.device:
@@ -75,12 +51,12 @@ def build_layer(
     quantize: bool,
     options: dict[str, Any],
 ) -> Layer:
-    """See `load_layer`."""
+    """See `FusedMoE.from_checkpoint`."""
     if not isinstance(quantize, bool):
         raise TypeError(f"quantize must be True or False, got {quantize!r}")
     if fixed := [name for name in _SET_BY_CHECKPOINT if name in options]:
         raise TypeError(f"{fixed[0]} cannot be given: it follows from the checkpoint and the rank")
-    share = _Share(experts, rank, quantize)
+    share = _Share(experts, rank, quantize, options)
     options = options | {
         "num_experts": experts.count,
         "expert_offset": share.local.start,
@@ -92,6 +68,14 @@ def build_layer(
     if any(bias is not None for bias in biases):
         options["biases"] = biases
     return _build_filled(partial(cls, **options), share, device)
+
+
+def stays_plain(floats: Projection, options: dict[str, Any]) -> bool:
+    """Whether unquantised weights make a bfloat16 layer. Nothing is rounded unasked."""
+    precision = options.get("precision", "auto")
+    if precision == "auto" and options.get("input_scales") is None:
+        return floats.files.header(floats.name("weight")).dtype == "BF16"
+    return bool(precision == "bf16")
 
 
 def _needs_input_scales(experts: Experts, device: torch.device, options: dict[str, Any]) -> bool:
@@ -120,7 +104,9 @@ def _input_scales(experts: Experts) -> tuple[float, float]:
 class _Share:
     """One rank's part of a layer, with every header checked before any weight is read."""
 
-    def __init__(self, experts: Experts, rank: Rank, quantize: bool) -> None:
+    def __init__(
+        self, experts: Experts, rank: Rank, quantize: bool, options: dict[str, Any]
+    ) -> None:
         self._experts, self._rank = experts, rank
         self.local = rank.experts(experts.count)
         sizes = experts.sizes(self.local)
@@ -130,18 +116,31 @@ class _Share:
         }
         if experts.strays:
             raise experts.strays[0]
-        floats = [m for ms in self._matrices.values() for m in ms if not m.projection.is_quantized]
-        if floats and not quantize:
-            raise CheckpointError(
-                f"{floats[0].name} is not quantised; pass quantize=True to round it to NVFP4"
-            )
+        self._is_plain = self._choose_plain(quantize, options)
         channels, hidden = rank.channels(sizes[0]), range(sizes[1])
         self._spans = {
             kind: (hidden, channels) if kind == "down" else (channels, hidden)
             for kind in experts.kinds
         }
         values = len(self.local) * len(experts.kinds) * len(channels) * len(hidden)
-        experts.files.mapped_limit = nvfp4_bytes(values) // 4
+        size = values * torch.bfloat16.itemsize if self._is_plain else nvfp4_bytes(values)
+        experts.files.mapped_limit = size // 4
+
+    def _choose_plain(self, quantize: bool, options: dict[str, Any]) -> bool:
+        matrices = [matrix for matrices in self._matrices.values() for matrix in matrices]
+        floats = [matrix for matrix in matrices if not matrix.projection.is_quantized]
+        if quantize or not floats:
+            return False
+        is_mixed = len(floats) < len(matrices)
+        for matrix in floats:
+            if is_mixed or not stays_plain(matrix.projection, options):
+                dtype = self._experts.files.header(matrix.name).dtype
+                other = "" if is_mixed else ", or precision='bf16' for a bfloat16 layer"
+                raise CheckpointError(
+                    f"{matrix.name} is {dtype}, not quantised; "
+                    f"pass quantize=True to round it to NVFP4{other}"
+                )
+        return True
 
     def bias(self, kind: str, device: torch.device) -> torch.Tensor | None:
         """The ranks' outputs are summed, so only one of them may add down's bias."""
@@ -150,29 +149,28 @@ class _Share:
         rows, _ = self._spans[kind]
         return torch.stack([matrix.bias(rows) for matrix in self._matrices[kind]]).to(device)
 
-    def blanks(self, make: Callable[..., torch.Tensor]) -> dict[str, NVFP4Tensor]:
+    def blanks(self, make: Callable[..., torch.Tensor]) -> dict[str, Matrix]:
         """Matrices of the right shapes, from `make(shape, dtype=...)`."""
         count = len(self.local)
-        return {
-            kind: NVFP4Tensor(
-                make((count, len(rows), len(columns) // 2), dtype=torch.uint8),
-                make((count, len(rows), len(columns) // BLOCK), dtype=torch.float8_e4m3fn),
+
+        def blank(rows: int, columns: int) -> Matrix:
+            if self._is_plain:
+                return make((count, rows, columns), dtype=torch.bfloat16)
+            return NVFP4Tensor(
+                make((count, rows, columns // 2), dtype=torch.uint8),
+                make((count, rows, columns // BLOCK), dtype=torch.float8_e4m3fn),
                 make((count,), dtype=torch.float32),
             )
-            for kind, (rows, columns) in self._spans.items()
-        }
 
-    def fill(self, targets: dict[str, NVFP4Tensor]) -> None:
+        return {kind: blank(*map(len, spans)) for kind, spans in self._spans.items()}
+
+    def fill(self, store: Callable[[str, int, Matrix], object], device: torch.device) -> None:
         """One matrix at a time, and expert by expert, as the files have them."""
         for index in range(len(self.local)):
-            for kind, target in targets.items():
+            for kind, spans in self._spans.items():
                 matrix = self._matrices[kind][index]
-                _copy(matrix.read(*self._spans[kind], target.device), target[index])
-
-
-def _copy(source: NVFP4Tensor, target: NVFP4Tensor) -> None:
-    for part in _PARTS:
-        getattr(target, part).copy_(getattr(source, part))
+                read = matrix.floats if self._is_plain else matrix.read
+                store(kind, index, read(*spans, device))
 
 
 def _zeros_without_memory(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -181,13 +179,10 @@ def _zeros_without_memory(shape: tuple[int, ...], dtype: torch.dtype) -> torch.T
 
 def _build_filled(build: Callable[..., Layer], share: _Share, device: torch.device) -> Layer:
     if device.type != "cpu":
-        matrices = share.blanks(partial(torch.empty, device=device))
-        share.fill(matrices)
-        return build(*map(matrices.get, _KINDS))
-    # A layer copies what it is given. Filling its own state saves holding the slice twice.
-    blanks = share.blanks(_zeros_without_memory)
-    layer = build(*map(blanks.get, _KINDS))
-    state = layer.state_dict()
-    share.fill({kind: NVFP4Tensor(*(state[f"{kind}.{p}"] for p in _PARTS)) for kind in blanks})
-    layer.load_state_dict(state)
+        stacks = share.blanks(partial(torch.empty, device=device))
+        share.fill(lambda kind, index, matrix: copy_matrix(matrix, stacks[kind][index]), device)
+        return build(*map(stacks.get, _KINDS))
+    # A layer copies what it is given. Filling its own storage saves holding the slice twice.
+    layer = build(*map(share.blanks(_zeros_without_memory).get, _KINDS))
+    share.fill(layer._backend.weights.overwrite, device)
     return layer

@@ -49,17 +49,18 @@ class Matrix:
                 torch.tensor(self.global_scale(), dtype=torch.float32, device="cpu"),
             ).to(device)
         # The global scale comes from the whole matrix, so that no split changes a value.
-        whole = quantize_nvfp4(self.float_weights(device))
+        whole = quantize_nvfp4(self.floats(*map(range, self.shape), device))
         return NVFP4Tensor(
             whole.codes[_as_slice(rows), _as_slice(_coarser(columns, 2))],
             whole.block_scales[_as_slice(rows), _as_slice(_coarser(columns, BLOCK))],
             whole.global_scale,
         )
 
-    def float_weights(self, device: torch.device) -> torch.Tensor:
-        """All of an unquantised matrix."""
-        weights = self._read(self.name, *map(range, self.shape)).to(device)
-        if not weights.isfinite().all():
+    def floats(self, rows: range, columns: range, device: torch.device) -> torch.Tensor:
+        """A part of an unquantised matrix."""
+        weights = self._read(self.name, rows, columns).to(device)
+        # A NaN shows in both extremes, and these need no second matrix.
+        if not (weights.amin().isfinite() and weights.amax().isfinite()):
             raise CheckpointError(f"{self._label(self.name)} has NaN or infinite values")
         return weights
 

@@ -28,6 +28,11 @@ class LayerSummary(NamedTuple):
     formats: tuple[str, ...]
     has_input_scales: bool
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether no matrix is quantised."""
+        return bool(self.formats) and not any(name.endswith("NVFP4") for name in self.formats)
+
 
 class Survey:
     """Reads every header and scale, and the weights of experts that are not quantised.
@@ -127,8 +132,9 @@ class Survey:
         """Returns the format's name."""
         matrix = experts.checked(kind, expert, sizes)
         if not matrix.projection.is_quantized:
-            matrix.float_weights(torch.device("cpu"))
-            return "floats, which need quantize=True"
+            matrix.floats(*map(range, matrix.shape), torch.device("cpu"))
+            dtype = experts.files.header(matrix.name).dtype
+            return dtype if dtype == "BF16" else f"{dtype}, for quantize=True or precision='bf16'"
         matrix.block_scales(*map(range, matrix.shape))
         return f"{matrix.projection.scheme.producer} NVFP4"
 

@@ -7,7 +7,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from moe_gemm import FusedMoE, NVFP4Tensor
-from moe_gemm.checkpoint import load_layer
 
 EXPORTS = Path(__file__).parent / "exports"
 PREFIX = "model.layers.3.mlp.experts"
@@ -17,7 +16,7 @@ SILU = {"model_type": "qwen3_moe", "hidden_act": "silu"}
 
 
 def load(path, layer=3, device="cpu", **options):
-    return load_layer(FusedMoE, path, layer=layer, device=device, **options)
+    return FusedMoE.from_checkpoint(path, layer=layer, device=device, **options)
 
 
 def modelopt(stem, matrix, input_scale=1.0):
@@ -70,6 +69,16 @@ def fused(matrices, input_major=False, interleaved=False):
             f"{PREFIX}.{leaf}_input_scale": torch.tensor(1.0),
         }
     return tensors
+
+
+def plain(stacks, layout="per expert"):
+    """Unquantised gate, up and down."""
+    gate, up, down = stacks
+    if layout == "per expert":
+        pairs = zip(LEAVES, stacks, strict=True)
+        return {f"{PREFIX}.{e}.{leaf}.weight": w for leaf, ws in pairs for e, w in enumerate(ws)}
+    both = {"gate_up_proj": join(gate, up, layout == "gpt-oss"), "down_proj": down}
+    return {f"{PREFIX}.{leaf}": t if layout == "fused" else t.mT for leaf, t in both.items()}
 
 
 def save(folder, tensors, config=SILU, shard_of=None):

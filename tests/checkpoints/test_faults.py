@@ -1,6 +1,5 @@
 """Each fault stops the loader with the tensor's name, and `moe-gemm check` lists it."""
 
-import argparse
 import json
 import pickle
 import re
@@ -8,8 +7,7 @@ import re
 import pytest
 import torch
 
-from moe_gemm import ReLU2
-from moe_gemm.checkpoint import add_command
+from moe_gemm import ReLU2, cli
 from moe_gemm.targets import BLACKWELL, HOPPER
 from moe_gemm.weights import PackedWeights
 from tests.checkpoints.folders import (
@@ -24,6 +22,7 @@ from tests.checkpoints.folders import (
     matrices_of,
     modelopt,
     per_expert,
+    plain,
     save,
 )
 
@@ -34,10 +33,7 @@ FP8 = torch.float8_e4m3fn
 @pytest.fixture
 def check(capsys):
     def run(*arguments):
-        parser = argparse.ArgumentParser()
-        add_command(parser.add_subparsers())
-        args = parser.parse_args(["check", *map(str, arguments)])
-        status, out = args.run(args), capsys.readouterr().out
+        status, out = cli.main(["check", *map(str, arguments)]), capsys.readouterr().out
         faults = re.findall(r"^fault: (.*)", out, re.MULTILINE)
         assert status == bool(faults)
         return faults, out
@@ -177,7 +173,7 @@ def test_nan_in_floats(case, folder, check):
         load(folder, quantize=True)
     faults, out = check(folder)
     assert faults == [str(error.value)]
-    assert "need quantize=True" in out
+    assert "F32, for quantize=True" in out
 
 
 @pytest.mark.parametrize("shard_of", [None, by_expert_pairs])
@@ -303,3 +299,16 @@ def test_check_reports_what_each_rank_loads(check):
             )
         (line,) = (line for line in out.splitlines() if f"ep_rank {label}:" in line)
         assert re.findall(r"(\d+) bytes", line) == [str(2 * size) for size in sizes]  # two layers
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_a_bfloat16_checkpoint_is_sized_and_checked(case, folder, check, assert_refused, value):
+    stacks = [matrix.dequantize().bfloat16() for matrix in case.matrices]
+    _, out = check(save(folder, plain(stacks)))
+    as_stored, quantized = (
+        sum(tensor.nbytes for tensor in load(folder, quantize=q).state_dict().values())
+        for q in (False, True)
+    )
+    assert f": {as_stored} bytes; with quantize=True, {quantized} bytes" in out
+    stacks[1][2, 7, 9] = value
+    assert_refused(save(folder, plain(stacks)), f"{STEM}.weight has NaN or infinite")

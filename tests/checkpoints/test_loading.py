@@ -8,10 +8,13 @@ from safetensors.torch import load_file
 
 from autotune import Device
 from moe_gemm import FusedMoE, GeGLU, NVFP4Tensor, ReLU2, SwiGLU, quantize_nvfp4
+from moe_gemm.targets import BLACKWELL, HOPPER
+from moe_gemm.weights import PackedWeights
 from tests import cases, reference
 from tests.cases import assert_all, uniform_inputs, uniform_matrices
 from tests.checkpoints.folders import (
     EXPORTS,
+    KINDS,
     LEAVES,
     PREFIX,
     SILU,
@@ -24,6 +27,7 @@ from tests.checkpoints.folders import (
     matrices_of,
     modelopt,
     per_expert,
+    plain,
     save,
 )
 
@@ -248,19 +252,46 @@ def test_auto_takes_input_scales_where_there_are_fp4_units(folder, monkeypatch):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_floats_are_quantised_alike_under_any_split(device, case, folder, layout):
-    gate, up, down = floats = [matrix.dequantize().bfloat16() for matrix in case.matrices]
-    if layout == "per expert":
-        pairs = itertools.product(zip(LEAVES, floats, strict=True), range(5))
-        tensors = {f"{PREFIX}.{e}.{leaf}.weight": stack[e] for (leaf, stack), e in pairs}
-    else:
-        stacks = {"gate_up_proj": join(gate, up, layout == "gpt-oss"), "down_proj": down}
-        tensors = {f"{PREFIX}.{k}": t if layout == "fused" else t.mT for k, t in stacks.items()}
-    save(folder, tensors, LAYOUTS[layout][1])
-    with pytest.raises(ValueError, match=f"{PREFIX}.*gate.* pass quantize=True"):
-        load(folder)
+    floats = [matrix.dequantize().bfloat16() for matrix in case.matrices]
+    save(folder, plain(floats, layout), LAYOUTS[layout][1])
     layer = load(folder, 3, device, quantize=True, ep_rank=1, ep_size=2, tp_rank=1, tp_size=2)
     expected = [quantize_nvfp4(stack.to(device)).to("cpu") for stack in floats]
     assert_holds(layer, expected, slice(3, 5), slice(48, 80))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_bfloat16_experts_load_as_they_are(device, case, folder, layout):
+    gate, up, down = floats = [matrix.dequantize().bfloat16() for matrix in case.matrices]
+    save(folder, plain(floats, layout), LAYOUTS[layout][1])
+    layer = load(folder, 3, device, ep_rank=1, ep_size=2, tp_rank=1, tp_size=2)
+    assert layer.precision == "bf16"
+    state, slices = layer.state_dict(), (gate[3:, 48:], up[3:, 48:], down[3:, :, 48:])
+    for kind, expected in zip(KINDS, slices, strict=True):
+        assert torch.equal(state[f"{kind}.weight"].cpu(), expected)
+
+
+@pytest.mark.parametrize("target", [HOPPER, BLACKWELL], ids=["hopper", "blackwell"])
+def test_one_packed_matrix_is_overwritten_alone(case, target):
+    matrices = dict(zip(KINDS, case.matrices, strict=True))
+    weights = PackedWeights(matrices, torch.device("cpu"), target.packing)
+    weights.overwrite("up", 1, matrices["gate"][4])
+    expected = {kind: matrix.dequantize() for kind, matrix in matrices.items()}
+    expected["up"][1] = expected["gate"][4]
+    for kind, matrix in weights.row_major().items():
+        assert torch.equal(matrix.dequantize(), expected[kind])
+
+
+def test_floats_are_never_rounded_unasked(folder):
+    floats = [matrix.dequantize() for matrix in uniform_matrices("cpu")]
+    with pytest.raises(ValueError, match=r"gate_proj.weight is F32.*quantize=True.*'bf16'"):
+        load(save(folder, plain(floats)))
+    assert_all(load(folder, precision="bf16")(*uniform_inputs("cpu")), 54)
+    tensors = plain([stack.bfloat16() for stack in floats])
+    with pytest.raises(ValueError, match=r"gate_proj.weight is BF16.*quantize=True"):
+        load(save(folder, tensors), precision="w4a16")
+    tensors |= modelopt(f"{PREFIX}.0.up_proj", uniform_matrices("cpu")[1][0])
+    with pytest.raises(ValueError, match=r"quantize=True to round it to NVFP4$"):
+        load(save(folder, tensors))
 
 
 def test_a_loaded_layer_moves_round_trips_and_outlives_its_file(device, case, folder):
@@ -314,15 +345,19 @@ for folder, ranks in json.loads(sys.argv[1]):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_slice_needs_at_most_twice_its_size_in_host_memory(tmp_path):
-    """Resident memory, with mapped pages of the file. The layer is 108 MiB, and a slice 27."""
+    """Resident memory, with mapped pages of the file. A layer is about 100 MiB."""
     shapes = [(64, 512, 2048), (64, 512, 2048), (64, 2048, 512)]
     matrices = [cases.constant(shape, 1.0, "cpu") for shape in shapes]
+    floats = [torch.ones(16, *shape[1:], dtype=torch.bfloat16) for shape in shapes]
     jobs = []
     for layout in ("per expert", "gpt-oss"):
         write, config = LAYOUTS[layout]
-        folder = str(save(tmp_path / layout, write(matrices), config))
-        jobs += [(folder, {f"{axis}_rank": 1, f"{axis}_size": 4}) for axis in ("ep", "tp")]
-    ratios = [float(r) for r in cases.run_python("-c", MEASURE_PEAKS, json.dumps(jobs)).split()]
+        for kind, tensors in (("nvfp4", write(matrices)), ("bf16", plain(floats, layout))):
+            folder = str(save(tmp_path / f"{layout} {kind}", tensors, config))
+            jobs += [(folder, {f"{axis}_rank": 1, f"{axis}_size": 4}) for axis in ("ep", "tp")]
+    # Or one job would reuse what the one before has freed, and seem to need nothing.
+    out = cases.run_python("-c", MEASURE_PEAKS, json.dumps(jobs), MALLOC_MMAP_THRESHOLD_="131072")
+    ratios = [float(ratio) for ratio in out.split()]
     print(ratios)
-    assert len(ratios) == 4
+    assert len(ratios) == 8
     assert all(0.9 < ratio <= 2 for ratio in ratios), ratios

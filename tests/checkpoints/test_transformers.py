@@ -8,8 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from bench_moe import generate
-from moe_gemm import FusedMoE, quantize_nvfp4
-from moe_gemm.pretrained import load_pretrained
+from moe_gemm import FusedMoE, load_pretrained, quantize_nvfp4
 from tests import reference
 from tests.cases import ROOT
 from tests.checkpoints.folders import EXPORTS, compressed_tensors, modelopt, read_all, save
@@ -167,17 +166,22 @@ def test_options_reach_every_layer():
 
 def test_float_experts_are_quantised_only_on_request(folder, tmp_path):
     random_model("qwen3_moe").save_pretrained(folder)
+    model = load_pretrained(folder, device="cpu")
+    assert [module.precision for module in experts_in(model)] == ["bf16"] * 2
+    assert_within_bf16_error(model, tmp_path, config_of(folder), read_all(folder))
     with pytest.raises(ValueError, match="pass quantize=True"):
-        load_pretrained(folder, device="cpu")
+        load_pretrained(folder, device="cpu", precision="w4a16")
     values = quantized(tmp_path / "nvfp4", "qwen3_moe", modelopt, re.compile(r"\.experts\."))
     model = load_pretrained(folder, device="cpu", quantize=True)
     assert_within_bf16_error(model, tmp_path, config_of(folder), values)
 
 
-def test_a_layer_left_unquantised_stays_with_transformers(folder, tmp_path):
+def test_an_unquantised_layer_is_ours_unless_the_precision_rules_it_out(folder, tmp_path):
     values = quantized(folder, "qwen3_moe", modelopt, re.compile(r"1\.mlp\.experts\."))
+    model = load_pretrained(folder, device="cpu")
+    assert [module.precision for module in experts_in(model)] == ["bf16", "w4a16"]
     with pytest.warns(UserWarning, match="layers.0.mlp.experts: not quantised"):
-        model = load_pretrained(folder, device="cpu")
+        model = load_pretrained(folder, device="cpu", precision="w4a16")
     assert [isinstance(module, FusedMoE) for module in experts_in(model)] == [False, True]
     assert_within_bf16_error(model, tmp_path, config_of(folder), values)
 
@@ -241,7 +245,6 @@ def test_without_transformers_the_extra_is_named(monkeypatch):
 def test_the_documented_example_runs(tmp_path, monkeypatch, capsys):
     page = (ROOT / "docs/transformers.md").read_text()
     (example,) = (b for b in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "torch" in b)
-    monkeypatch.setattr("moe_gemm.load_pretrained", load_pretrained, raising=False)
     monkeypatch.chdir(ROOT)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     exec(example, {})

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from bench_moe import cli as bench
-from moe_gemm import cli, synthetic, torch_backend
+from moe_gemm import cli, record_expert_counts, synthetic, torch_backend
 from moe_gemm.reference import count_local
 from moe_gemm.router import Router
 from moe_gemm.workloads import MODELS, add_workload_flags, read_workload
@@ -42,7 +42,8 @@ def test_explain_every_preset(capsys, name):
     assert (
         cli.main(["explain", "--model", name, "--arch", "sm_90", "--num_tokens", "1", "999"]) == 0
     )
-    assert capsys.readouterr().out.count("source: default") == 6
+    source = "shipped" if name == "qwen3_30b" else "default"
+    assert capsys.readouterr().out.count(f"source: {source}") == 6
 
 
 @pytest.mark.parametrize(
@@ -115,6 +116,27 @@ def test_benchmark_options(capsys, flags):
     assert capsys.readouterr().out.count("geometric mean") == (4 if "compare" in flags else 1)
 
 
+def test_the_benchmark_replays_recorded_counts(capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("MOE_GEMM_RECORD_DIR", str(tmp_path / "recorded"))
+    record_expert_counts(torch.tensor([[5, 6]] * 8), num_experts=8)
+    monkeypatch.delenv("MOE_GEMM_RECORD_DIR")
+    sizes = "--hidden_size 32 --intermediate_size 16 --num_experts 8 --top_k 2 --world_size 2"
+    flags = f"{sizes} --expert_counts {tmp_path}/recorded --iters 1 -q -o {tmp_path}/out.json"
+    assert bench.main(f"{flags} --num_tokens 7".split()) == 0
+    assert "recorded routing" in capsys.readouterr().out
+    (row,) = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert (row["rank"], row["local_rows"], row["active_experts"]) == (1, 14, 2)
+    assert bench.main(f"{flags} --num_tokens 7 64".split()) == 2
+    assert "about 64 tokens. It has E 8, k 2 at 8 tokens" in capsys.readouterr().err
+
+
+def test_the_gpt_oss_preset_has_the_keys_of_a_layer_with_biases(capsys):
+    assert cli.main(["explain", "--model", "gpt_oss_120b", "--num_tokens", "4", "--json"]) == 0
+    assert all(
+        "biased=true" in part["key"] for part in json.loads(capsys.readouterr().out).values()
+    )
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_every_presets_router_fits_its_model(name):
     model = MODELS[name]
@@ -129,6 +151,7 @@ def test_every_presets_router_fits_its_model(name):
         "--model deepseek_r1 --world_size 2",
         "--model nemotron3_nano --parallel_mode TTP --world_size 2 --dtype fp16",
         "--model qwen3_30b --precision w4a4",
+        "--model gpt_oss_120b",
     ],
 )
 def test_the_benchmark_times_the_block(capsys, tmp_path, flags):
