@@ -103,7 +103,8 @@ class Audit:
         for device, count in counts.items():
             if device not in expected:
                 first = next(line for line in devices if devices[line] == device)
-                text = f"{count} rows, from this one, are for {device.describe()}, not {names}"
+                text = f"it is for {device.describe()}, not {names}"
+                text += f", like {count - 1} more" * (count > 1)
                 yield Finding("other device", first, text)
 
     def check_against(self, recorded: Collection[Runner[Any]]) -> tuple[int, list[Finding]]:

@@ -15,7 +15,7 @@ from autotune.catalog import Catalog, recorded_runners
 from autotune.findings import ERRORS, WARNINGS, Finding
 from autotune.keys import Key
 from autotune.merge import merge
-from autotune.offline import Campaign, say
+from autotune.offline import Campaign, counted, say
 from autotune.pool import Places, visible_places
 from autotune.provenance import provenance
 from autotune.repair import repair
@@ -60,7 +60,7 @@ def run_merge(catalog: Catalog, args: argparse.Namespace) -> int:
     count, conflicts = merge(catalog, args.tables, args.table)
     for conflict in conflicts:
         say(str(conflict))
-    say(f"{args.table} has {count} rows; {len(conflicts)} conflicts")
+    say(f"{args.table} has {counted(count, 'row')}; {counted(len(conflicts), 'conflict')}")
     return int(args.strict and bool(conflicts))
 
 
@@ -89,9 +89,10 @@ def _check(audit: Audit, recorded: Collection[Runner[Any]], gpus: Places) -> lis
 def _report(audit: Audit, findings: Collection[Finding]) -> None:
     _print_findings(audit.path, findings)
     devices = Counter(row.key.device for row in audit.rows.values())
-    rows = " and ".join(f"{n} rows for {device.describe()}" for device, n in devices.items())
+    rows = " and ".join(f"{counted(n, 'row')} for {card.describe()}" for card, n in devices.items())
     errors = sum(finding.is_error for finding in findings)
-    say(f"{audit.path}: {rows or 'no rows'}; {errors} errors, {len(findings) - errors} warnings")
+    totals = f"{counted(errors, 'error')}, {counted(len(findings) - errors, 'warning')}"
+    say(f"{audit.path}: {rows or 'no rows'}; {totals}")
 
 
 def _time(audit: Audit, places: Places, args: argparse.Namespace) -> list[Finding]:
@@ -209,10 +210,18 @@ def main(catalog: Catalog, argv: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for add in (add_tune, add_audit, add_merge):
         add(subparsers, catalog)
+    return run_command(parser, argv)
+
+
+def run_command(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
+    """Calls the chosen command's `run`. Bad input gets one line, and exit status 2."""
     args = parser.parse_args(argv)
     try:
         status: int = args.run(args)
     except (ValueError, OSError) as error:
-        print(f"{parser.prog}: error: {error}", file=sys.stderr)
+        cause = str(error)
+        if isinstance(error, OSError) and error.filename and error.strerror:
+            cause = f"{error.filename}: {error.strerror}"
+        print(f"{parser.prog}: error: {cause}", file=sys.stderr)
         return 2
     return status

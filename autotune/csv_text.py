@@ -155,18 +155,20 @@ def _column_name(cell: str) -> str:
     return re.sub(r"[\s-]+", "_", cell.strip().removeprefix("'").lower())
 
 
-def _find_header(lines: list[str], required: Collection[str]) -> tuple[int, str, list[str]] | None:
+def _find_header(lines: list[str], required: Collection[str]) -> tuple[int, str, list[str]]:
+    """The first line that has all the required columns, or else the most."""
+    best: tuple[int, str, list[str]] = 0, _DELIMITERS[0], []
     for index, line in enumerate(lines[:_HEADER_WITHIN_LINES]):
         for delimiter in _DELIMITERS:
             try:
                 names = [_column_name(cell) for cell in _split(line, delimiter)]
             except csv.Error:
                 continue
-            if set(required) <= set(names):
+            if len(set(names) & set(required)) > len(set(best[2]) & set(required)):
                 while not names[-1]:
                     names.pop()
-                return index, delimiter, names
-    return None
+                best = index, delimiter, names
+    return best
 
 
 def read_sheet(data: bytes, required: Collection[str]) -> Sheet:
@@ -175,10 +177,11 @@ def read_sheet(data: bytes, required: Collection[str]) -> Sheet:
     if not text or text.isspace():
         return Sheet()
     lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    header = _find_header(lines, required)
-    if header is None:
+    index, delimiter, names = _find_header(lines, required)
+    if absent := [name for name in required if name not in names]:
+        if 2 * len(absent) < len(required):
+            return Sheet(faults={index + 1: f"the header has no column {' or '.join(absent)}"})
         return Sheet(faults={1: f"no header line has the columns {', '.join(required)}"})
-    index, delimiter, names = header
     if len(set(named := [name for name in names if name])) < len(named):
         repeated = next(name for name in named if named.count(name) > 1)
         return Sheet(faults={index + 1: f"the header has the column {repeated} twice"})

@@ -28,6 +28,11 @@ def say(text: str, *notes: str) -> None:
     print(text, *notes, sep="\n    ", flush=True)
 
 
+def counted(count: int, noun: str) -> str:
+    """Such as '1 row' and '2 rows'."""
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def _tune(runner: Runner[Any], tuner: Tuner, judge: Judge) -> None:
     """A worker's task. Each row is saved as it is found, so a run can be resumed."""
     with tuning():
@@ -64,7 +69,7 @@ def _summary(rows: Collection[Row]) -> list[str]:
             speedups[row.key.fields["op"]].append(row.speedup)
     return lines + [
         f"Gain over the default, {op}: {geometric_mean(gains):.3f}x in the geometric mean of "
-        f"{len(gains)} rows, {max(gains):.3f}x at best"
+        f"{counted(len(gains), 'row')}, {max(gains):.3f}x at best"
         for op, gains in speedups.items()
     ]
 
@@ -85,7 +90,8 @@ class Campaign:
         tuner, started = Tuner(self.table), time.monotonic()
         wanted = self._with_backends(self._of_these_devices(runners))
         pending = [runner for runner in wanted if _needs_tuning(tuner, runner)]
-        say(f"{len(wanted)} shapes, of which {self.table} has {len(wanted) - len(pending)}")
+        shapes = counted(len(wanted), "shape")
+        say(f"{shapes}, of which {self.table} has {len(wanted) - len(pending)}")
         if not pending:
             return 0
         failures = self._tune_all(tuner, pending)
@@ -111,7 +117,7 @@ class Campaign:
                 f"and this machine has {' and '.join(device.describe() for device in here)}"
             )
         for device, count in absent.items():
-            say(f"Left out: {count} shapes for {device.describe()}, which is not here")
+            say(f"Left out: {counted(count, 'shape')} for {device.describe()}, which is not here")
         return [runner for runner in runners if runner.device in here]
 
     def _with_backends(self, runners: list[Runner[Any]]) -> list[Runner[Any]]:
@@ -129,7 +135,8 @@ class Campaign:
                 f"--backends leaves no eligible tactic: {first[0].rejection(first[1])}"
             )
         if len(kept) < len(runners):
-            say(f"Left out: {len(runners) - len(kept)} shapes that --backends leaves no tactic")
+            shapes = counted(len(runners) - len(kept), "shape")
+            say(f"Left out: {shapes} for which --backends leaves no tactic")
         return kept
 
     def _tune_all(self, tuner: Tuner, pending: list[Runner[Any]]) -> dict[Key, str]:

@@ -26,6 +26,6 @@ def _driver() -> dict[str, str]:
 def provenance(program: str, versions: Mapping[str, str]) -> str:
     """The driver, the versions and this process's command line."""
     known = {**_driver(), "torch": torch.__version__, **versions}
-    command = shlex.join([program, *sys.argv[1:]])
+    command = " ".join([program, *map(shlex.quote, sys.argv[1:])])
     command = textwrap.shorten(command, _COMMAND_WIDTH, placeholder=" ...")
     return " | ".join([*(f"{name} {version}" for name, version in known.items()), command])

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from autotune.audit import Audit
 from autotune.findings import FIXABLE, Finding
-from autotune.offline import Campaign, say
+from autotune.offline import Campaign, counted, say
 from autotune.table import locked
 
 
@@ -16,7 +16,7 @@ def _drop(audit: Audit, lines: Collection[int]) -> None:
             if rows.get(row.key) == row:  # or another process has retuned it since
                 del rows[row.key]
         file.write()
-    say(f"Dropped {len(lines)} lines. The table as it was is kept in {copy}")
+    say(f"Dropped {counted(len(lines), 'line')}. The table as it was is kept in {copy}")
 
 
 def repair(audit: Audit, findings: Collection[Finding], campaign: Campaign) -> int:

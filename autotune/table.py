@@ -4,7 +4,7 @@ import hashlib
 import os
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -63,7 +63,7 @@ class Table:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._rows: Mapping[Key, Row] = {}
+        self._rows = parse_table(b"").rows
         self._unsaved: dict[Key, Row] = {}
         self._version: object = None
         self._lock = threading.Lock()
@@ -75,6 +75,12 @@ class Table:
     def rows(self) -> list[Row]:
         """All usable rows, of every device."""
         return list({**self._rows, **self._unsaved}.values())
+
+    def rows_like(self, key: Key) -> list[Row]:
+        """Those that differ from a key in the device alone."""
+        wanted = key.without_device()
+        near = {row.key: row for row in self._rows.having(wanted)} | self._unsaved
+        return [row for k, row in near.items() if k != key and k.without_device() == wanted]
 
     def refresh(self) -> None:
         """Reads the file if it has changed. Whatever is wrong with it is only a warning."""

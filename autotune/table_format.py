@@ -145,6 +145,14 @@ class Rows(MutableMapping[Key, Row]):
     def __len__(self) -> int:
         return len(self._by_label)
 
+    def having(self, part: Key) -> list[Row]:
+        """Those whose keys have all of these fields. No other line is made into a row."""
+        labels = list(self._by_label)
+        for field_of_part in part.fields.items():
+            text = field_label(*field_of_part)
+            labels = [label for label in labels if text in label]
+        return list(map(self._row, labels))
+
     def columns(self, extra: Iterable[Mapping[str, str]]) -> dict[str, list[str]]:
         """The cells of all rows and of some extra records. Lines are not made into rows for it."""
         entries, sheet = self._by_label.values(), self._sheet

@@ -107,13 +107,11 @@ class Tuner:
         return choice
 
     def other_devices(self, runner: Runner[T]) -> list[str]:
-        """Describes the rows that would be hits but for their device. It reads every row."""
-        wanted = runner.key.without_device()
+        """Describes the rows that would be hits but for their device."""
         return [
             f"{table.path} has this key for {row.key.device.describe()}, not used on this device"
             for _, table in self._sources
-            for row in table.rows()
-            if row.key != runner.key and row.key.without_device() == wanted
+            for row in table.rows_like(runner.key)
         ]
 
     def _tune_if_it_fits(self, runner: Runner[T]) -> None:

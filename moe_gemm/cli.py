@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import sys
 import textwrap
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -62,7 +61,14 @@ def _plan(args: argparse.Namespace, device: Device) -> tuple[Workload, Planner]:
 
 
 def _names_a_model(args: argparse.Namespace) -> bool:
-    return args.model is not None or args.hidden_size is not None
+    """Raises `ValueError` for a workload flag that would be ignored for lack of one."""
+    if args.model is not None or args.hidden_size is not None:
+        return True
+    add_workload_flags(untouched := argparse.ArgumentParser())
+    for name, default in vars(untouched.parse_args([])).items():
+        if getattr(args, name) != default:
+            raise ValueError(f"--{name} needs --model: files name their own shapes")
+    return False
 
 
 def _print_explanation(tokens: int, report: dict[str, dict[str, Any]]) -> None:
@@ -113,6 +119,8 @@ def _workload_kernels(workload: Workload, planner: Planner) -> Iterator[KernelSp
 
 def _table_kernels(tables: list[Path], planner: Planner) -> Iterator[KernelSpec]:
     settings, arch = planner.settings, planner.device.arch
+    if folders := [path for path in tables if path.is_dir()]:
+        raise ValueError(f"{folders[0]} is a folder; name the tables in it")
     tuner = Tuner(settings.cache_table, tables)
     runners = recorded_runners(MoECatalog(), tables, tuner).values()
     own = [runner for runner in runners if runner.device.arch == arch]
@@ -121,6 +129,9 @@ def _table_kernels(tables: list[Path], planner: Planner) -> Iterator[KernelSpec]
     yield from kernels_by_arch(own, tuning=False)[arch]
     for problem in {r.context.problem for r in own if isinstance(r, LayerRunner)}:
         yield from _first_use_kernels(problem, arch)
+    for experts, rule in deployment.likely_routers(own):
+        if route_kernel.rejection(planner.device, rule, experts, top_k=1) is None:
+            yield route_kernel.spec_of(rule, experts)
 
 
 def _first_use_kernels(problem: Problem, arch: str) -> Iterable[KernelSpec]:
@@ -130,10 +141,11 @@ def _first_use_kernels(problem: Problem, arch: str) -> Iterable[KernelSpec]:
 
 def compile_kernels(args: argparse.Namespace) -> int:
     """Fill the kernel cache for what tables name, or for serving and tuning a workload's block."""
+    has_workload = not args.tables or _names_a_model(args)
     workload, planner = _plan(args, _find_device(args.arch, args.device))
     specs = dict.fromkeys(_table_kernels(args.tables, planner) if args.tables else ())
     subjects = list(map(str, args.tables))
-    if _names_a_model(args) or not args.tables:
+    if has_workload:
         specs |= dict.fromkeys(_workload_kernels(workload, planner))
         subjects.append(str(workload))
     cache = KernelCache(planner.settings.cache_dir, planner.device.arch)
@@ -150,13 +162,15 @@ def compile_kernels(args: argparse.Namespace) -> int:
 def tune(args: argparse.Namespace) -> int:
     """Adds the workload's keys to the recorded ones."""
     keys: list[Key] = []
-    if not _names_a_model(args) and (args.block or not args.recorded):
+    if not (args.recorded or args.model or args.hidden_size):
         raise ValueError("name recorded files or folders, or a workload with --model")
     if _names_a_model(args):
         here = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
         workload, planner = _plan(args, Device.of(here))
         runners = deployment.block_runners if args.block else deployment.layer_runners
         keys = [runner.key for runner in runners(workload, planner)]
+    elif args.block:
+        raise ValueError("--block needs --model: files name their own shapes")
     args.table = args.table or read_settings().cache_table
     return commands.run_tune(MoECatalog(), args, keys)
 
@@ -180,7 +194,7 @@ def _parser() -> argparse.ArgumentParser:
     command = _add_planning(subparsers, "explain", explain)
     add_flag(command, "json", action="store_true", help="print JSON")
     command = _add_planning(subparsers, "compile", compile_kernels)
-    command.add_argument("tables", nargs="*", type=Path, metavar="TABLE")
+    command.add_argument("tables", nargs="*", type=Path, metavar="TABLE", help="tuned tables")
     add_flag(command, "keep_ptx", type=Path, metavar="DIR", help="also write PTX and cubins")
     command = commands.add_tune(subparsers, catalog, "tuned.csv in the cache folder")
     command.set_defaults(run=tune)
@@ -200,11 +214,5 @@ def print_warnings_plainly() -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status."""
-    args = _parser().parse_args(argv)
     print_warnings_plainly()
-    try:
-        status: int = args.run(args)
-    except (ValueError, OSError) as error:
-        print(f"moe-gemm: error: {error}", file=sys.stderr)
-        return 2
-    return status
+    return commands.run_command(_parser(), argv)

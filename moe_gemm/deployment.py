@@ -1,6 +1,6 @@
 """The runners that a workload's ranks look up, for the commands that need no weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -10,8 +10,9 @@ from moe_gemm.linear.runner import LinearRunner
 from moe_gemm.linear.tactics import LinearProblem
 from moe_gemm.planning import Planner
 from moe_gemm.problem import Problem
+from moe_gemm.routing import Routing
 from moe_gemm.runners import LayerRunner
-from moe_gemm.workloads import Workload
+from moe_gemm.workloads import MODELS, Workload
 
 
 def problems(workload: Workload) -> list[Problem]:
@@ -27,12 +28,13 @@ def layer_runners(workload: Workload, planner: Planner) -> Iterator[LayerRunner]
 
 
 def dense_problems(workload: Workload) -> list[LinearProblem]:
-    """The router's, and the shared experts' with plain and with NVFP4 weights."""
+    """The router's, any shared gate's, and the shared experts' with plain and NVFP4 weights."""
     model, dtype = workload.model, workload.dtype
     router = LinearProblem(model.num_experts, model.hidden_size, dtype, dtype, "float32")
     sizes = model.shared_experts * model.intermediate_size, model.hidden_size
     return [
         router,
+        *([replace(router, n=1)] if model.has_shared_gate else []),
         *(
             replace(router, n=n, k=k, weights=weights, out_dtype=dtype)
             for weights in (dtype, "nvfp4")
@@ -49,3 +51,12 @@ def block_runners(workload: Workload, planner: Planner) -> Iterator[Runner[Any]]
     for problem in dense_problems(workload):
         for power in range(bucket(max(workload.token_counts)).bit_length()):
             yield LinearRunner(problem, planner.device, 1 << power, planner.tuner, cache)
+
+
+def likely_routers(runners: Iterable[Runner[Any]]) -> Iterator[tuple[int, Routing]]:
+    """E and the rules that a router with such a product may have: a key does not hold its rule."""
+    products = (runner.problem for runner in runners if isinstance(runner, LinearRunner))
+    for experts in sorted({p.n for p in products if p.out_dtype == "float32" and p.n > 1}):
+        presets = (model.router for model in MODELS.values() if model.num_experts == experts)
+        for rule in (Routing(), Routing("sigmoid"), *presets):
+            yield experts, rule

@@ -43,6 +43,10 @@ class NVFP4Tensor:
         )
         check_tensor("global_scale", self.global_scale, (torch.float32,), (*matrices,), self.device)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        # torch pickles a float8 tensor, but only `torch.load` can read it back.
+        return _from_bytes, (self.codes, self.block_scales.view(torch.uint8), self.global_scale)
+
     @property
     def shape(self) -> torch.Size:
         """The logical shape, `[..., N, K]`."""
@@ -92,6 +96,10 @@ class InputScales(NamedTuple):
         """For calls on a device."""
         values = torch.tensor(scales, dtype=torch.float32, device="cpu")
         return InputScales(float(values[0]), float(values[1]), values[0].to(device))
+
+
+def _from_bytes(codes: torch.Tensor, scale_bytes: torch.Tensor, scale: torch.Tensor) -> NVFP4Tensor:
+    return NVFP4Tensor(codes, scale_bytes.view(torch.float8_e4m3fn), scale)
 
 
 def check_scales(name: str, tensor: NVFP4Tensor) -> None:

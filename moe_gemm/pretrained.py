@@ -73,9 +73,12 @@ def _import_transformers() -> ModuleType:
 
 def _skeleton(transformers: ModuleType, files: Files, dtype: torch.dtype) -> Any:
     """The unquantised model, with no storage."""
-    if not (files.folder / "config.json").exists():
-        raise CheckpointError(f"{files.folder / 'config.json'} is missing")
-    config = transformers.AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
+    if not (path := files.folder / "config.json").exists():
+        raise CheckpointError(f"{path} is missing")
+    try:
+        config = transformers.AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
+    except Exception as error:  # its checks raise many types, and few name the file
+        raise CheckpointError(f"transformers cannot use {path}: {error}") from error
     # With this left in, transformers would try to load the quantised tensors by itself.
     for section in (config, config.get_text_config()):
         vars(section).pop("quantization_config", None)

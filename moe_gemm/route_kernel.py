@@ -43,7 +43,7 @@ def load(routing: Routing, experts: int, device: torch.device) -> Kernel:
         if settings.strict and cache.missing([spec]):
             raise RuntimeError(
                 f"cannot compile {spec.name} under MOE_GEMM_STRICT=1: "
-                "build this Router once without it"
+                "run `moe-gemm compile` first, or build this Router once without it"
             )
         kernel = _kernels[key] = cache.load([spec])[0]
     return kernel

@@ -2,14 +2,14 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import torch
 
 from autotune import Device
 from moe_gemm import route_kernel
 from moe_gemm._checks import check_choice, check_int, check_tensor
-from moe_gemm.linear.module import DTYPES, own_copy
+from moe_gemm.linear.module import DTYPES, own_copy, register_buffers
 from moe_gemm.linear.product import Product
 from moe_gemm.linear.tactics import Operands
 from moe_gemm.routing import Routing, route_in_torch
@@ -90,10 +90,11 @@ class Router(torch.nn.Module):
         if selection_bias is not None and scoring != "sigmoid":
             raise ValueError("selection_bias must be None unless scoring is 'sigmoid'")
         self.register_buffer("weight", own_copy(weight))
-        for name, vector in zip(_BIASES, (bias, selection_bias), strict=True):
+        biases = dict(zip(_BIASES, (bias, selection_bias), strict=True))
+        for name, vector in biases.items():
             if vector is not None:
                 check_tensor(name, vector, DTYPES, weight.shape[:1], weight.device)
-            self.register_buffer(name, own_copy(vector, torch.float32))
+        register_buffers(self, {name: own_copy(v, torch.float32) for name, v in biases.items()})
         self._wanted_backend = backend
         self._backend = self._backend_on(weight.device)
         # In float32: rounded logits would tie, and change the choice of experts.
@@ -158,12 +159,20 @@ class Router(torch.nn.Module):
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         # The biases follow a move but no cast: rounding them would change the choice of experts.
-        weight = fn(self.weight)
-        if weight.device != self.weight.device:
+        self._settle(fn(self.weight))
+        return self
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
+        # With `assign=True` the buffers are the caller's, of any dtype and on any device.
+        self._settle(self.weight)
+
+    def _settle(self, weight: torch.Tensor) -> None:
+        """Takes the weight, and puts all else on its device in the form that the kernel reads."""
+        if weight.device != self._logits.device:
             self._backend = self._backend_on(weight.device)
             self._logits = self._logits.on(weight.device)
-            for name in _BIASES:
-                if (vector := getattr(self, name)) is not None:
-                    setattr(self, name, vector.to(weight.device))
         self.weight = weight
-        return self
+        for name in _BIASES:
+            if (vector := getattr(self, name)) is not None:
+                setattr(self, name, vector.to(weight.device, torch.float32).contiguous())

@@ -44,7 +44,11 @@ def _not_packed(*_: object) -> NoReturn:
     raise TypeError("plain weights are not packed")
 
 
-PLAIN = Packing(False, 8, lambda rows, width: (rows, width), *[_not_packed] * 3)
+def _plain_shape(rows: int, width: int) -> tuple[int, int]:
+    return rows, width
+
+
+PLAIN = Packing(False, 8, _plain_shape, *[_not_packed] * 3)
 """Of bfloat16 weights. They stay row-major, with gate and up alternating as on Hopper."""
 
 

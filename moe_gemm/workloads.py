@@ -28,6 +28,7 @@ class Model:
     router: Routing = _SOFTMAX
     shared_experts: int = 0
     """Their joint intermediate size, in that of a routed expert."""
+    has_shared_gate: bool = False
     biased: bool = False
 
 
@@ -45,10 +46,10 @@ MODELS = {
     "nemotron3_nano": Model(2688, 1856, 128, 6, ReLU2(), _sigmoid(scale=2.5), 2),
     "nemotron3_super": Model(1024, 2688, 512, 22, ReLU2(), _sigmoid(scale=5)),
     "nemotron3_ultra": Model(2048, 5120, 512, 22, ReLU2(), _sigmoid(scale=5)),
-    "qwen1.5_moe": Model(2048, 1408, 60, 4, SwiGLU(), _PLAIN_SOFTMAX, 4),
+    "qwen1.5_moe": Model(2048, 1408, 60, 4, SwiGLU(), _PLAIN_SOFTMAX, 4, has_shared_gate=True),
     "qwen3_235b": Model(4096, 1536, 128, 8),
     "qwen3_30b": Model(2048, 768, 128, 8),
-    "qwen3_next_80b": Model(2048, 512, 512, 10, SwiGLU(), _SOFTMAX, 1),
+    "qwen3_next_80b": Model(2048, 512, 512, 10, SwiGLU(), _SOFTMAX, 1, has_shared_gate=True),
 }
 PHASES = {"decode": (4, 16, 64, 256), "prefill": (1024, 4096, 16384)}
 PARALLEL_MODES = ("DEP", "TEP", "DTP", "TTP")

@@ -5,7 +5,10 @@ import json
 import pytest
 import torch
 
+import autotune
 from moe_gemm import cli
+from moe_gemm.routing import Routing
+from tests.block_case import RandomBlock
 from tests.cases import run_python, uniform
 
 SERVER = """
@@ -66,3 +69,18 @@ def test_tuning_by_flags_gives_the_keys_that_a_layer_looks_up(cache_dir):
 def test_tune_needs_something_to_tune(capsys):
     assert cli.main(["tune"]) == 2
     assert "name recorded files" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the flags tune for the GPU, if there is one")
+def test_tuning_a_presets_block_leaves_no_miss(monkeypatch):
+    sizes = "--hidden_size 256 --intermediate_size 128 --num_experts 8 --top_k 2"
+    assert cli.main(f"tune --model qwen3_next_80b {sizes} --block --num_tokens 1".split()) == 0
+    monkeypatch.setenv("MOE_GEMM_STRICT", "1")
+    for shared in ("dense", "nvfp4"):
+        case = RandomBlock("cpu", Routing(), "dense", gated=True)
+        if shared == "nvfp4":
+            case.dense = tuple(matrix[0] for matrix in case.shared.matrices)
+        before = autotune.stats()
+        case.block().warmup(1)
+        assert autotune.stats()["misses"] == before["misses"]
+        assert autotune.stats()["hits"] >= before["hits"] + 8

@@ -27,6 +27,12 @@ def own_copy(tensor: torch.Tensor | None, dtype: torch.dtype | None = None) -> t
     return copy.copy_(tensor.detach())
 
 
+def register_buffers(module: torch.nn.Module, buffers: dict[str, torch.Tensor | None]) -> None:
+    """Private ones stay out of the state. `torch.export` fails if a None precedes a tensor."""
+    for name in sorted(buffers, key=lambda name: buffers[name] is None):
+        module.register_buffer(name, buffers[name], persistent=not name.startswith("_"))
+
+
 def _check_weight(weight: object) -> None:
     if isinstance(weight, NVFP4Tensor):
         check_scales("weight", weight)
@@ -73,9 +79,8 @@ class Linear(torch.nn.Module):
         else:
             packed, scale, dtype = None, None, weight.dtype
             self.register_buffer("weight", own_copy(weight))
-        self.register_buffer("_packed", packed, persistent=False)
-        self.register_buffer("_global_scale", own_copy(scale), persistent=False)
-        self.register_buffer("bias", own_copy(bias, dtype))
+        buffers = {"_packed": packed, "_global_scale": own_copy(scale)}
+        register_buffers(self, buffers | {"bias": own_copy(bias, dtype)})
         self._wanted_backend = backend
         product = Product((n, k), out_dtype is not None, weight.device, read_settings(), backend)
         self._product = self._checked(product)
@@ -167,7 +172,12 @@ class Linear(torch.nn.Module):
                 return
             state_dict = {key: value for key, value in state_dict.items() if key not in keys}
         super()._load_from_state_dict(state_dict, prefix, *others)
-        self._product = self._product.on(self._operands().weight.device)
+        # With `assign=True` the buffers are the caller's, and the kernels read the bias by address.
+        weight = self._operands().weight
+        if self.bias is not None:
+            dtype = weight.dtype if self._packed is None else torch.float32
+            self.bias = self.bias.to(weight.device, dtype)
+        self._product = self._product.on(weight.device)
 
     def _load_nvfp4(self, matrix: NVFP4Tensor) -> None:
         """In place, so that captured graphs see the new values."""

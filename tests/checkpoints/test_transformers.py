@@ -227,6 +227,7 @@ def test_fp8_linears_are_dequantised(folder, part, scales, per_value):
         ({"lm_head.weight": torch.ones(48, 32).byte()}, {}, "lm_head.weight_scale is missing"),
         ({}, {"num_hidden_layers": 3}, "layer 2 has no experts"),
         ({}, {"moe_intermediate_size": 32}, r"config.json calls for \[4, 64, 32\]"),
+        ({}, {"hidden_size": None}, r"(?s)cannot use .*config.json.*hidden_size"),
         ({}, {"swiglu_limit": 7}, "experts does not compute SwiGLU"),
         ({}, {"model_type": "qwen3"}, "Qwen3ForCausalLM has no experts"),
     ],

@@ -48,7 +48,7 @@ def test_a_sound_table_passes(audit):
 def test_a_faulty_row_is_found_and_dropped(audit, table, planted, finding):
     status, text = audit([SOUND, planted])
     assert (status, f"T, line 3: error: {finding}" in text) == (1, True)
-    assert text.endswith("1 errors, 0 warnings\n")
+    assert text.endswith("1 error, 0 warnings\n")
     before = table.read_bytes()
     assert audit(None, "--fix")[0] == 0
     assert [(record["tokens"], record["tactic"]) for record in read_csv(table)] == [("16", "b50")]
@@ -74,7 +74,7 @@ def test_a_key_that_no_call_has_is_found_and_left_to_be_corrected(audit, table, 
     ("planted", "finding"),
     [
         (row(build="r0"), "stale: tuned on build r0, and this is r1"),
-        (row(Scripted(device=CARD)), "other device: 1 rows, from this one, are for Test Card"),
+        (row(Scripted(device=CARD)), "other device: it is for Test Card"),
         (row(format=3), "later format"),
     ],
 )

@@ -40,7 +40,7 @@ def test_tune_reports_its_wins_and_keeps_other_rows(tune, table):
     status, text = tune([shape(), shape(tokens=7), shape(script="a100 B25"), elsewhere])
     assert status == 0
     for line in (
-        "Left out: 1 shapes for Next Card",
+        "Left out: 1 shape for Next Card",
         "[2/2] cpu: own b50 in 50.0 us, 2.000x",
         "Wins: own 1, other 1",
         "scripted: 2.828x in the geometric mean of 2 rows, 4.000x at best",
@@ -50,7 +50,7 @@ def test_tune_reports_its_wins_and_keeps_other_rows(tune, table):
     assert [bool(record["provenance"]) for record in rows] == [False, True, True, False]
     assert f"torch {torch.__version__}" in rows[1]["provenance"]
     before = table.read_bytes()
-    assert tune([shape()]) == (0, f"1 shapes, of which {table} has 1\n")
+    assert tune([shape()]) == (0, f"1 shape, of which {table} has 1\n")
     assert table.read_bytes() == before
 
 
