@@ -207,4 +207,4 @@ def test_a_moved_block_runs_our_kernels_in_a_graph():
         block(x)
         torch.cuda.synchronize()
     names = [e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
-    assert sum("route" in name for name in names) == 1, names
+    assert sum("RouteSpec" in name for name in names) == 1, names

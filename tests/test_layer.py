@@ -239,7 +239,7 @@ def test_biases(device, activation, given, deterministic):
 def test_biases_are_saved_loaded_and_moved(device):
     case = Random(device)
     biases, inputs = case.biases(), case.inputs(9)
-    layer = case.layer(biases=[torch.zeros_like(bias) for bias in biases])
+    layer = case.layer(biases=[torch.zeros_like(bias) for bias in biases], backend="auto")
     state = case.layer(biases=biases).state_dict()
     layer.load_state_dict(state)
     expected = case.expected(inputs, biases=biases)

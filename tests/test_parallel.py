@@ -92,6 +92,7 @@ def nccl(tmp_path_factory):
 
 
 @pytest.mark.hopper
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
 @pytest.mark.parametrize("mode", MODES)
 def test_on_nccl_with_one_rank(nccl, mode):
     case = RandomBlock("cuda", DEEPSEEK, "dense")
