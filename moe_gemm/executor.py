@@ -63,7 +63,7 @@ class Executor:
         card, sample = autotune.Device.of(weights.device), problem(1, torch.bfloat16)
         preferred = backends.offered(card, sample, backend)[0]
         self.name, self.is_capturable = preferred.backend, preferred != LOOP
-        is_ours = self.name == "cutedsl"
+        is_ours = self.name != "torch"
         faults = known_faults(sample, weights.device, settings) if is_ours else NO_FAULTS
         self._planner = Planner(settings, card, faults, backend)
         self._check_pins(sample)

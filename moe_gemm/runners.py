@@ -136,7 +136,7 @@ class GemmRunner(KernelRunner[GemmTactic]):
             backend.rejection(self.device, context.problem)
             or rule.rejection(tactic.n_tile)
             or tactic.rejection(context.problem, self.op)
-            or (context.faults.get((self.op, str(tactic))) if tactic.backend == "cutedsl" else None)
+            or context.faults.get((self.op, str(tactic)))
         )
 
     def estimate(self, tactic: GemmTactic) -> float:

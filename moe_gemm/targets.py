@@ -52,7 +52,7 @@ BLACKWELL = Target(
 )
 TARGETS = {"sm_90": HOPPER, "sm_100": BLACKWELL, "sm_103": BLACKWELL}
 """The architectures that have CuTeDSL kernels."""
-PORTABLE = replace(HOPPER, build="portable-r1", layouts=())
+PORTABLE = replace(HOPPER, build="portable-r1", layouts=(), has_run=False)
 """For the others. Triton reads Hopper's packing."""
 
 

@@ -5,11 +5,12 @@ from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
+from autotune import Device
+from moe_gemm.backends import BACKENDS
 from moe_gemm.kernels.specs import KernelSpec
-from moe_gemm.pipeline import kernel_specs
 from moe_gemm.problem import Problem
-from moe_gemm.tactics import GEMMS, GemmTactic, gemm_specs
-from moe_gemm.targets import TARGETS
+from moe_gemm.tactics import GEMMS, GemmTactic, Layout
+from moe_gemm.targets import target_for
 
 SIZES = ((1776, 1008), (1648, 880), (1680, 304))
 """Hidden and intermediate. No tile divides them, and each gives Hopper another stage length."""
@@ -41,9 +42,17 @@ class Outcome(NamedTuple):
     fault: str | None
 
 
+def checked_layouts(problem: Problem, arch: str) -> Sequence[Layout]:
+    """Those of the backend that a layer runs by default: ours, or else Triton."""
+    device, triton = Device(arch, "", 1), BACKENDS["triton"]
+    return target_for(arch, problem.precision).layouts or (
+        () if triton.rejection(device, problem) else triton.layouts(device, problem)
+    )
+
+
 def _every_pair(problem: Problem, arch: str) -> list[Case]:
     cases: dict[tuple[GemmTactic, ...], Case] = {}
-    for (hidden, intermediate), layout in product(SIZES, TARGETS[arch].layouts):
+    for (hidden, intermediate), layout in product(SIZES, checked_layouts(problem, arch)):
         sized = replace(problem, hidden=hidden, intermediate=intermediate)
         eligible = [
             [tactic for tactic in layout.tactics(sized, op) if not tactic.rejection(sized, op)]
@@ -64,7 +73,7 @@ def rounds_for(problem: Problem, arch: str) -> list[list[Case]]:
 def kernels_of(rounds: Iterable[Iterable[Case]]) -> list[KernelSpec]:
     """All that the cases launch."""
     cases = (case for cases in rounds for case in cases)
-    specs = (spec for case in cases for spec in kernel_specs(case.problem, *gemm_specs(*case)))
+    specs = (spec for case in cases for spec in BACKENDS[case.fc1.backend].kernels(*case))
     return list(dict.fromkeys(specs))
 
 

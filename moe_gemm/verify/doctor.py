@@ -18,8 +18,9 @@ from moe_gemm.kernel_cache import KernelCache, compiler_versions, fingerprint
 from moe_gemm.kernels.specs import SortSpec
 from moe_gemm.problem import Problem
 from moe_gemm.settings import Settings, read_settings
-from moe_gemm.targets import HOPPER, TARGETS
-from moe_gemm.verify.cases import rounds_for
+from moe_gemm.targets import HOPPER, TARGETS, target_for
+from moe_gemm.triton_kernels import toolchain
+from moe_gemm.verify.cases import checked_layouts, rounds_for
 from moe_gemm.verify.first_contact import build_id, record_path, save_record
 from moe_gemm.verify.supervisor import Report, verify
 from moe_gemm.workloads import ACTIVATIONS, add_flag
@@ -47,6 +48,7 @@ def _packages() -> Iterator[Finding]:
     yield Finding("torch", f"{torch.__version__}, CUDA {torch.version.cuda or 'none'}")
     versions = compiler_versions()
     yield Finding("CuTeDSL", ", ".join(f"{name} {v}" for name, v in versions.items()) or "none")
+    yield Finding("Triton", toolchain.version() or "none")
     for name in NEEDED:
         if name not in versions:
             yield Finding("install", f"{name} is missing; install moe-gemm again", True)
@@ -82,7 +84,7 @@ def _gpus(cards: list[Device]) -> Iterator[Finding]:
             state = "no CuTeDSL kernels"
         else:
             tested = "tested on this architecture" if target.has_run else "only simulated so far"
-            state = f"kernels for {' and '.join(target.precisions)}, {tested}"
+            state = f"CuTeDSL kernels for {', '.join(target.precisions)}; {tested}"
         yield Finding(f"GPU {index}", f"{card.name}, {card.arch}, {card.sm_count} SMs: {state}")
 
 
@@ -117,13 +119,15 @@ def _tactics(report: Report) -> Iterator[Finding]:
 
 def _verify(args: argparse.Namespace, card: Device, settings: Settings) -> Iterator[Finding]:
     """What it finds replaces the record of the check that a first layer makes."""
-    target, cache = TARGETS[card.arch], KernelCache(settings.cache_dir, card.arch)
+    cache = KernelCache(settings.cache_dir, card.arch)
     options = Problem(0, 0, 0, 0, 0, "", ACTIVATIONS[args.activation], biased=args.biases)
-    if args.precision not in (None, *target.precisions):
-        yield Finding("verify", f"{card.arch} has no {args.precision} kernels", True)
-        return
-    for precision in [args.precision] if args.precision else target.precisions:
-        problem = replace(options, precision=precision)
+    precisions = [args.precision] if args.precision else HOPPER.precisions
+    asked = (replace(options, precision=precision) for precision in precisions)
+    problems = [problem for problem in asked if checked_layouts(problem, card.arch)]
+    if not problems:
+        yield Finding("verify", f"{card.arch} has no {' or '.join(precisions)} kernels", True)
+    for problem in problems:
+        precision, target = problem.precision, target_for(card.arch, problem.precision)
         yield Finding("verify", f"{precision}, {args.activation}{', biases' * args.biases}")
         report = verify(rounds_for(problem, card.arch), 0, cache)
         if report.obstacle is None and not target.has_run:
@@ -150,10 +154,10 @@ def _findings(args: argparse.Namespace) -> Iterator[Finding]:
         yield Finding("variables", str(error), True)
         return
     yield _cache(settings)
-    if args.verify and has_kernels:
+    if args.verify and cards:
         yield from _verify(args, cards[0], settings)
     elif args.verify:
-        yield Finding("verify", f"needs GPU 0 to be one of {', '.join(TARGETS)}", True)
+        yield Finding("verify", "needs a GPU", True)
 
 
 def doctor(args: argparse.Namespace) -> int:

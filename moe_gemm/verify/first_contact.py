@@ -12,10 +12,10 @@ import torch
 from filelock import FileLock
 
 from autotune import Device
-from moe_gemm.kernel_cache import KernelCache, fingerprint
+from moe_gemm.kernel_cache import KernelCache, fingerprint, triton_fingerprint
 from moe_gemm.problem import Problem
 from moe_gemm.settings import Settings
-from moe_gemm.targets import TARGETS
+from moe_gemm.targets import target_for
 from moe_gemm.verify.cases import Faults, kernels_of, rounds_for
 from moe_gemm.verify.supervisor import Report, verify
 
@@ -28,7 +28,7 @@ _known: dict[Path, Faults] = {}
 @cache
 def build_id() -> str:
     """Covers the host's code too, since it packs the weights and sets the kernels' arguments."""
-    digest = hashlib.sha256(fingerprint().encode())
+    digest = hashlib.sha256((fingerprint() + triton_fingerprint()).encode())
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
@@ -90,7 +90,7 @@ def _load_or_check(problem: Problem, device: torch.device, arch: str, settings: 
 def known_faults(problem: Problem, device: torch.device, settings: Settings) -> Faults:
     """By op and name, why a tactic must not be used. Warns of each, and if it cannot tell."""
     arch = Device.of(device).arch
-    if TARGETS[arch].has_run:
+    if target_for(arch, problem.precision).has_run:
         return {}
     _, faults, obstacle = _load_or_check(problem, device, arch, settings)
     if obstacle is not None:

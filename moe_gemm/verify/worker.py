@@ -11,11 +11,11 @@ from multiprocessing.connection import Connection
 import torch
 
 from autotune import Device, MismatchError, Trial
+from moe_gemm.executor import build_launcher
 from moe_gemm.kernel_cache import KernelCache
-from moe_gemm.pipeline import Pipeline, kernel_specs
 from moe_gemm.problem import Problem
 from moe_gemm.synthetic import random_experts
-from moe_gemm.tactics import GemmTactic, gemm_specs
+from moe_gemm.tactics import GemmTactic, Launcher
 from moe_gemm.targets import target_for
 from moe_gemm.verify.cases import Case
 from moe_gemm.verify.supervisor import Answer
@@ -42,10 +42,9 @@ class Bench:
         self._problem: Problem | None = None
         self._benches: list[LayerWorkbench] = []
 
-    def _build(self, problem: Problem, weights: PackedWeights, *tactics: GemmTactic) -> Pipeline:
-        gemms = gemm_specs(problem, *tactics)
-        kernels = self._cache.load(kernel_specs(problem, *gemms))
-        return Pipeline(problem, weights, gemms, kernels, Device.of(self._device).sm_count)
+    def _build(self, problem: Problem, weights: PackedWeights, *tactics: GemmTactic) -> Launcher:
+        sm_count = Device.of(self._device).sm_count
+        return build_launcher(problem, weights, self._cache, sm_count, *tactics)
 
     def trials(self, case: Case) -> list[Trial]:
         """Runs none of our kernels yet."""

@@ -7,7 +7,7 @@ import torch
 
 from moe_gemm import SwiGLU, TilePolicy, cli
 from moe_gemm.problem import Problem
-from moe_gemm.targets import TARGETS
+from moe_gemm.targets import PORTABLE, TARGETS
 from moe_gemm.verify import cases, first_contact, supervisor
 from tests.cases import Random
 from tests.planted_worker import plant
@@ -54,6 +54,23 @@ def test_doctor_describes_the_gpu_and_verifies_its_tactics(capsys, monkeypatch):
 def test_first_contact_passes_sound_kernels(cache_dir):
     case, layer = build()
     case.check(layer, case.inputs(20))
+    (record,) = (cache_dir / "verified").glob("sm_90-*.json")
+    assert '"faults": []' in record.read_text()
+
+
+def test_first_contact_checks_triton_where_we_have_no_kernels(cache_dir, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setitem(TARGETS, "sm_90", PORTABLE)
+    every_pair, tried = cases._every_pair, []
+
+    def first_pairs(*arguments):
+        tried.append(every_pair(*arguments)[:2])
+        return tried[-1]
+
+    monkeypatch.setattr(cases, "_every_pair", first_pairs)
+    case = Random("cuda", 4, HIDDEN, INTERMEDIATE)
+    case.check(case.layer(backend="triton"), case.inputs(20))
+    assert {pair.fc1.backend for pairs in tried for pair in pairs} == {"triton"}
     (record,) = (cache_dir / "verified").glob("sm_90-*.json")
     assert '"faults": []' in record.read_text()
 

@@ -19,7 +19,7 @@ from moe_gemm.kernel_cache import KernelCache
 from moe_gemm.problem import Problem
 from moe_gemm.settings import read_settings
 from moe_gemm.tactics import GEMMS
-from moe_gemm.targets import TARGETS
+from moe_gemm.targets import TARGETS, target_for
 from moe_gemm.verify import cases, doctor, first_contact, supervisor, worker
 from tests import planted_worker
 from tests.cases import uniform
@@ -301,7 +301,7 @@ def test_doctor_with_no_gpu(capsys, monkeypatch, cache_dir):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     monkeypatch.setattr(doctor, "driver_version", lambda: None)
     lines, faults = run_doctor(capsys, "--verify")
-    assert faults == ["verify needs GPU 0 to be one of sm_90, sm_100, sm_103"]
+    assert faults == ["verify needs a GPU"]
     assert {"compiler builds a kernel for sm_90", f"cache {cache_dir}"} < set(lines)
     for start in ("GPU none visible", "CuTeDSL nvidia-cutlass-dsl 4.", "driver none found"):
         assert any(line.startswith(start) for line in lines)
@@ -335,7 +335,10 @@ def test_doctor_verifies_every_tactic_and_replaces_the_record(plant, capsys, mon
     plant({"fc1 n256_t128_x1": "wrong"})
     lines, faults = run_doctor(capsys, "--verify")
     assert faults == ["fc1 n256_t128_x1: wrong result: relative error 0.5, above 0.006"]
-    assert "GPU 0 NVIDIA B200, sm_100, 148 SMs: kernels for w4a4, only simulated so far" in lines
+    assert (
+        "GPU 0 NVIDIA B200, sm_100, 148 SMs: CuTeDSL kernels for w4a4; only simulated so far"
+        in lines
+    )
     passed = [line for line in lines if line.endswith("ok, error 0.0020")]
     assert len(passed) == len(names("fc1")) + len(names("fc2")) - 1
     with pytest.warns(UserWarning, match="n256_t128_x1"):
@@ -348,3 +351,11 @@ def test_doctor_verifies_every_tactic_and_replaces_the_record(plant, capsys, mon
     assert run_doctor(capsys, "--verify")[1] == []
     first_contact._known.clear()
     assert (rejected(build(), "fc1"), len(started())) == ({}, 3)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_100", "sm_120"])
+def test_where_triton_is_the_default_its_kernels_are_the_ones_checked(arch):
+    pytest.importorskip("triton")
+    problem = Problem(256, 128, 8, 8, 2, "bfloat16", SwiGLU())
+    names = {spec.name.split("_")[0] for spec in cases.kernels_of(cases.rounds_for(problem, arch))}
+    assert (names, target_for(arch, problem.precision).has_run) == ({"triton"}, False)
