@@ -19,6 +19,8 @@ _LINES_AT_ONCE = 256
 _FAULTS_SHOWN = 5
 _FORMULA_STARTS = ("=", "+", "-", "@", "'")
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+([eE][-+]?\d+)?")
+_GROUPED_DECIMAL = re.compile(r"(\d{1,3}([,.'\s])\d{3}(?:\2\d{3})*)(?!\2)[.,](\d+)")
+"""Such as 3,919.62 or 3.919,62, which the second mark makes unambiguous."""
 _LINE_END = re.compile(r"\r\n|\r|\n")
 
 Parser = Callable[[str], str]
@@ -126,6 +128,8 @@ class Sheet:
         cell = cell.strip()
         if self.delimiter != "," and _DECIMAL_COMMA.fullmatch(cell):
             return cell.replace(",", ".")
+        if grouped := _GROUPED_DECIMAL.fullmatch(cell):
+            return f"{grouped[1].replace(grouped[2], '')}.{grouped[3]}"
         return cell.removeprefix("'")
 
 

@@ -72,10 +72,6 @@ class Table:
         """Touches no file."""
         return self._unsaved.get(key) or self._rows.get(key)
 
-    def rows(self) -> list[Row]:
-        """All usable rows, of every device."""
-        return list({**self._rows, **self._unsaved}.values())
-
     def rows_like(self, key: Key) -> list[Row]:
         """Those that differ from a key in the device alone."""
         wanted = key.without_device()

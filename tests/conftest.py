@@ -8,6 +8,14 @@ from tests.cases import uniform
 HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 
 
+def pytest_configure():
+    """Workers share out the cores. With more threads than cores, torch's mostly spin."""
+    if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "0")):
+        threads = max(1, torch.get_num_threads() // workers)
+        torch.set_num_threads(threads)
+        os.environ["OMP_NUM_THREADS"] = str(threads)
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         # A warning that no test expects is a failure. A test's own marks come later and win.

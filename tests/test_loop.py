@@ -9,7 +9,7 @@ import autotune
 from moe_gemm import cli
 from moe_gemm.routing import Routing
 from tests.block_case import RandomBlock
-from tests.cases import run_python, uniform
+from tests.cases import assert_all, run_python, uniform, uniform_inputs
 
 SERVER = """
 import json, sys
@@ -84,3 +84,16 @@ def test_tuning_a_presets_block_leaves_no_miss(monkeypatch):
         case.block().warmup(1)
         assert autotune.stats()["misses"] == before["misses"]
         assert autotune.stats()["hits"] >= before["hits"] + 8
+
+
+def test_a_tuning_call_disturbs_neither_weights_nor_inputs():
+    layer, inputs = uniform("cpu"), uniform_inputs("cpu", 3)
+
+    def contents():
+        tensors = *layer.state_dict().values(), *inputs
+        return [tensor.contiguous().view(torch.uint8).numpy().tobytes() for tensor in tensors]
+
+    before, tuned = contents(), autotune.stats()["tuned"]
+    with autotune.tuning():
+        assert_all(layer(*inputs), 54)
+    assert (contents(), autotune.stats()["tuned"]) == (before, tuned + 3)

@@ -57,8 +57,7 @@ def dequantize(linear: Projection, device: torch.device) -> torch.Tensor:
     if _is_fp8(linear):
         return _dequantize_fp8(linear, device)
     matrix = Matrix(linear)
-    rows, columns = map(range, matrix.shape)
-    return matrix.read(rows, columns, device).dequantize()
+    return matrix.read(*matrix.spans, device).dequantize()
 
 
 def check_scales(linear: Projection) -> None:
@@ -67,7 +66,7 @@ def check_scales(linear: Projection) -> None:
         _fp8_scales(linear)
         return
     matrix = Matrix(linear)
-    matrix.block_scales(*map(range, matrix.shape))
+    matrix.block_scales(*matrix.spans)
     matrix.global_scale()
 
 

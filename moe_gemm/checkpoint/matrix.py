@@ -40,6 +40,12 @@ class Matrix:
             raise CheckpointError(f"{self.name} has {rows} outputs, so not a gate and an up half")
         return rows // 2, columns
 
+    @property
+    def spans(self) -> tuple[range, range]:
+        """All rows and all columns."""
+        rows, columns = self.shape
+        return range(rows), range(columns)
+
     def read(self, rows: range, columns: range, device: torch.device) -> NVFP4Tensor:
         """A part whose columns start and end on block edges. Float weights are quantised."""
         if self.projection.is_quantized:
@@ -49,7 +55,7 @@ class Matrix:
                 torch.tensor(self.global_scale(), dtype=torch.float32, device="cpu"),
             ).to(device)
         # The global scale comes from the whole matrix, so that no split changes a value.
-        whole = quantize_nvfp4(self.floats(*map(range, self.shape), device))
+        whole = quantize_nvfp4(self.floats(*self.spans, device))
         return NVFP4Tensor(
             whole.codes[_as_slice(rows), _as_slice(_coarser(columns, 2))],
             whole.block_scales[_as_slice(rows), _as_slice(_coarser(columns, BLOCK))],

@@ -132,10 +132,10 @@ class Survey:
         """Returns the format's name."""
         matrix = experts.checked(kind, expert, sizes)
         if not matrix.projection.is_quantized:
-            matrix.floats(*map(range, matrix.shape), torch.device("cpu"))
+            matrix.floats(*matrix.spans, torch.device("cpu"))
             dtype = experts.files.header(matrix.name).dtype
             return dtype if dtype == "BF16" else f"{dtype}, for quantize=True or precision='bf16'"
-        matrix.block_scales(*map(range, matrix.shape))
+        matrix.block_scales(*matrix.spans)
         return f"{matrix.projection.scheme.producer} NVFP4"
 
     def _check_small_tensors(

@@ -7,7 +7,7 @@ from tests.cases import ROOT, run_python
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/tuner.md"])
+@pytest.mark.parametrize("name", ["README.md", "docs/tuner.md", "docs/block.md"])
 def test_the_complete_example_runs(name, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(), re.DOTALL)
     (example,) = (block for block in blocks if "import torch" in block)

@@ -112,3 +112,10 @@ def test_a_lost_column_is_named(rows, tmp_path, capsys):
     table = write_csv(tmp_path / "t.csv", [{n: t for n, t in rows[0].items() if n != "us"}])
     assert cli.main(["audit", str(table)]) == 2
     assert "line 1: not a table: the header has no column us" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("time", ["3,919.62", "3.919,62", "3\xa0919,62", "3'919.62"])
+def test_a_time_with_grouped_thousands_is_read(rows, tmp_path, time):
+    table, merged = write_csv(tmp_path / "t.csv", [rows[0] | {"us": time}]), tmp_path / "m.csv"
+    assert cli.main(["merge", str(table), "-o", str(merged)]) == 0
+    assert read_csv(merged)[0]["us"] == "3919.62"
