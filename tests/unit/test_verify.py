@@ -20,6 +20,7 @@ from moe_gemm.problem import Problem
 from moe_gemm.settings import read_settings
 from moe_gemm.tactics import GEMMS
 from moe_gemm.targets import TARGETS, target_for
+from moe_gemm.triton_kernels import toolchain
 from moe_gemm.verify import cases, doctor, first_contact, supervisor, worker
 from tests import planted_worker
 from tests.cases import uniform
@@ -333,7 +334,7 @@ def test_doctor_verifies_every_tactic_and_replaces_the_record(plant, capsys, mon
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(doctor, "compiler_versions", lambda: dict.fromkeys(doctor.NEEDED, "1"))
     plant({"fc1 n256_t128_x1": "wrong"})
-    lines, faults = run_doctor(capsys, "--verify")
+    lines, faults = run_doctor(capsys, "--verify", "--precision", "w4a4")
     assert faults == ["fc1 n256_t128_x1: wrong result: relative error 0.5, above 0.006"]
     assert (
         "GPU 0 NVIDIA B200, sm_100, 148 SMs: CuTeDSL kernels for w4a4; only simulated so far"
@@ -346,6 +347,7 @@ def test_doctor_verifies_every_tactic_and_replaces_the_record(plant, capsys, mon
 
     plant({"start": "memory"})
     assert "could not start" in run_doctor(capsys, "--verify")[1][0]
+    monkeypatch.setattr(toolchain, "rejection", lambda _: "Triton is not installed")
     assert "no w4a16 kernels" in run_doctor(capsys, "--verify", "--precision", "w4a16")[1][0]
     started = plant()
     assert run_doctor(capsys, "--verify")[1] == []
