@@ -28,6 +28,8 @@ class Model:
     router: Routing = _SOFTMAX
     shared_experts: int = 0
     """Their joint intermediate size, in that of a routed expert."""
+    has_shared_gate: bool = False
+    biased: bool = False
 
 
 MODELS = {
@@ -37,17 +39,17 @@ MODELS = {
     "deepseek_v4_flash": Model(4096, 2048, 256, 6, SwiGLU(limit=10), _sigmoid(scale=1.5), 1),
     "deepseek_v4_pro": Model(7168, 3072, 384, 6, SwiGLU(limit=10), _sigmoid(scale=1.5), 1),
     "glm_5": Model(6144, 2048, 256, 8, SwiGLU(), _sigmoid(scale=2.5), 1),
-    "gpt_oss_120b": Model(2880, 2880, 128, 4, SwiGLU(limit=7, alpha=1.702, beta=1)),
+    "gpt_oss_120b": Model(2880, 2880, 128, 4, SwiGLU(limit=7, alpha=1.702, beta=1), biased=True),
     "kimi_k2": Model(7168, 2048, 384, 8, SwiGLU(), _sigmoid(scale=2.827), 1),
     "llama4_scout": Model(5120, 8192, 16, 1, SwiGLU(), _sigmoid(renormalize=False), 1),
     "mixtral_8x7b": Model(4096, 14336, 8, 2),
     "nemotron3_nano": Model(2688, 1856, 128, 6, ReLU2(), _sigmoid(scale=2.5), 2),
     "nemotron3_super": Model(1024, 2688, 512, 22, ReLU2(), _sigmoid(scale=5)),
     "nemotron3_ultra": Model(2048, 5120, 512, 22, ReLU2(), _sigmoid(scale=5)),
-    "qwen1.5_moe": Model(2048, 1408, 60, 4, SwiGLU(), _PLAIN_SOFTMAX, 4),
+    "qwen1.5_moe": Model(2048, 1408, 60, 4, SwiGLU(), _PLAIN_SOFTMAX, 4, has_shared_gate=True),
     "qwen3_235b": Model(4096, 1536, 128, 8),
     "qwen3_30b": Model(2048, 768, 128, 8),
-    "qwen3_next_80b": Model(2048, 512, 512, 10, SwiGLU(), _SOFTMAX, 1),
+    "qwen3_next_80b": Model(2048, 512, 512, 10, SwiGLU(), _SOFTMAX, 1, has_shared_gate=True),
 }
 PHASES = {"decode": (4, 16, 64, 256), "prefill": (1024, 4096, 16384)}
 PARALLEL_MODES = ("DEP", "TEP", "DTP", "TTP")
@@ -98,6 +100,7 @@ class Workload:
             model.activation,
             self.precision,
             self.deterministic,
+            model.biased,
         )
         if self.parallel_mode.endswith("EP"):
             sizes = self._split(model.num_experts, "experts")
