@@ -1,10 +1,12 @@
 """Four gloo processes on loopback, started once; and NCCL with one rank."""
 
 import json
+import os
 import socket
 
 import pytest
 import torch
+from filelock import FileLock
 from torch import distributed
 
 from autotune.timing import capture
@@ -30,9 +32,14 @@ def torchrun(ranks, *arguments, **environment):
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
+    """pytest-xdist's workers share one run."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "ranks"
     environment = {"CUDA_VISIBLE_DEVICES": "", "MOE_GEMM_CACHE_DIR": str(folder)}
-    torchrun(RANKS, "tests.parallel_ranks", folder, **environment)
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            folder.mkdir()
+            torchrun(RANKS, "tests.parallel_ranks", folder, **environment)
     return folder
 
 
