@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import textwrap
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,7 +14,7 @@ import torch
 
 from autotune import Device, Key, Tuner, commands
 from autotune.catalog import recorded_runners
-from moe_gemm import __version__, checkpoint, deployment, route_kernel, targets
+from moe_gemm import __version__, checkpoint, deployment, resources, route_kernel, targets
 from moe_gemm._checks import alternatives
 from moe_gemm.catalog import MoECatalog, kernels_by_arch
 from moe_gemm.kernel_cache import KernelCache
@@ -78,15 +79,18 @@ def _print_explanation(tokens: int, report: dict[str, dict[str, Any]]) -> None:
         wrapper.initial_indent = f"    {label:<12}"
         print(wrapper.fill(text))
 
+    def label(tactic: dict[str, str]) -> str:
+        return f"{tactic['backend']}:{tactic['name']}".removeprefix("cutedsl:")
+
     print(f"\n{tokens} tokens")
     for op, part in report.items():
         source = f"{part['source']} {part['path']}" if part["path"] else "default (not tuned)"
         stale = " (stale)" if part["stale"] else ""
-        print(f"  {op}: {part['choice']['name']}, source: {source}{stale}")
+        print(f"  {op}: {label(part['choice'])}, source: {source}{stale}")
         show("key", part["key"])
-        show("candidates", ", ".join(tactic["name"] for tactic in part["candidates"]))
+        show("candidates", ", ".join(map(label, part["candidates"])))
         for reason in dict.fromkeys(tactic["reason"] for tactic in part["rejected"]):
-            names = [tactic["name"] for tactic in part["rejected"] if tactic["reason"] == reason]
+            names = [label(tactic) for tactic in part["rejected"] if tactic["reason"] == reason]
             show("rejected", f"{', '.join(names)}: {reason}")
         for note in part["notes"]:
             show("note", note)
@@ -107,12 +111,16 @@ def explain(args: argparse.Namespace) -> int:
     return 0
 
 
-def _workload_kernels(workload: Workload, planner: Planner) -> Iterator[KernelSpec]:
+def _workload_kernels(workload: Workload, planner: Planner, block: bool) -> Iterator[KernelSpec]:
     model, device = workload.model, planner.device
-    runners = deployment.block_runners(workload, planner)
-    yield from kernels_by_arch(runners, tuning=True)[device.arch]
-    if route_kernel.rejection(device, model.router, model.num_experts, model.top_k) is None:
-        yield route_kernel.spec_of(model.router, model.num_experts)
+    runners = deployment.block_runners if block else deployment.layer_runners
+    # Another card of the architecture finds no row in the tables, and runs or tunes other kernels.
+    no_rows = replace(planner.settings, tables=(), shipped_tables=(), cache_table=Path(os.devnull))
+    for each in (planner, Planner(no_rows, device)):
+        yield from kernels_by_arch(runners(workload, each), tuning=True)[device.arch]
+    rule, experts = model.router, model.num_experts
+    if block and route_kernel.rejection(device, rule, experts, model.top_k) is None:
+        yield route_kernel.spec_of(rule, experts)
     for problem in deployment.problems(workload):
         yield from _first_use_kernels(problem, device.arch)
 
@@ -140,13 +148,13 @@ def _first_use_kernels(problem: Problem, arch: str) -> Iterable[KernelSpec]:
 
 
 def compile_kernels(args: argparse.Namespace) -> int:
-    """Fill the kernel cache for what tables name, or for serving and tuning a workload's block."""
-    has_workload = not args.tables or _names_a_model(args)
+    """Fill the kernel cache for what tables name, or for serving and tuning a workload."""
+    has_workload = args.block or not args.tables or _names_a_model(args)
     workload, planner = _plan(args, _find_device(args.arch, args.device))
     specs = dict.fromkeys(_table_kernels(args.tables, planner) if args.tables else ())
     subjects = list(map(str, args.tables))
     if has_workload:
-        specs |= dict.fromkeys(_workload_kernels(workload, planner))
+        specs |= dict.fromkeys(_workload_kernels(workload, planner, args.block))
         subjects.append(str(workload))
     cache = KernelCache(planner.settings.cache_dir, planner.device.arch)
     if args.keep_ptx:
@@ -155,6 +163,8 @@ def compile_kernels(args: argparse.Namespace) -> int:
     count = f"{len(wanted)} of {len(specs)} kernels"
     print(f"{'; '.join(subjects)}: compiling {count} for {cache.arch}", flush=True)
     cache.compile(wanted, args.keep_ptx)
+    if args.keep_ptx:
+        print(*resources.report(wanted, args.keep_ptx), sep="\n")
     print(f"They are in {cache.folders[-1]}")
     return 0
 
@@ -195,6 +205,7 @@ def _parser() -> argparse.ArgumentParser:
     add_flag(command, "json", action="store_true", help="print JSON")
     command = _add_planning(subparsers, "compile", compile_kernels)
     command.add_argument("tables", nargs="*", type=Path, metavar="TABLE", help="tuned tables")
+    add_flag(command, "block", action="store_true", help="also its router and shared experts")
     add_flag(command, "keep_ptx", type=Path, metavar="DIR", help="also write PTX and cubins")
     command = commands.add_tune(subparsers, catalog, "tuned.csv in the cache folder")
     command.set_defaults(run=tune)

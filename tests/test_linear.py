@@ -102,6 +102,13 @@ def test_wrong_arguments_are_named():
 
 
 @pytest.mark.hopper
+def test_a_float32_x_on_nvfp4_announces_its_fallback():
+    weight, _ = operands("cuda", 64, 128, quantized=True)
+    with pytest.warns(UserWarning, match="falls back to the torch backend.*not float32"):
+        check(Linear(weight), tokens("cuda", 3, 128, dtype=torch.float32), weight)
+
+
+@pytest.mark.hopper
 @FORMATS
 @pytest.mark.parametrize("k", [7168, 1104])
 def test_every_tactic_of_ours_matches_and_repeats(quantized, k):

@@ -12,6 +12,8 @@ from moe_gemm.settings import N_TILES
 
 MAX_ACCUMULATORS = 160
 """Per math thread. With more, ptxas runs out of registers and serialises the wgmmas."""
+MAX_ROUNDING_ACCUMULATORS = 128
+"""The same for W4A4's FC1, which would spill."""
 MAX_SHARING_ACCUMULATORS = 16
 """The same when two CTAs share an SM's registers."""
 MIN_STAGES = 4
@@ -52,8 +54,10 @@ class GemmTactic:
 
     def rejection(self, problem: Problem, op: str) -> str | None:
         """Whether the kernel fits an SM."""
-        needed = self.kernel(problem, op).accumulators
-        limit = MAX_ACCUMULATORS if self.ctas_per_sm == 1 else MAX_SHARING_ACCUMULATORS
+        kernel = self.kernel(problem, op)
+        alone = MAX_ROUNDING_ACCUMULATORS if kernel.w4a4 else MAX_ACCUMULATORS
+        needed = kernel.accumulators
+        limit = alone if self.ctas_per_sm == 1 else MAX_SHARING_ACCUMULATORS
         if needed > limit:
             return f"needs {needed} accumulator registers per thread, and {limit} fit"
         return None

@@ -1,5 +1,6 @@
 """Runs dense products on whichever backend the tuner chooses. It holds no weights."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -109,6 +110,16 @@ class Product:
         if multiply := self._plans.get(key):
             return multiply
         runner = self.runner(operands, tokens, dtype)
+        if (
+            runner.problem.weights == "nvfp4"
+            and dtype == torch.float32
+            and self.device.type != "cpu"
+        ):
+            warnings.warn(
+                "Linear falls back to the torch backend, which dequantises the weight at every "
+                "call: the kernels take x in bfloat16 or float16, not float32",
+                stacklevel=2,
+            )
         return self._plans.make(key, runner, runner.bind)
 
 

@@ -61,5 +61,6 @@ def test_the_compile_command_fills_the_cache(capsys, monkeypatch, tmp_path):
     flags = ["compile", "--arch", "sm_90", "--model", "qwen3_30b", "--num_tokens", "1"]
     assert cli.main([*flags, "--keep-ptx", str(tmp_path / "ptx")]) == 0
     assert len(list(tmp_path.glob("ptx/*.ptx"))) == len(list(tmp_path.glob("own/kernels/*"))) >= 5
+    assert "CuTeDSL kernels that spill: none of" in capsys.readouterr().out
     assert cli.main(flags) == 0
     assert "compiling 0 of" in capsys.readouterr().out

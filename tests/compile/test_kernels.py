@@ -17,9 +17,6 @@ pytest.importorskip("cutlass")
 PLAIN = Problem(256, 256, 8, 8, 2, "bfloat16", SwiGLU())
 SCARCE = {(256, 160, 1), (256, 16, 2), (128, 32, 2)}
 """N tile, token tile and CTAs per SM of the tactics that have the fewest registers to spare."""
-GATHER_SPILLS = pytest.mark.xfail(
-    reason="W4A4's FC1 with N256 and 160 tokens spills 48 bytes in its gather warps", strict=True
-)
 
 
 def specs_of(problem):
@@ -28,7 +25,7 @@ def specs_of(problem):
 
 def scarce_specs(problem):
     specs = [s for s in specs_of(problem) if (s.n_tile, s.token_tile, s.ctas_per_sm) in SCARCE]
-    assert len(specs) == 2 * len(SCARCE)
+    assert len(specs) == 2 * len(SCARCE) - problem.w4a4
     return specs
 
 
@@ -59,10 +56,9 @@ def test_every_tactic_compiles_to_sound_code(kernel_folder):
         {"activation": GeGLU(), "deterministic": True},
         {"activation": ReLU2(), "dtype": "float16", "hidden": 320, "intermediate": 64},
         {"biased": True},
-        pytest.param({"precision": "w4a4"}, marks=GATHER_SPILLS),
-        pytest.param(
-            {"precision": "w4a4", "activation": GeGLU(), "biased": True}, marks=GATHER_SPILLS
-        ),
+        {"precision": "w4a4"},
+        {"precision": "w4a4", "activation": GeGLU(), "biased": True},
+        {"precision": "bf16", "biased": True},
     ],
     ids=str,
 )

@@ -17,5 +17,5 @@ def test_the_complete_example_runs(name, tmp_path):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([\w/.]+\.md)#?([\w-]*)\)", page.read_text()):
-        text = (page.parent / target).read_text().lower()
+        text = (page.parent / target).read_text().lower().replace("-", " ")
         assert not anchor or f"# {anchor.replace('-', ' ')}\n" in text
