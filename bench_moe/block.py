@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from autotune import Trial
+from autotune import Trial, tuning
 from autotune.timing import capture
 from bench_moe.measure import Inputs, is_captured, timer_for
-from moe_gemm import FusedMoE, ReLU2
+from moe_gemm import FusedMoE, Linear, ReLU2
 from moe_gemm.accuracy import check_output
 from moe_gemm.block import MoEBlock
 from moe_gemm.dense import DenseMatrices
@@ -57,6 +57,13 @@ class BlockParts:
     def around(self, experts: FusedMoE | ParallelMoE) -> MoEBlock:
         """The block."""
         return MoEBlock(self.router, experts, shared_experts=self._shared)
+
+    def tune(self, layer: FusedMoE, max_tokens: int) -> None:
+        """The router's and the shared experts' GEMMs, which all arms share."""
+        with tuning():
+            for module in self.around(layer).modules():
+                if isinstance(module, Linear | Router):
+                    module.warmup(max_tokens, self._dtype)
 
     def make_inputs(self, tokens: int) -> Inputs:
         """Random tokens, with the ids and weights that the router gives them in float64."""

@@ -106,6 +106,8 @@ class Sweep:
         parts = None
         if self.block:
             parts = BlockParts(self.workload, self.backend, self.device, self.seed)
+            if self.device.type == "cuda":
+                parts.tune(experts.layer, max(self.workload.token_counts))
         return _Rank(share, experts, layers, rivals, parts)
 
     def _run_rank(self, rank: _Rank) -> list[_Result]:
