@@ -22,6 +22,11 @@ from moe_gemm.triton_kernels.toolchain import capability
 
 SCALARS = {int: (tl.int32, np.int32), Long: (tl.int64, np.int64), float: (tl.float32, np.float32)}
 DEVICE_MODULES = ("decode", "mainloop", "sort", "sums", "experts", "linear")
+# How many cache hints follow the first three arguments depends on Triton's version.
+LOAD_HINTS, STORE_HINTS = (
+    [None] * (method.__code__.co_argcount - 4)
+    for method in (InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store)
+)
 
 
 def widen(bits, dtype):
@@ -41,18 +46,19 @@ class Builder(InterpreterBuilder):
     spans = ()
 
     def check(self, pointers, mask):
-        used = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
+        """Returns the mask as booleans, which the interpreter does not always keep it in."""
+        mask = TensorHandle(np.broadcast_to(mask.data, pointers.data.shape).astype(bool), tl.int1)
+        used = pointers.data[mask.data]
         if used.size:
             low, high = int(used.min()), int(used.max())
             assert any(start <= low and high < end for start, end in self.spans), "out of bounds"
+        return mask
 
     def create_masked_load(self, pointers, mask, *rest):
-        self.check(pointers, mask)
-        return super().create_masked_load(pointers, mask, *rest)
+        return super().create_masked_load(pointers, self.check(pointers, mask), *rest)
 
     def create_masked_store(self, pointers, value, mask, *rest):
-        self.check(pointers, mask)
-        return super().create_masked_store(pointers, value, mask, *rest)
+        return super().create_masked_store(pointers, value, self.check(pointers, mask), *rest)
 
     def get_bf16(self, value):
         return TensorHandle(narrow([value], tl.bfloat16), tl.bfloat16)
@@ -77,9 +83,9 @@ class Builder(InterpreterBuilder):
                 TensorHandle(np.ascontiguousarray(part.data[:, column]), part.dtype)
                 for part in (pointers, value, mask)
             )
-            old = self.create_masked_load(at, wanted, None, None, None, False)
+            old = self.create_masked_load(at, wanted, None, *LOAD_HINTS)
             total = narrow(widen(old.data, dtype) + widen(added.data, dtype), dtype)
-            self.create_masked_store(at, TensorHandle(total, dtype), wanted, None, None)
+            self.create_masked_store(at, TensorHandle(total, dtype), wanted, *STORE_HINTS)
         return value
 
     def create_inline_asm(self, text, _, operands, *rest):
