@@ -35,6 +35,9 @@ class SwiGLU:
         """Applies the activation in torch."""
         if self.limit is not None:
             gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
+        if (self.alpha, self.beta) == (1, 0):
+            # The same in two launches, which counts for a block's shared experts.
+            return torch.nn.functional.silu(gate) * up
         return gate * torch.sigmoid(self.alpha * gate) * (up + self.beta)
 
 

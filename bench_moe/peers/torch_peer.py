@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from bench_moe.peers import Variants
-from moe_gemm import ReLU2, SwiGLU
+from moe_gemm import ReLU2
 from moe_gemm.problem import Problem
 from moe_gemm.weights import Weights, values_of
 
@@ -30,8 +30,7 @@ class GroupedMatmul:
         activation = self._problem.activation
         if isinstance(activation, ReLU2):
             return activation(rows)
-        gate, up = rows.chunk(2, -1)
-        return functional.silu(gate) * up if activation == SwiGLU() else activation(gate, up)
+        return activation(*rows.chunk(2, -1))
 
     def variants(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> Variants:
         """Two ways to sum a token's rows."""
