@@ -1,11 +1,10 @@
 """From a call's shape to its tactics and its kernels."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 from autotune import Choice, Device, Runner, Tuner, bucket
-from moe_gemm.kernels.specs import KernelSpec
 from moe_gemm.problem import Problem
 from moe_gemm.runners import NO_FAULTS, Context, Faults, LayerRunner, Workbench
 from moe_gemm.settings import Settings
@@ -46,10 +45,6 @@ class Planner:
         """The same, tuned first if tuning is on."""
         choice = self.tuner.choose(runner)
         return [choice, *map(self.tuner.choose, runner.parts(choice.tactic))]
-
-    def kernels(self, layer: LayerRunner, *, tuning: bool) -> Iterator[KernelSpec]:
-        """See `LayerRunner.kernels`."""
-        return layer.kernels(tuning=tuning)
 
     def explain(self, problem: Problem, tokens: int) -> dict[str, dict[str, Any]]:
         """Keys, candidates, rejections and choices, ready for JSON."""

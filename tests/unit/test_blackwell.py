@@ -111,7 +111,7 @@ def test_a_kernel_fits_its_memories(spec):
 def test_first_contact_checks_every_kernel_that_a_layer_may_launch(change):
     problem, planner = replace(PROBLEM, **change), Planner(read_settings(), B200)
     runners = [planner.runner(problem, tokens) for tokens in planner.token_counts(16384)]
-    used = {spec for runner in runners for spec in planner.kernels(runner, tuning=True)}
+    used = {spec for runner in runners for spec in runner.kernels(tuning=True)}
     assert used and used <= set(kernels_of(rounds_for(problem, "sm_100")))
 
 

@@ -211,7 +211,7 @@ def tune(tokens, **policy):
     planned, bench = planner(**policy), FakeWorkbench()
     planned.tuner = autotune.Tuner(planned.settings.cache_table, timer=fake_timer(float))
     layer = planned.runner(PROBLEM, tokens, bench)
-    announced = set(planned.kernels(layer, tuning=True))
+    announced = set(layer.kernels(tuning=True))
     with autotune.tuning():
         planned.choose(layer)
     assert {
