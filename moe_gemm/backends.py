@@ -10,7 +10,7 @@ from moe_gemm import cutedsl_backend, torch_backend
 from moe_gemm.portable import backend as triton_backend
 from moe_gemm.problem import Problem
 from moe_gemm.tactics import GEMMS, Backend, Layout
-from moe_gemm.targets import target_for
+from moe_gemm.targets import TARGETS, target_for
 from moe_gemm.torch_backend import LOOP
 from moe_gemm.weights import Biases, Matrices, PackedWeights, RowMajorWeights, Weights
 
@@ -58,10 +58,18 @@ def offered(device: Device, problem: Problem, wanted: str) -> list[Layout]:
     return layouts
 
 
-def why_only_torch(device: Device, problem: Problem) -> str:
-    """The other backends' reasons."""
+def fallback_notice(device: Device, problem: Problem) -> str | None:
+    """Under `auto`, if a GPU runs a layer on less than its user would expect."""
+    default = offered(device, problem, "auto")[0]
     reasons = {name: backend.rejection(device, problem) for name, backend in BACKENDS.items()}
-    return " ".join(f"The {n} backend is not eligible: {r}." for n, r in reasons.items() if r)
+    why = " ".join(f"The {n} backend is not eligible: {r}." for n, r in reasons.items() if r)
+    if device.sm_count and default == LOOP:
+        return f"the torch backend, which is slow and cannot be captured in a CUDA graph. {why}"
+    # Elsewhere Triton is what this GPU is meant to run.
+    has_ours = device.arch == "sm_90" or (device.arch in TARGETS and problem.precision != "bf16")
+    if has_ours and default.backend != "cutedsl":
+        return f"the {default.backend} backend, which is slower. {why}"
+    return None
 
 
 def place_weights(

@@ -146,12 +146,8 @@ class FusedMoE(torch.nn.Module):
         backend = self._backend_on(
             backends.place_weights(matrices, biases, device, problem, wanted)
         )
-        if wanted == "auto" and device.type != "cpu" and not backend.is_capturable:
-            warnings.warn(
-                "FusedMoE falls back to the torch backend, which is slow and cannot be captured "
-                f"in a CUDA graph. {backends.why_only_torch(Device.of(device), problem)}",
-                stacklevel=3,
-            )
+        if wanted == "auto" and (notice := backends.fallback_notice(Device.of(device), problem)):
+            warnings.warn(f"FusedMoE falls back to {notice}", stacklevel=3)
         return backend
 
     def _backend_on(self, weights: Weights, settings: Settings | None = None) -> Executor:

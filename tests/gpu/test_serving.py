@@ -42,7 +42,8 @@ def test_a_call_is_three_of_our_kernels_with_the_pinned_tile(n_tile):
 
 def test_a_fallback_is_announced_and_cannot_take_a_pin():
     too_many = Random("cuda", 1025, 16, 16)
-    assert too_many.layer().backend == "triton"
+    with pytest.warns(UserWarning, match="falls back to the triton backend.*1024 local experts"):
+        assert too_many.layer().backend == "triton"
     with pytest.warns(UserWarning, match="falls back to the torch backend.*1024 local experts"):
         assert too_many.layer(precision="w4a4", input_scales=(1.0, 1.0)).backend == "torch"
     with pytest.raises(ValueError, match="fc2_n_tile=128 cannot be honoured"):

@@ -8,7 +8,7 @@ import torch
 
 import autotune
 from moe_gemm.kernel_cache import KernelCache
-from tests.cases import uniform, uniform_inputs
+from tests.cases import Random, uniform, uniform_inputs
 from tests.unit.toy import CARD
 
 
@@ -35,6 +35,15 @@ def test_every_kernel_gets_its_arguments_and_the_stream(launched, deterministic)
     for spec, (*groups, grid, stream) in launched:
         assert [len(group) for group in groups] == [len(kind._fields) for kind in spec.arguments]
         assert (grid > 0, stream) == (True, 77)
+
+
+def test_a_fallback_from_our_kernels_is_announced(launched):
+    pytest.importorskip("triton")
+    too_many = Random("cpu", 1025, 16, 16)
+    with pytest.warns(UserWarning, match="falls back to the triton backend.*1024 local experts"):
+        assert too_many.layer().backend == "triton"
+    with pytest.warns(UserWarning, match="falls back to the torch backend.*1024 local experts"):
+        assert too_many.layer(precision="w4a4", input_scales=(1.0, 1.0)).backend == "torch"
 
 
 def test_a_warm_call_plans_nothing(launched):
