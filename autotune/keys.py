@@ -40,6 +40,11 @@ def bucket(tokens: int) -> int:
     return 1 << max(tokens - 1, 0).bit_length()
 
 
+def buckets_up_to(tokens: int) -> list[int]:
+    """Those of all calls of up to so many tokens, in rising order."""
+    return [1 << power for power in range(bucket(tokens).bit_length())]
+
+
 def field_text(value: Field) -> str:
     """The one spelling of a value, whether it comes from a runner or from a file."""
     text = " ".join(str(value).split())

@@ -12,15 +12,20 @@ _COMMAND_WIDTH = 300
 """Every row repeats the command, which may list thousands of files."""
 
 
+def driver_version() -> str | None:
+    """As `nvidia-smi` gives it, if it does."""
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        answer = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return next(iter(answer.stdout.split()), None)
+
+
 def _driver() -> dict[str, str]:
     if not torch.cuda.is_available():
         return {}
-    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
-    try:
-        version = subprocess.check_output(query, text=True, timeout=30).split()[0]
-    except (OSError, IndexError, subprocess.SubprocessError):
-        version = "unknown"
-    return {"driver": version, "cuda": str(torch.version.cuda)}
+    return {"driver": driver_version() or "unknown", "cuda": str(torch.version.cuda)}
 
 
 def provenance(program: str, versions: Mapping[str, str]) -> str:

@@ -11,7 +11,7 @@ import torch
 from autotune import Trial, tuning
 from autotune.timing import capture
 from bench_moe.measure import Inputs, is_captured, timer_for
-from moe_gemm import FusedMoE, Linear, ReLU2
+from moe_gemm import FusedMoE, ReLU2
 from moe_gemm.accuracy import check_output
 from moe_gemm.block import MoEBlock
 from moe_gemm.dense import DenseMatrices
@@ -61,9 +61,7 @@ class BlockParts:
     def tune(self, layer: FusedMoE, max_tokens: int) -> None:
         """The router's and the shared experts' GEMMs, which all arms share."""
         with tuning():
-            for module in self.around(layer).modules():
-                if isinstance(module, Linear | Router):
-                    module.warmup(max_tokens, self._dtype)
+            self.around(layer)._warm_up_dense(max_tokens, self._dtype)
 
     def make_inputs(self, tokens: int) -> Inputs:
         """Random tokens, with the ids and weights that the router gives them in float64."""

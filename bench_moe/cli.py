@@ -27,7 +27,7 @@ from moe_gemm.expert_counts import ExpertCounts
 from moe_gemm.nvfp4 import BLOCK
 from moe_gemm.settings import read_settings
 from moe_gemm.synthetic import ROUTINGS
-from moe_gemm.targets import TARGETS
+from moe_gemm.targets import native_precision
 from moe_gemm.workloads import Workload, add_flag, add_workload_flags, positive_int, read_workload
 
 SMALL_HIDDEN, SMALL_INTERMEDIATE, SMALL_EXPERTS, SMALL_TOKENS = 256, 128, 32, 1024
@@ -175,9 +175,8 @@ def _read_sweep(args: argparse.Namespace) -> Sweep:
         )
     device = processes.choose_device(process)
     workload = workload if device.type == "cuda" else _shrink(workload, args)
-    target = TARGETS.get(autotune.Device.of(device).arch)
-    if target and args.precision == "auto":
-        workload = replace(workload, precision=target.precisions[0])
+    if args.precision == "auto":
+        workload = replace(workload, precision=native_precision(autotune.Device.of(device).arch))
     if args.block:
         if args.routing != "random":
             raise ValueError(f"--block has a router, so cannot take --routing {args.routing}")

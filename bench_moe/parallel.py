@@ -61,8 +61,8 @@ def _own_tokens(mode: str, tokens: int) -> tuple[list[int], slice]:
     rank, ranks = distributed.get_rank(), distributed.get_world_size()
     if mode.startswith("T"):
         return [tokens] * ranks, slice(None)
-    counts = split_evenly(tokens, ranks)
-    return counts, slice(sum(counts[:rank]), sum(counts[: rank + 1]))
+    runs = split_evenly(tokens, ranks)
+    return list(map(len, runs)), slice(runs[rank].start, runs[rank].stop)
 
 
 def _measure_arm(

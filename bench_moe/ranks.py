@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
 
@@ -71,12 +70,10 @@ def build_experts(problem: Problem, backend: str, device: torch.device, seed: in
     return Experts(layer, original, scales)
 
 
-def arm_settings(arm: str, empty_table: Path) -> Settings:
+def arm_settings(arm: str) -> Settings:
     """`n128` and `n256` pin FC2 and tune the rest; `default` sees no tuned row."""
     if arm == "default":
-        return replace(
-            read_settings(), tables=(), shipped_tables=(), cache_table=empty_table, strict=False
-        )
+        return replace(read_settings().without_rows(), strict=False)
     return read_settings(None if arm == "autotune" else TilePolicy(fc2_n_tile=int(arm[1:])))
 
 

@@ -1,14 +1,12 @@
 """Runs every rank's share of a workload in turn on one device, or under torchrun its own."""
 
 import logging
-import tempfile
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import groupby
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -67,13 +65,12 @@ class Sweep:
     def run(self) -> Measurements:
         """Every rank's measurement, by token count and arm."""
         measurements: Measurements = defaultdict(list)
-        with tempfile.TemporaryDirectory() as folder:
-            settings = {arm: arm_settings(arm, Path(folder) / "empty.csv") for arm in self.arms}
-            if self.process:
-                results = self._run_own(self.workload.all_shares()[self.process.rank], settings)
-            else:
-                alike = groupby(self.workload.shares(), lambda share: share.problem)
-                results = [r for _, shares in alike for r in self._run_alike([*shares], settings)]
+        settings = {arm: arm_settings(arm) for arm in self.arms}
+        if self.process:
+            results = self._run_own(self.workload.all_shares()[self.process.rank], settings)
+        else:
+            alike = groupby(self.workload.shares(), lambda share: share.problem)
+            results = [r for _, shares in alike for r in self._run_alike([*shares], settings)]
         for cell, measurement in results:
             measurements[cell].append(measurement)
         return measurements

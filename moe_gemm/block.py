@@ -111,8 +111,11 @@ class MoEBlock(torch.nn.Module):
         `max_tokens` counts the tokens of all ranks.
         """
         self.experts.warmup(max_tokens, self.router.top_k, dtype)
+        self._warm_up_dense(max_tokens, dtype)
+        if isinstance(self.shared_experts, FusedMoE):
+            self.shared_experts.warmup(max_tokens, 1, dtype)
+
+    def _warm_up_dense(self, max_tokens: int, dtype: torch.dtype) -> None:
         for module in self.modules():
             if isinstance(module, Linear | Router):
                 module.warmup(max_tokens, dtype)
-        if isinstance(self.shared_experts, FusedMoE):
-            self.shared_experts.warmup(max_tokens, 1, dtype)

@@ -133,8 +133,12 @@ class MoECatalog(Catalog):
     def __init__(self) -> None:
         self._counts = ExpertCounts()
 
+    @cached_property
+    def _cache_dir(self) -> Path:
+        return read_settings().cache_dir
+
     def _cache(self, arch: str) -> KernelCache:
-        return KernelCache(read_settings().cache_dir, arch)
+        return KernelCache(self._cache_dir, arch)
 
     def rebuild(self, key: Key, tuner: Tuner) -> Runner[Any]:
         """See `Catalog`."""

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import textwrap
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -56,8 +55,8 @@ def _find_device(arch: str | None, name: str | None) -> Device:
 
 def _plan(args: argparse.Namespace, device: Device) -> tuple[Workload, Planner]:
     workload = read_workload(args)
-    if args.precision == "auto" and device.arch in targets.TARGETS:
-        workload = replace(workload, precision=targets.TARGETS[device.arch].precisions[0])
+    if args.precision == "auto":
+        workload = replace(workload, precision=targets.native_precision(device.arch))
     return workload, Planner(read_settings(), device)
 
 
@@ -115,8 +114,7 @@ def _workload_kernels(workload: Workload, planner: Planner, block: bool) -> Iter
     model, device = workload.model, planner.device
     runners = deployment.block_runners if block else deployment.layer_runners
     # Another card of the architecture finds no row in the tables, and runs or tunes other kernels.
-    no_rows = replace(planner.settings, tables=(), shipped_tables=(), cache_table=Path(os.devnull))
-    for each in (planner, Planner(no_rows, device)):
+    for each in (planner, Planner(planner.settings.without_rows(), device)):
         yield from kernels_by_arch(runners(workload, each), tuning=True)[device.arch]
     rule, experts = model.router, model.num_experts
     if block and route_kernel.rejection(device, rule, experts, model.top_k) is None:

@@ -16,6 +16,7 @@ import torch
 from autotune import bucket, recorder
 from moe_gemm._checks import check_int, check_tensor
 from moe_gemm.expert_counts import FORMAT, count_columns
+from moe_gemm.layer_checks import ID_DTYPES
 from moe_gemm.settings import read_record_dir
 
 SAMPLES_PER_DOUBLING = 4
@@ -93,7 +94,7 @@ def record_expert_counts(topk_ids: torch.Tensor, num_experts: int) -> None:
         topk_ids: `[T, k]` global expert ids. One outside `0..num_experts - 1` is not counted.
         num_experts: Over all ranks.
     """
-    check_tensor("topk_ids", topk_ids, (torch.int32, torch.int64))
+    check_tensor("topk_ids", topk_ids, ID_DTYPES)
     if topk_ids.dim() != 2:
         raise ValueError(f"topk_ids must have shape [T, k], got {list(topk_ids.shape)}")
     num_experts = check_int("num_experts", num_experts, 1)

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from autotune import Runner, bucket
+from autotune import Runner
+from autotune.keys import buckets_up_to
 from moe_gemm.kernel_cache import KernelCache
 from moe_gemm.linear.runner import LinearRunner
 from moe_gemm.linear.tactics import LinearProblem
@@ -49,8 +50,8 @@ def block_runners(workload: Workload, planner: Planner) -> Iterator[Runner[Any]]
     yield from layer_runners(workload, planner)
     cache = KernelCache(planner.settings.cache_dir, planner.device.arch)
     for problem in dense_problems(workload):
-        for power in range(bucket(max(workload.token_counts)).bit_length()):
-            yield LinearRunner(problem, planner.device, 1 << power, planner.tuner, cache)
+        for tokens in buckets_up_to(max(workload.token_counts)):
+            yield LinearRunner(problem, planner.device, tokens, planner.tuner, cache)
 
 
 def likely_routers(runners: Iterable[Runner[Any]]) -> Iterator[tuple[int, Routing]]:

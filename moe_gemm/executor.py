@@ -11,7 +11,7 @@ import autotune
 from moe_gemm import backends, pipeline
 from moe_gemm.kernel_cache import KernelCache
 from moe_gemm.nvfp4 import InputScales, NVFP4Tensor
-from moe_gemm.pipeline import VECTOR_BYTES, Call, Launch, has_aligned_rows
+from moe_gemm.pipeline import Call, Launch, dense_copy, has_aligned_rows, is_dense
 from moe_gemm.planning import Planner
 from moe_gemm.plans import Plans, on_device
 from moe_gemm.problem import Problem
@@ -145,10 +145,10 @@ class Executor:
         elif self._takes_bfloat16 and x.dtype != torch.bfloat16:
             x = x.new_empty(x.shape, dtype=torch.bfloat16).copy_(x)
         elif not has_aligned_rows(x):
-            x = x.new_empty(x.shape).copy_(x)
+            x = dense_copy(x)
         if weights.dtype != torch.float32:
             weights = weights.float()
-        is_direct = out.is_contiguous() and out.data_ptr() % VECTOR_BYTES == 0
+        is_direct = is_dense(out)
         result = out if is_direct else out.new_empty(out.shape)
         if scratch is None:
             scratch = out.new_empty(self.workspace_bytes(tokens, top_k) // 2)

@@ -16,7 +16,7 @@ from moe_gemm._checks import check_choice, check_int, check_tensor
 from moe_gemm.activations import Activation, SwiGLU
 from moe_gemm.executor import Executor, ProblemMaker
 from moe_gemm.nvfp4 import NVFP4Tensor
-from moe_gemm.problem import Problem
+from moe_gemm.problem import Problem, dtype_name
 from moe_gemm.settings import Settings, TilePolicy, read_settings
 from moe_gemm.weights import Biases, Matrices, Matrix, Weights, from_parts, parts_of
 
@@ -24,7 +24,7 @@ _MAX_EXPERTS = (1 << 31) - 1
 
 
 def _make_problem(top_k: int, dtype: torch.dtype, **options: Any) -> Problem:
-    return Problem(top_k=top_k, dtype=str(dtype).removeprefix("torch."), **options)
+    return Problem(top_k=top_k, dtype=dtype_name(dtype), **options)
 
 
 class FusedMoE(torch.nn.Module):

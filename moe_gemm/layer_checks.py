@@ -10,12 +10,12 @@ from autotune import Device
 from moe_gemm._checks import check_choice, check_tensor
 from moe_gemm.activations import Activation, ReLU2
 from moe_gemm.nvfp4 import BLOCK, NVFP4Tensor, check_scales
+from moe_gemm.targets import native_precision
 from moe_gemm.weights import Biases, Matrices, Matrix
 
 ACTIVATION_DTYPES = (torch.bfloat16, torch.float16)
 ID_DTYPES = (torch.int32, torch.int64)
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_FP4_ARCHS = ("sm_100", "sm_103")
 
 
 def check_matrix(name: str, matrix: object) -> Matrix:
@@ -73,7 +73,7 @@ def check_precision(precision: str, up: Matrix, has_input_scales: bool) -> str:
     if precision == "w4a4" and not has_input_scales:
         raise ValueError("precision 'w4a4' needs input_scales=(fc1, fc2), got None")
     if precision == "auto":
-        return "w4a4" if has_input_scales and Device.of(up.device).arch in _FP4_ARCHS else "w4a16"
+        return native_precision(Device.of(up.device).arch) if has_input_scales else "w4a16"
     return precision
 
 

@@ -108,14 +108,23 @@ def has_aligned_rows(tensor: torch.Tensor) -> bool:
     return step == 1 and pitch < 1 << 30 and (tensor.data_ptr() | 2 * pitch) % VECTOR_BYTES == 0
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether it is contiguous, and aligned for the kernels' widest accesses."""
+    return tensor.is_contiguous() and tensor.data_ptr() % VECTOR_BYTES == 0
+
+
+def dense_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Unlike `contiguous`, it also mends the alignment."""
+    return tensor.new_empty(tensor.shape).copy_(tensor)
+
+
 def in_whole_chunks(x: NVFP4Tensor) -> NVFP4Tensor:
     """As `Call` needs it, copied only if it must be."""
     blocks = -x.shape[1] % CHUNK_K // BLOCK
 
     def dense(part: torch.Tensor, padding: int) -> torch.Tensor:
         part = pad(part, (0, padding)) if padding else part
-        is_ready = part.is_contiguous() and part.data_ptr() % VECTOR_BYTES == 0
-        return part if is_ready else part.new_empty(part.shape).copy_(part)
+        return part if is_dense(part) else dense_copy(part)
 
     scales = dense(x.block_scales.view(torch.uint8), blocks).view(torch.float8_e4m3fn)
     return NVFP4Tensor(dense(x.codes, blocks * BLOCK // 2), scales, x.global_scale)

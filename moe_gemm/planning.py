@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from autotune import Choice, Device, Runner, Tuner, bucket
+from autotune import Choice, Device, Runner, Tuner
+from autotune.catalog import lookups
+from autotune.keys import buckets_up_to
 from moe_gemm.problem import Problem
 from moe_gemm.runners import NO_FAULTS, Context, Faults, LayerRunner, Workbench
 from moe_gemm.settings import Settings
@@ -32,14 +34,13 @@ class Planner:
 
     def token_counts(self, max_tokens: int) -> list[int]:
         """One count for each key that calls of up to `max_tokens` can have, in rising order."""
-        tops = {1 << power for power in range(bucket(max_tokens).bit_length())}
+        tops = set(buckets_up_to(max_tokens))
         tops.add(self.settings.fc2_n256_min_tokens - 1)
         return sorted({min(top, max_tokens) for top in tops if top > 0})
 
     def lookup(self, runner: Runner[Any]) -> list[Choice[Any]]:
         """The choices for a runner and for its parts, with no tuning."""
-        choice = self.tuner.lookup(runner)
-        return [choice, *map(self.tuner.lookup, runner.parts(choice.tactic))]
+        return [choice for _, choice in lookups(self.tuner, runner)]
 
     def choose(self, runner: Runner[Any]) -> list[Choice[Any]]:
         """The same, tuned first if tuning is on."""

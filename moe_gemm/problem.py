@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
+
 from moe_gemm.activations import Activation, ReLU2
 
 MAX_RELATIVE_ERROR = 0.006
@@ -12,6 +14,11 @@ BYTES_PER_WEIGHT = 0.5 + 1 / 16
 """In NVFP4."""
 MAX_ATOMIC_TOP_K = 12
 """Each atomic add rounds the sum. Beyond this many, bfloat16 would miss the accuracy bound."""
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """As problems and keys spell it."""
+    return str(dtype).removeprefix("torch.")
 
 
 @dataclass(frozen=True)

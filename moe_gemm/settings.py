@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from moe_gemm._checks import alternatives, check_choice, check_int
@@ -85,6 +85,10 @@ class Settings:
     def pins(self) -> list[Pin]:
         """Those that are set."""
         return [pin for pin in (self.fc1_pin, self.fc2_pin) if pin.n_tile]
+
+    def without_rows(self) -> "Settings":
+        """Under which every lookup misses. They are not for tuning, which has nowhere to save."""
+        return replace(self, tables=(), shipped_tables=(), cache_table=Path(os.devnull))
 
     def rules(self, tokens: int) -> dict[str, TileRule]:
         """For `fc1` and `fc2`, from the real token count."""

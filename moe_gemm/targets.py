@@ -56,6 +56,11 @@ PORTABLE = replace(HOPPER, build="portable-r1", layouts=(), has_run=False)
 """For the others. Triton reads Hopper's packing."""
 
 
+def native_precision(arch: str) -> str:
+    """What `auto` stands for with NVFP4 weights, if there are input scales."""
+    return TARGETS.get(arch, PORTABLE).precisions[0]
+
+
 def target_for(arch: str, precision: str) -> Target:
     """Of a layer."""
     target = TARGETS.get(arch, PORTABLE)

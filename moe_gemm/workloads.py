@@ -3,7 +3,7 @@
 import argparse
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate
+from itertools import pairwise
 from typing import Any
 
 from moe_gemm.activations import Activation, GeGLU, ReLU2, SwiGLU
@@ -103,19 +103,17 @@ class Workload:
             model.biased,
         )
         if self.parallel_mode.endswith("EP"):
-            sizes = self._split(model.num_experts, "experts")
-            offsets = [0, *accumulate(sizes)]
             return [
-                Share(rank, offsets[rank], replace(whole, local_experts=size))
-                for rank, size in enumerate(sizes)
+                Share(rank, experts.start, replace(whole, local_experts=len(experts)))
+                for rank, experts in enumerate(self._split(model.num_experts, "experts"))
             ]
-        sizes = self._split(model.intermediate_size // BLOCK, f"blocks of {BLOCK} channels")
+        runs = self._split(model.intermediate_size // BLOCK, f"blocks of {BLOCK} channels")
         return [
-            Share(rank, 0, replace(whole, intermediate=size * BLOCK))
-            for rank, size in enumerate(sizes)
+            Share(rank, 0, replace(whole, intermediate=len(blocks) * BLOCK))
+            for rank, blocks in enumerate(runs)
         ]
 
-    def _split(self, total: int, what: str) -> list[int]:
+    def _split(self, total: int, what: str) -> list[range]:
         if self.world_size > total:
             raise ValueError(
                 f"--world_size {self.world_size} is too large for {self.parallel_mode}: "
@@ -133,10 +131,11 @@ class Workload:
         )
 
 
-def split_evenly(total: int, ranks: int) -> list[int]:
-    """The first ranks get the remainder."""
+def split_evenly(total: int, ranks: int) -> list[range]:
+    """Each rank's run. The first ranks get the remainder."""
     each, extra = divmod(total, ranks)
-    return [each + (rank < extra) for rank in range(ranks)]
+    starts = (rank * each + min(rank, extra) for rank in range(ranks + 1))
+    return [range(start, end) for start, end in pairwise(starts)]
 
 
 def add_flag(parser: Any, name: str, *short: str, **options: Any) -> None:

@@ -15,7 +15,7 @@ from moe_gemm.catalog import MoECatalog
 from moe_gemm.deployment import block_runners
 from moe_gemm.planning import Planner
 from moe_gemm.settings import SHIPPED_TABLES, read_settings
-from moe_gemm.targets import TARGETS
+from moe_gemm.targets import native_precision
 from moe_gemm.workloads import MODELS, Workload
 
 RANKS = {"deepseek_r1": (4, 8), "qwen3_235b": (4, 8), "kimi_k2": (4, 8), "qwen3_30b": (1,)}
@@ -27,7 +27,7 @@ def main() -> int:
     device = Device.of(torch.device("cuda", 0))
     # With no variables, so that a pin in the environment cannot get into the keys.
     planner = Planner(read_settings(environ={}), device)
-    precision = TARGETS[device.arch].precisions[0]
+    precision = native_precision(device.arch)
     workloads = [
         Workload(name, MODELS[name], "DEP", ranks, (MAX_TOKENS,), "bfloat16", precision, False)
         for name, sizes in RANKS.items()

@@ -14,7 +14,7 @@ from moe_gemm.checkpoint.files import CheckpointError, Files
 from moe_gemm.checkpoint.projection import Projection
 from moe_gemm.checkpoint.shares import Rank, nvfp4_bytes
 from moe_gemm.nvfp4 import BLOCK, NVFP4Tensor
-from moe_gemm.targets import TARGETS
+from moe_gemm.targets import native_precision
 from moe_gemm.weights import Matrix, copy_matrix
 
 if TYPE_CHECKING:
@@ -82,8 +82,7 @@ def _needs_input_scales(experts: Experts, device: torch.device, options: dict[st
     """A dead calibration scale must not stop a layer that would never use it."""
     precision = options.get("precision", "auto")
     if precision == "auto":
-        target = TARGETS.get(Device.of(device).arch)
-        return experts.has_input_scales and target is not None and target.packing.native_fp4
+        return experts.has_input_scales and native_precision(Device.of(device).arch) == "w4a4"
     return bool(precision == "w4a4")
 
 

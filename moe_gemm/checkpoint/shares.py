@@ -4,12 +4,7 @@ from dataclasses import dataclass
 
 from moe_gemm._checks import check_int
 from moe_gemm.nvfp4 import BLOCK
-
-
-def _split(total: int, rank: int, size: int) -> range:
-    each, extra = divmod(total, size)
-    start = rank * each + min(rank, extra)
-    return range(start, start + each + (rank < extra))
+from moe_gemm.workloads import split_evenly
 
 
 @dataclass(frozen=True)
@@ -33,7 +28,7 @@ class Rank:
         """Of all `count`."""
         if self.ep_size > count:
             raise ValueError(f"ep_size must be at most the {count} experts, got {self.ep_size}")
-        return _split(count, self.ep_rank, self.ep_size)
+        return split_evenly(count, self.ep_size)[self.ep_rank]
 
     def channels(self, intermediate: int) -> range:
         """Whole scale blocks, since down's scales run along these channels."""
@@ -43,7 +38,7 @@ class Rank:
                 f"tp_size must be at most {count}, the blocks of {BLOCK} in {intermediate} "
                 f"intermediate channels, got {self.tp_size}"
             )
-        blocks = _split(count, self.tp_rank, self.tp_size)
+        blocks = split_evenly(count, self.tp_size)[self.tp_rank]
         return range(BLOCK * blocks.start, BLOCK * blocks.stop)
 
 

@@ -7,26 +7,16 @@ import torch
 from torch.compiler import is_compiling
 
 from autotune import Device, bucket
+from autotune.keys import buckets_up_to
 from moe_gemm import handles
 from moe_gemm.kernel_cache import KernelCache
 from moe_gemm.linear.runner import LinearRunner
 from moe_gemm.linear.tactics import LinearProblem, Multiply, Operands
-from moe_gemm.pipeline import VECTOR_BYTES, has_aligned_rows
+from moe_gemm.pipeline import dense_copy, has_aligned_rows, is_dense
 from moe_gemm.planning import Planner
 from moe_gemm.plans import Plans, on_device
+from moe_gemm.problem import dtype_name
 from moe_gemm.settings import Settings
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def _is_ready(tensor: torch.Tensor | None) -> bool:
-    return tensor is None or (tensor.is_contiguous() and tensor.data_ptr() % VECTOR_BYTES == 0)
-
-
-def _dense(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.new_empty(tensor.shape).copy_(tensor)
 
 
 class Product:
@@ -58,8 +48,8 @@ class Product:
 
     def runner(self, operands: Operands, tokens: int, dtype: torch.dtype) -> LinearRunner:
         """For a call."""
-        weights = _name(operands.weight.dtype) if operands.global_scale is None else "nvfp4"
-        dtypes = _name(dtype), "float32" if self.in_float32 else _name(dtype)
+        weights = dtype_name(operands.weight.dtype) if operands.global_scale is None else "nvfp4"
+        dtypes = dtype_name(dtype), "float32" if self.in_float32 else dtype_name(dtype)
         problem = LinearProblem(*self.shape, weights, *dtypes, operands.bias is not None)
         planner = self._planner
         return LinearRunner(
@@ -72,7 +62,7 @@ class Product:
 
     def warmup(self, operands: Operands, max_tokens: int, dtype: torch.dtype) -> None:
         """Compiles for every bucket at once, tunes if tuning is on, and launches each kernel."""
-        counts = [1 << power for power in range(bucket(max_tokens).bit_length())]
+        counts = buckets_up_to(max_tokens)
         x = torch.zeros((1, self.shape[1]), dtype=dtype, device=self.device)
         with on_device(self.device):
             self._plans.load(self.runner(operands, tokens, dtype) for tokens in counts)
@@ -99,10 +89,12 @@ class Product:
         if not tokens:
             return _new_output(None, x, *operands, self.shape[0], self.in_float32)
         if not has_aligned_rows(x):
-            x = _dense(x)
-        if not (_is_ready(operands.weight) and _is_ready(operands.bias)):
-            weight, scale, bias = operands
-            operands = Operands(_dense(weight), scale, None if bias is None else _dense(bias))
+            x = dense_copy(x)
+        weight, scale, bias = operands
+        if not (is_dense(weight) and (bias is None or is_dense(bias))):
+            operands = Operands(
+                dense_copy(weight), scale, None if bias is None else dense_copy(bias)
+            )
         return self._multiply(operands, tokens, x.dtype)(x, operands)
 
     def _multiply(self, operands: Operands, tokens: int, dtype: torch.dtype) -> Multiply:

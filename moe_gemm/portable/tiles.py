@@ -3,6 +3,7 @@
 from functools import cache
 from itertools import product
 
+from moe_gemm.kernels.specs import RESERVED_SHARED_BYTES
 from moe_gemm.triton_kernels.specs import MAX_SHARING_SUMS, Tile
 from moe_gemm.triton_kernels.toolchain import capability, mma_kind, shared_limit
 
@@ -10,8 +11,6 @@ NARROW_TOKENS = 32
 """Up to here a tile only streams weights, and gains from long and many stages."""
 MIN_STAGES = 3
 BARRIER_BYTES = 128
-RESERVED_BYTES = 1024
-"""The driver's, for each CTA."""
 MAX_EPILOGUE_BYTES = 32 * 1024
 
 
@@ -31,7 +30,9 @@ def shared_bytes(tile: Tile, packed: bool, arch: str) -> int:
 def plan_tile(n_tile: int, token_tile: int, packed: bool, arch: str) -> Tile:
     """Two CTAs on an SM hide each other's starts and epilogues, so half an SM is tried first."""
     whole = shared_limit(arch)
-    budgets = [(whole - RESERVED_BYTES) // 2] * (n_tile * token_tile <= MAX_SHARING_SUMS) + [whole]
+    budgets = [(whole - RESERVED_SHARED_BYTES) // 2] * (n_tile * token_tile <= MAX_SHARING_SUMS) + [
+        whole
+    ]
     lengths, most = ((128, 64), 5) if token_tile <= NARROW_TOKENS else ((64,), 4)
     for budget, stage_k, stages in product(budgets, lengths, range(most, MIN_STAGES - 1, -1)):
         tile = Tile(n_tile, token_tile, stage_k, stages)

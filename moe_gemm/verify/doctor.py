@@ -2,7 +2,6 @@
 
 import argparse
 import platform
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 from autotune import Device
+from autotune.provenance import driver_version
 from moe_gemm import __version__
 from moe_gemm.kernel_cache import KernelCache, compiler_versions, fingerprint
 from moe_gemm.kernels.specs import SortSpec
@@ -55,16 +55,6 @@ def _packages() -> Iterator[Finding]:
     for name, version in versions.items():
         if name.startswith(_LIBRARIES) and version != versions.get("nvidia-cutlass-dsl", version):
             yield Finding("install", f"{name} {version} is not nvidia-cutlass-dsl's version", True)
-
-
-def driver_version() -> str | None:
-    """As `nvidia-smi` gives it, if it does."""
-    command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
-    try:
-        words = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return None
-    return next(iter(words.stdout.split()), None)
 
 
 def _gpus(cards: list[Device]) -> Iterator[Finding]:
