@@ -12,14 +12,14 @@ from autotune import Trial, tuning
 from autotune.timing import capture
 from bench_moe.measure import Inputs, is_captured, timer_for
 from moe_gemm import FusedMoE, ReLU2
-from moe_gemm.accuracy import check_output
-from moe_gemm.block import MoEBlock
-from moe_gemm.dense import DenseMatrices
-from moe_gemm.parallel import ParallelMoE
-from moe_gemm.router import Router
-from moe_gemm.routing import route_in_torch
-from moe_gemm.weights import values_of
-from moe_gemm.workloads import Workload
+from moe_gemm.formats.storage import values_of
+from moe_gemm.modules.block import MoEBlock
+from moe_gemm.modules.parallel import ParallelMoE
+from moe_gemm.modules.router import Router
+from moe_gemm.modules.shared_experts import DenseMatrices
+from moe_gemm.ops.presets import Workload
+from moe_gemm.ops.route import route_in_torch
+from moe_gemm.tuning.accuracy import check_output
 
 NUDGE, NUDGES = 1e-3, 2
 """A token whose experts change when its logits move by this much is too near a tie to check."""

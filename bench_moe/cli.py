@@ -21,14 +21,16 @@ from bench_moe.peers import PEERS
 from bench_moe.ranks import ARMS, check_memory
 from bench_moe.roofline import Roofline, measure_roofline
 from bench_moe.sweep import Sweep
-from moe_gemm import backends, kernel_cache
-from moe_gemm.cli import print_warnings_plainly
-from moe_gemm.expert_counts import ExpertCounts
-from moe_gemm.nvfp4 import BLOCK
+from moe_gemm.backends import registry as backends
+from moe_gemm.backends.targets import native_precision
+from moe_gemm.cli.flags import add_flag, add_workload_flags, positive_int, read_workload
+from moe_gemm.cli.main import print_warnings_plainly
+from moe_gemm.formats.nvfp4 import BLOCK
+from moe_gemm.jit import cache as kernel_cache
+from moe_gemm.ops.presets import Workload
+from moe_gemm.ops.synthetic import ROUTINGS
 from moe_gemm.settings import read_settings
-from moe_gemm.synthetic import ROUTINGS
-from moe_gemm.targets import native_precision
-from moe_gemm.workloads import Workload, add_flag, add_workload_flags, positive_int, read_workload
+from moe_gemm.tuning.expert_counts import ExpertCounts
 
 SMALL_HIDDEN, SMALL_INTERMEDIATE, SMALL_EXPERTS, SMALL_TOKENS = 256, 128, 32, 1024
 

@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from moe_gemm import FusedMoE, quantize_nvfp4
-from moe_gemm.workloads import add_flag, positive_int
+from moe_gemm.cli.flags import add_flag, positive_int
 
 GIB = 1 << 30
 

@@ -10,9 +10,9 @@ import torch
 import autotune
 from autotune.timing import time_on_gpu
 from moe_gemm import Linear, quantize_nvfp4
-from moe_gemm.accuracy import check_output
-from moe_gemm.weights import Matrix, values_of
-from moe_gemm.workloads import add_flag, positive_int
+from moe_gemm.cli.flags import add_flag, positive_int
+from moe_gemm.formats.storage import Matrix, values_of
+from moe_gemm.tuning.accuracy import check_output
 
 SHAPES = ((64, 7168), (256, 7168), (1024, 7168), (2048, 7168), (7168, 2048))
 TOKENS = (1, 16, 64, 256, 4096)

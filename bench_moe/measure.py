@@ -12,14 +12,16 @@ from autotune import MismatchError, Trial, check_close
 from autotune.decision import SCREENING_ROUNDS
 from autotune.timing import Timer, capture, time_on_gpu, time_on_host
 from bench_moe import peers
-from moe_gemm import FusedMoE, pipeline
-from moe_gemm.accuracy import check_output
-from moe_gemm.expert_counts import Batch, ExpertCounts
-from moe_gemm.reference import count_local
-from moe_gemm.synthetic import route
-from moe_gemm.tactics import GEMMS
-from moe_gemm.workbench import POISON
-from moe_gemm.workloads import Share, Workload
+from moe_gemm import FusedMoE
+from moe_gemm.backends import launch
+from moe_gemm.backends.launch import Call, Launch
+from moe_gemm.ops.moe import GEMMS
+from moe_gemm.ops.presets import Share, Workload
+from moe_gemm.ops.reference import count_local
+from moe_gemm.ops.synthetic import route
+from moe_gemm.tuning.accuracy import check_output
+from moe_gemm.tuning.expert_counts import Batch, ExpertCounts
+from moe_gemm.tuning.workbench import POISON
 
 Inputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
@@ -91,7 +93,7 @@ class _Entry:
     sources: dict[str, str]
 
 
-def _own_entry(layer: FusedMoE, call: pipeline.Call, expected: torch.Tensor) -> _Entry:
+def _own_entry(layer: FusedMoE, call: Call, expected: torch.Tensor) -> _Entry:
     run = partial(layer, call.x, call.ids, call.weights, out=call.out, workspace=call.scratch)
     # What is checked is what is timed: the graph's replay.
     replay: Callable[[], object] = capture(run).replay if is_captured(layer) else run
@@ -128,8 +130,8 @@ def _peer_entry(
     return entries[times.index(min(times))]
 
 
-def _gemm_trial(launches: list[pipeline.Launch], op: str, device: torch.device) -> Trial:
-    run = partial(pipeline.run, device_index=device.index)
+def _gemm_trial(launches: list[Launch], op: str, device: torch.device) -> Trial:
+    run = partial(launch.run, device_index=device.index)
     own = [launch for launch in launches if launch.op == op]
     before = launches[: launches.index(own[0])]
     return Trial(run=partial(run, own), reset=partial(run, before), check=float)
@@ -137,7 +139,7 @@ def _gemm_trial(launches: list[pipeline.Launch], op: str, device: torch.device) 
 
 def is_captured(layer: FusedMoE) -> bool:
     """Whether it is timed by graph replay."""
-    return layer.device.type == "cuda" and layer._backend.is_capturable
+    return layer.device.type == "cuda" and layer._executor.is_capturable
 
 
 def timer_for(layer: FusedMoE) -> Timer:
@@ -159,7 +161,7 @@ def measure_rank(
     x, ids, _ = inputs
     first = next(iter(layers.values()))
     scratch = x.new_empty(first.workspace_bytes(*ids.shape), dtype=torch.uint8)
-    call = pipeline.Call(*inputs, torch.empty_like(x), scratch, share.expert_offset)
+    call = Call(*inputs, torch.empty_like(x), scratch, share.expert_offset)
     entries = {arm: _own_entry(layer, call, expected[arm]) for arm, layer in layers.items()}
     for name, peer in rivals.items():
         if entry := _peer_entry(name, peer, share, inputs, next(iter(expected.values()))):
@@ -171,7 +173,7 @@ def measure_rank(
     gemms = {
         (arm, op): _gemm_trial(launches, op, x.device)
         for arm, layer in layers.items()
-        if (launches := layer._backend.launches(call._replace(scales=layer._backend.scales)))
+        if (launches := layer._executor.launches(call._replace(scales=layer._executor.scales)))
         for op in GEMMS
     }
     alone = dict(zip(gemms, map(median, timer(list(gemms.values()), rounds)), strict=True))

@@ -14,9 +14,9 @@ from autotune.timing import FLUSH_BYTES, WARMUP_ROUNDS
 from bench_moe.block import BlockParts, block_fields
 from bench_moe.measure import Inputs
 from moe_gemm import FusedMoE
-from moe_gemm.accuracy import check_output
-from moe_gemm.parallel import ParallelMoE
-from moe_gemm.workloads import split_evenly
+from moe_gemm.modules.parallel import ParallelMoE
+from moe_gemm.ops.presets import split_evenly
+from moe_gemm.tuning.accuracy import check_output
 
 Steps = Sequence[Callable[[Any], Any]]
 """Each takes what the one before gave."""

@@ -7,13 +7,13 @@ import torch
 
 from autotune.timing import FLUSH_BYTES
 from moe_gemm import FusedMoE, NVFP4Tensor, TilePolicy
-from moe_gemm.accuracy import global_scale_for
-from moe_gemm.problem import Problem
-from moe_gemm.reference import Expert
+from moe_gemm.backends.scratch import plan_scratch
+from moe_gemm.formats.storage import RowMajorWeights
+from moe_gemm.ops.moe import Problem
+from moe_gemm.ops.reference import Expert
+from moe_gemm.ops.synthetic import random_experts
 from moe_gemm.settings import Settings, read_settings
-from moe_gemm.synthetic import random_experts
-from moe_gemm.weights import RowMajorWeights
-from moe_gemm.workspace import plan_workspace
+from moe_gemm.tuning.accuracy import global_scale_for
 
 ARMS = ("autotune", "default", "n128", "n256")
 CALIBRATION_TOKENS, CALIBRATION_EXPERTS = 256, 4
@@ -81,7 +81,7 @@ def check_memory(name: str, problem: Problem, tokens: int, device: torch.device)
     """Raises `ValueError` if a rank and the benchmark's own copies cannot fit."""
     weights = problem.local_experts * problem.weights_per_expert * problem.bytes_per_weight
     # x, the outputs, the float64 reference with its difference, and the scratch of two calls.
-    activations = 24 * tokens * problem.hidden + 2 * plan_workspace(problem, tokens).size
+    activations = 24 * tokens * problem.hidden + 2 * plan_scratch(problem, tokens).size
     needed = 2 * weights + 12 * problem.weights_per_expert + activations
     if device.type == "cuda":
         needed += FLUSH_BYTES

@@ -7,12 +7,13 @@ import torch
 from bench_moe.measure import Inputs
 from bench_moe.ranks import Experts
 from moe_gemm import FusedMoE
-from moe_gemm.accuracy import TwoStepReference
-from moe_gemm.pipeline import Call, Pipeline
-from moe_gemm.reference import run_experts
-from moe_gemm.weights import PackedWeights
-from moe_gemm.workbench import POISON
-from moe_gemm.workloads import Share
+from moe_gemm.backends.cutedsl.pipeline import CutePipeline
+from moe_gemm.backends.launch import Call
+from moe_gemm.formats.storage import PackedWeights
+from moe_gemm.ops.presets import Share
+from moe_gemm.ops.reference import run_experts
+from moe_gemm.tuning.accuracy import TwoStepReference
+from moe_gemm.tuning.workbench import POISON
 
 
 def _in_two_steps(
@@ -22,8 +23,8 @@ def _in_two_steps(
     x, ids, _ = inputs
     scratch = x.new_full((layer.workspace_bytes(*ids.shape),), POISON, dtype=torch.uint8)
     call = Call(*inputs, layer(*inputs, workspace=scratch), scratch, share.expert_offset)
-    launcher = layer._backend._pipeline(len(x), ids.shape[1], x.dtype)
-    assert isinstance(launcher, Pipeline)
+    launcher = layer._executor._pipeline(len(x), ids.shape[1], x.dtype)
+    assert isinstance(launcher, CutePipeline)
     reference.check(call, launcher.fc1)
     return reference._last[1] if reference._last else torch.zeros_like(x, dtype=torch.float32)
 
@@ -36,7 +37,7 @@ def expected_outputs(
     local_ids, scales, backend = (
         ids - share.expert_offset,
         experts.input_scales,
-        experts.layer._backend,
+        experts.layer._executor,
     )
     if scales and isinstance(backend.weights, PackedWeights):
         reference = TwoStepReference(share.problem, backend.weights, x, local_ids, scales)

@@ -21,10 +21,10 @@ from bench_moe.processes import Process
 from bench_moe.ranks import Experts, arm_settings, build_experts
 from bench_moe.reference import expected_outputs
 from moe_gemm import FusedMoE
-from moe_gemm.expert_counts import ExpertCounts
+from moe_gemm.formats.storage import Weights
+from moe_gemm.ops.presets import Share, Workload
 from moe_gemm.settings import Settings
-from moe_gemm.weights import Weights
-from moe_gemm.workloads import Share, Workload
+from moe_gemm.tuning.expert_counts import ExpertCounts
 
 log = logging.getLogger(__name__)
 Measurements = dict[tuple[int, str], list[Measurement]]
@@ -153,7 +153,7 @@ class Sweep:
         if is_captured(layer):
             workload = self.workload
             with nullcontext() if arm == "default" else autotune.tuning():
-                layer._backend.prepare(
+                layer._executor.prepare(
                     list(workload.token_counts),
                     workload.model.top_k,
                     getattr(torch, workload.dtype),

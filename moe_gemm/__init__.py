@@ -7,16 +7,16 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from moe_gemm.activations import GeGLU, ReLU2, SwiGLU
-    from moe_gemm.block import MoEBlock
-    from moe_gemm.count_recorder import record_expert_counts
-    from moe_gemm.layer import FusedMoE
-    from moe_gemm.linear.module import Linear
-    from moe_gemm.nvfp4 import NVFP4Tensor, quantize_nvfp4
-    from moe_gemm.parallel import ParallelMoE
-    from moe_gemm.pretrained import load_pretrained
-    from moe_gemm.router import Router
+    from moe_gemm.formats.nvfp4 import NVFP4Tensor, quantize_nvfp4
+    from moe_gemm.integrations.transformers import load_pretrained
+    from moe_gemm.modules.block import MoEBlock
+    from moe_gemm.modules.fused_moe import FusedMoE
+    from moe_gemm.modules.linear import Linear
+    from moe_gemm.modules.parallel import ParallelMoE
+    from moe_gemm.modules.router import Router
+    from moe_gemm.ops.activations import GeGLU, ReLU2, SwiGLU
     from moe_gemm.settings import TilePolicy
+    from moe_gemm.tuning.count_recorder import record_expert_counts
 
 __version__ = "0.1.0"
 __all__ = [
@@ -37,19 +37,19 @@ __all__ = [
 
 # Imported on first use, so that the compile workers start without torch.
 _HOMES = {
-    "FusedMoE": "layer",
-    "GeGLU": "activations",
-    "Linear": "linear.module",
-    "MoEBlock": "block",
-    "NVFP4Tensor": "nvfp4",
-    "ParallelMoE": "parallel",
-    "ReLU2": "activations",
-    "Router": "router",
-    "SwiGLU": "activations",
+    "FusedMoE": "modules.fused_moe",
+    "GeGLU": "ops.activations",
+    "Linear": "modules.linear",
+    "MoEBlock": "modules.block",
+    "NVFP4Tensor": "formats.nvfp4",
+    "ParallelMoE": "modules.parallel",
+    "ReLU2": "ops.activations",
+    "Router": "modules.router",
+    "SwiGLU": "ops.activations",
     "TilePolicy": "settings",
-    "load_pretrained": "pretrained",
-    "quantize_nvfp4": "nvfp4",
-    "record_expert_counts": "count_recorder",
+    "load_pretrained": "integrations.transformers",
+    "quantize_nvfp4": "formats.nvfp4",
+    "record_expert_counts": "tuning.count_recorder",
 }
 
 

@@ -1,5 +1,5 @@
 """`python -m moe_gemm` is `moe-gemm`."""
 
-from moe_gemm.cli import main
+from moe_gemm.cli.main import main
 
 raise SystemExit(main())

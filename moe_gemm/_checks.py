@@ -46,3 +46,8 @@ def check_choice(name: str, value: object, allowed: Sequence[object]) -> None:
         raise ValueError(
             f"{name} must be {alternatives([repr(a) for a in allowed])}, got {value!r}"
         )
+
+
+ACTIVATION_DTYPES = (torch.bfloat16, torch.float16)
+ID_DTYPES = (torch.int32, torch.int64)
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)

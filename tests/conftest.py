@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from tests.cases import uniform
+from tests.support.cases import uniform
 
 HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 

@@ -11,12 +11,12 @@ import torch
 
 from autotune import Device
 from autotune.commands import TIMEOUT_S, run_tune
-from moe_gemm.catalog import MoECatalog
-from moe_gemm.deployment import block_runners
-from moe_gemm.planning import Planner
+from moe_gemm.backends.targets import native_precision
+from moe_gemm.cli.deployment import block_runners
+from moe_gemm.ops.presets import MODELS, Workload
 from moe_gemm.settings import SHIPPED_TABLES, read_settings
-from moe_gemm.targets import native_precision
-from moe_gemm.workloads import MODELS, Workload
+from moe_gemm.tuning.catalog import MoECatalog
+from moe_gemm.tuning.planner import Planner
 
 RANKS = {"deepseek_r1": (4, 8), "qwen3_235b": (4, 8), "kimi_k2": (4, 8), "qwen3_30b": (1,)}
 MAX_TOKENS = 16384

@@ -6,8 +6,8 @@ from typing import Protocol
 
 import torch
 
-from moe_gemm.problem import Problem
-from moe_gemm.weights import Weights
+from moe_gemm.formats.storage import Weights
+from moe_gemm.ops.moe import Problem
 
 PEERS = {"humming": "humming_peer.Humming", "torch": "torch_peer.GroupedMatmul"}
 MAX_RELATIVE_ERROR, MAX_ROW_ERROR = 0.02, 0.05

@@ -19,8 +19,8 @@ from humming.tune import get_heuristics_config
 from bench_moe.peers import UnavailableError, Variants
 from bench_moe.peers.slot_sum import sum_slots
 from moe_gemm import NVFP4Tensor, SwiGLU
-from moe_gemm.problem import Problem
-from moe_gemm.weights import Weights
+from moe_gemm.formats.storage import Weights
+from moe_gemm.ops.moe import Problem
 
 MODES = ("indexed", "grouped_contiguous")
 N_MULTIPLE, K_MULTIPLE = 256, 128

@@ -8,8 +8,8 @@ from torch.nn import functional
 
 from bench_moe.peers import Variants
 from moe_gemm import ReLU2
-from moe_gemm.problem import Problem
-from moe_gemm.weights import Weights, values_of
+from moe_gemm.formats.storage import Weights, values_of
+from moe_gemm.ops.moe import Problem
 
 
 class GroupedMatmul:

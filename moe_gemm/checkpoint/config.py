@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from moe_gemm._checks import alternatives
-from moe_gemm.activations import Activation, GeGLU, ReLU2, SwiGLU
 from moe_gemm.checkpoint.files import CheckpointError, read_json
+from moe_gemm.ops.activations import Activation, GeGLU, ReLU2, SwiGLU
 
 _ACTIVATION_KEYS = ("mlp_hidden_act", "hidden_activation", "hidden_act")
 _EXPERT_COUNT_KEYS = ("n_routed_experts", "num_experts", "num_local_experts")

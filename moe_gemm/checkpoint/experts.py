@@ -8,12 +8,12 @@ from contextlib import suppress
 from functools import cached_property
 
 from moe_gemm._checks import alternatives, check_int
-from moe_gemm.activations import Activation, ReLU2, SwiGLU
 from moe_gemm.checkpoint.config import Config
 from moe_gemm.checkpoint.files import CheckpointError, Files
 from moe_gemm.checkpoint.matrix import Matrix
 from moe_gemm.checkpoint.projection import Projection, scheme_of
-from moe_gemm.nvfp4 import BLOCK
+from moe_gemm.formats.nvfp4 import BLOCK
+from moe_gemm.ops.activations import Activation, ReLU2, SwiGLU
 
 _EXPERTS = ".experts."
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from autotune import Device
+from moe_gemm.backends.targets import native_precision
 from moe_gemm.checkpoint.config import Config
 from moe_gemm.checkpoint.experts import Experts, find_prefix, group_by_layer
 from moe_gemm.checkpoint.files import CheckpointError, Files
 from moe_gemm.checkpoint.projection import Projection
 from moe_gemm.checkpoint.shares import Rank, nvfp4_bytes
-from moe_gemm.nvfp4 import BLOCK, NVFP4Tensor
-from moe_gemm.targets import native_precision
-from moe_gemm.weights import Matrix, copy_matrix
+from moe_gemm.formats.nvfp4 import BLOCK, NVFP4Tensor
+from moe_gemm.formats.storage import Matrix, copy_matrix
 
 if TYPE_CHECKING:
-    from moe_gemm.layer import FusedMoE
+    from moe_gemm.modules.fused_moe import FusedMoE
 
 Layer = TypeVar("Layer", bound="FusedMoE")
 
@@ -183,5 +183,5 @@ def _build_filled(build: Callable[..., Layer], share: _Share, device: torch.devi
         return build(*map(stacks.get, _KINDS))
     # A layer copies what it is given. Filling its own storage saves holding the slice twice.
     layer = build(*map(share.blanks(_zeros_without_memory).get, _KINDS))
-    share.fill(layer._backend.weights.overwrite, device)
+    share.fill(layer._executor.weights.overwrite, device)
     return layer

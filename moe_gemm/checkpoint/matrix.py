@@ -7,7 +7,7 @@ import torch
 
 from moe_gemm.checkpoint.files import CheckpointError
 from moe_gemm.checkpoint.projection import BLOCK_SCALES, FLOAT_DTYPES, Projection
-from moe_gemm.nvfp4 import BLOCK, MAX_SCALE_BYTE, NVFP4Tensor, quantize_nvfp4
+from moe_gemm.formats.nvfp4 import BLOCK, MAX_SCALE_BYTE, NVFP4Tensor, quantize_nvfp4
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from moe_gemm.checkpoint.files import CheckpointError, Files
-from moe_gemm.nvfp4 import BLOCK
+from moe_gemm.formats.nvfp4 import BLOCK
 
 FLOAT_DTYPES = ("BF16", "F16", "F32")
 BLOCK_SCALES = "weight_scale"

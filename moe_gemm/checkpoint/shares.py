@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from moe_gemm._checks import check_int
-from moe_gemm.nvfp4 import BLOCK
-from moe_gemm.workloads import split_evenly
+from moe_gemm.formats.nvfp4 import BLOCK
+from moe_gemm.ops.presets import split_evenly
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from itertools import product
 from typing import NamedTuple
 
 from autotune import Device
-from moe_gemm.backends import BACKENDS
-from moe_gemm.kernels.specs import KernelSpec
-from moe_gemm.problem import Problem
-from moe_gemm.tactics import GEMMS, GemmTactic, Layout
-from moe_gemm.targets import target_for
+from moe_gemm.backends.base import GemmTactic, Tiling
+from moe_gemm.backends.registry import BACKENDS
+from moe_gemm.backends.targets import target_for
+from moe_gemm.jit.spec import KernelSpec
+from moe_gemm.ops.moe import GEMMS, Problem
 
 SIZES = ((1776, 1008), (1648, 880), (1680, 304))
 """Hidden and intermediate. No tile divides them, and each gives Hopper another stage length."""
@@ -42,7 +42,7 @@ class Outcome(NamedTuple):
     fault: str | None
 
 
-def checked_layouts(problem: Problem, arch: str) -> Sequence[Layout]:
+def checked_layouts(problem: Problem, arch: str) -> Sequence[Tiling]:
     """Those of the backend that a layer runs by default: ours, or else Triton."""
     device, triton = Device(arch, "", 1), BACKENDS["triton"]
     return target_for(arch, problem.precision).layouts or (

@@ -12,10 +12,10 @@ import torch
 from filelock import FileLock
 
 from autotune import Device
-from moe_gemm.kernel_cache import KernelCache, fingerprint, triton_fingerprint
-from moe_gemm.problem import Problem
+from moe_gemm.backends.targets import target_for
+from moe_gemm.jit.cache import KernelCache, fingerprint, triton_fingerprint
+from moe_gemm.ops.moe import Problem
 from moe_gemm.settings import Settings
-from moe_gemm.targets import target_for
 from moe_gemm.verify.cases import Faults, kernels_of, rounds_for
 from moe_gemm.verify.supervisor import Report, verify
 

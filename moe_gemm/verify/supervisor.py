@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from multiprocessing import Pipe
 from typing import NamedTuple
 
-from moe_gemm.kernel_cache import KernelCache, child_environment
+from moe_gemm.jit.cache import KernelCache, child_environment
 from moe_gemm.verify.cases import Case, Faults, Outcome, blame, kernels_of
 
 WORKER: tuple[str, ...] = ("-m", "moe_gemm.verify.worker")

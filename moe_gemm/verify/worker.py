@@ -11,16 +11,16 @@ from multiprocessing.connection import Connection
 import torch
 
 from autotune import Device, MismatchError, Trial
-from moe_gemm.executor import build_launcher
-from moe_gemm.kernel_cache import KernelCache
-from moe_gemm.problem import Problem
-from moe_gemm.synthetic import random_experts
-from moe_gemm.tactics import GemmTactic, Launcher
-from moe_gemm.targets import target_for
+from moe_gemm.backends.base import GemmTactic, Launcher
+from moe_gemm.backends.registry import build_launcher
+from moe_gemm.backends.targets import target_for
+from moe_gemm.formats.storage import PackedWeights
+from moe_gemm.jit.cache import KernelCache
+from moe_gemm.ops.moe import Problem
+from moe_gemm.ops.synthetic import random_experts
+from moe_gemm.tuning.workbench import SEED, LayerWorkbench
 from moe_gemm.verify.cases import Case
 from moe_gemm.verify.supervisor import Answer
-from moe_gemm.weights import PackedWeights
-from moe_gemm.workbench import SEED, LayerWorkbench
 
 TOKEN_COUNTS = (4096, 8)
 """Several tiles for every CTA; then empty experts, and CTAs with nothing to do."""

@@ -6,9 +6,9 @@ import time
 from collections.abc import Sequence
 
 from moe_gemm import GeGLU, ReLU2, SwiGLU
-from moe_gemm.nvfp4 import BLOCK
+from moe_gemm.backends.targets import TARGETS
+from moe_gemm.formats.nvfp4 import BLOCK
 from moe_gemm.settings import read_settings
-from moe_gemm.targets import TARGETS
 from tests.ptxsim import layer
 from tests.ptxsim.faults import KernelError
 from tests.ptxsim.layer_case import LayerCase

@@ -17,14 +17,14 @@ import torch
 from filelock import FileLock
 
 from moe_gemm import NVFP4Tensor, SwiGLU
-from moe_gemm.synthetic import random_nvfp4
-from tests import reference
-from tests.cases import run_python
+from moe_gemm.ops.synthetic import random_nvfp4
 from tests.ptxsim.faults import Kind, require
 from tests.ptxsim.launch import Argument, KernelLaunch, TensorMap
 from tests.ptxsim.layer_case import as_bytes, check_accuracy
 from tests.ptxsim.machine import Machine
 from tests.ptxsim.memory import GlobalMemory
+from tests.support import reference
+from tests.support.cases import run_python
 
 VERSION = "0.7.2.post1"
 COMPILER_VERSION = "4.8.1"

@@ -6,21 +6,24 @@ from itertools import pairwise
 import torch
 
 from autotune import Device
-from moe_gemm import NVFP4Tensor, pipeline
-from moe_gemm.kernels.specs import CombineSpec, GemmArgs, KernelSpec, QuantizeSpec, SortSpec
-from moe_gemm.nvfp4 import InputScales
-from moe_gemm.planning import Planner
+from moe_gemm import NVFP4Tensor
+from moe_gemm.backends.base import GemmTactic, gemm_specs
+from moe_gemm.backends.cutedsl import pipeline
+from moe_gemm.backends.cutedsl.kernels.specs import CombineSpec, GemmArgs, QuantizeSpec, SortSpec
+from moe_gemm.backends.launch import Call, Launch
+from moe_gemm.backends.scratch import ALIGNMENT, aligned, plan_scratch
+from moe_gemm.backends.targets import target_for
+from moe_gemm.formats.nvfp4 import InputScales
+from moe_gemm.formats.storage import PackedWeights
+from moe_gemm.jit.spec import KernelSpec
 from moe_gemm.settings import read_settings
-from moe_gemm.tactics import GemmTactic, gemm_specs
-from moe_gemm.targets import target_for
-from moe_gemm.weights import PackedWeights
-from moe_gemm.workspace import ALIGNMENT, aligned, plan_workspace
+from moe_gemm.tuning.planner import Planner
 from tests.ptxsim.faults import KernelError, Kind
 from tests.ptxsim.launch import KernelLaunch, TensorMap
 from tests.ptxsim.layer_case import EXPERT_OFFSET, LayerCase, as_bytes, check_accuracy
 from tests.ptxsim.machine import Machine
 from tests.ptxsim.memory import GlobalMemory
-from tests.tactics import hidden_by_slot, tactic_pairs
+from tests.support.tactics import hidden_by_slot, tactic_pairs
 
 Tactics = tuple[GemmTactic, GemmTactic]
 CPU = torch.device("cpu")
@@ -52,7 +55,7 @@ def run_layer(
         case.matrices, CPU, target_for(case.arch, case.precision).packing, case.biases
     )
     call, specs = _make_call(case, weights), kernels(case, tactics)
-    layer = pipeline.Pipeline(case.problem, weights, specs[1:3], specs, machine.sm_count)
+    layer = pipeline.CutePipeline(case.problem, weights, specs[1:3], specs, machine.sm_count)
     simulate(layer, call, ptx, machine)
     try:
         expected = case.expected(hidden_by_slot(layer, call) if case.problem.w4a4 else None)
@@ -62,7 +65,7 @@ def run_layer(
 
 
 def simulate(
-    layer: pipeline.Pipeline, call: pipeline.Call, ptx: Mapping[KernelSpec, str], machine: Machine
+    layer: pipeline.CutePipeline, call: Call, ptx: Mapping[KernelSpec, str], machine: Machine
 ) -> None:
     """In place of `layer.launch`, whose kernels are their specs. Fills the output and scratch."""
     moved = _allocate_inputs(machine.memory, layer.weights, call)
@@ -78,10 +81,10 @@ def simulate(
         copy.copy_(torch.from_numpy(machine.memory.contents(moved[start])))
 
 
-def _make_call(case: LayerCase, weights: PackedWeights) -> pipeline.Call:
+def _make_call(case: LayerCase, weights: PackedWeights) -> Call:
     x, ids, factors = case.inputs
-    size = plan_workspace(case.problem, case.tokens, weights.packing.native_fp4).size
-    return pipeline.Call(
+    size = plan_scratch(case.problem, case.tokens, weights.packing.native_fp4).size
+    return Call(
         pipeline.in_whole_chunks(x) if isinstance(x, NVFP4Tensor) else x,
         ids,
         factors,
@@ -92,9 +95,7 @@ def _make_call(case: LayerCase, weights: PackedWeights) -> pipeline.Call:
     )
 
 
-def _allocate_inputs(
-    memory: GlobalMemory, weights: PackedWeights, call: pipeline.Call
-) -> dict[int, int]:
+def _allocate_inputs(memory: GlobalMemory, weights: PackedWeights, call: Call) -> dict[int, int]:
     """From host addresses to the checker's."""
     inputs = dict(vars(call.x)) if isinstance(call.x, NVFP4Tensor) else {"x": call.x}
     inputs |= {"ids": call.ids, "routing weights": call.weights}
@@ -105,10 +106,10 @@ def _allocate_inputs(
     return {t.data_ptr(): memory.input(name, as_bytes(t)) for name, t in tensors.items()}
 
 
-def _scratch_parts(layer: pipeline.Pipeline, call: pipeline.Call) -> dict[str, tuple[int, int]]:
+def _scratch_parts(layer: pipeline.CutePipeline, call: Call) -> dict[str, tuple[int, int]]:
     """Host addresses and sizes. Each part gets bounds of its own."""
     base = aligned(call.scratch.data_ptr())
-    at = plan_workspace(layer.problem, len(call.ids), layer.weights.packing.native_fp4)
+    at = plan_scratch(layer.problem, len(call.ids), layer.weights.packing.native_fp4)
     starts = {"counters": 0, **at._replace(size=at.size - ALIGNMENT)._asdict()}
     spans = pairwise(starts.items())
     return {name: (base + start, end - start) for (name, start), (_, end) in spans if end > start}
@@ -119,9 +120,7 @@ def plain_map(address: int, experts: int, n: int, k: int) -> TensorMap:
     return TensorMap(address, 16, (k, n, experts), (2 * k, 2 * k * n), (64, 128, 1), 128)
 
 
-def _describe(
-    launch: pipeline.Launch, ptx: Mapping[KernelSpec, str], moved: dict[int, int]
-) -> KernelLaunch:
+def _describe(launch: Launch, ptx: Mapping[KernelSpec, str], moved: dict[int, int]) -> KernelLaunch:
     """Here a launch's kernel is its spec."""
     _, spec, (*groups, ctas) = launch
     named = [kind(*group) for kind, group in zip(spec.arguments, groups, strict=True)]

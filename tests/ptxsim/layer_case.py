@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from moe_gemm import NVFP4Tensor, ReLU2, SwiGLU, quantize_nvfp4
-from moe_gemm.activations import Activation
-from moe_gemm.problem import MAX_RELATIVE_ERROR, MAX_ROW_ERROR, Problem
-from moe_gemm.synthetic import random_nvfp4
-from tests import reference
+from moe_gemm.ops.activations import Activation
+from moe_gemm.ops.moe import MAX_RELATIVE_ERROR, MAX_ROW_ERROR, Problem
+from moe_gemm.ops.synthetic import random_nvfp4
 from tests.ptxsim.faults import Kind, require
+from tests.support import reference
 
 EXPERT_OFFSET = 3
 _FOREIGN_SHARE = 0.15

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from moe_gemm.kernel_cache import KernelCache, fingerprint
-from moe_gemm.kernels.specs import KernelSpec
+from moe_gemm.jit.cache import KernelCache, fingerprint
+from moe_gemm.jit.spec import KernelSpec
 
 
 def compile_files(

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import autotune
-from moe_gemm import GeGLU, ReLU2, SwiGLU, pipeline
-from moe_gemm.blackwell.tactics import LAYOUTS, GemmTactic
-from moe_gemm.kernel_cache import KernelCache
+from moe_gemm import GeGLU, ReLU2, SwiGLU
+from moe_gemm.backends.cutedsl import pipeline
+from moe_gemm.backends.sm100.tactics import TILINGS, Sm100Tactic
+from moe_gemm.jit.cache import KernelCache
 from moe_gemm.verify import cases, worker
 from tests.ptxsim import layer, planting
 from tests.ptxsim.faults import Kind
@@ -33,8 +34,8 @@ class Run(NamedTuple):
 
     @property
     def tactics(self):
-        fc2 = GemmTactic(self.fc2_n, self.token_tile, self.cluster_n)
-        return GemmTactic(self.fc1_n, self.token_tile), fc2
+        fc2 = Sm100Tactic(self.fc2_n, self.token_tile, self.cluster_n)
+        return Sm100Tactic(self.fc1_n, self.token_tile), fc2
 
     def varied(self, **change):
         return self._replace(case=replace(self.case, **change))
@@ -85,7 +86,7 @@ def rows_per_expert(case):
 
 
 def test_the_runs_cover_every_layout_and_the_edges():
-    assert {run.token_tile for run in RUNS.values()} == {layout.token_tile for layout in LAYOUTS}
+    assert {run.token_tile for run in RUNS.values()} == {layout.token_tile for layout in TILINGS}
     for token_tile in (16, 64, 128, 256):
         runs = [run for run in RUNS.values() if run.token_tile == token_tile]
         counts = [count for run in runs for count in rows_per_expert(run.case)]
@@ -183,7 +184,7 @@ def test_the_check_at_first_contact_passes_these_kernels_and_no_spoilt_one(cache
         ptx[built.fc2] = edit(ptx[built.fc2])
         layer.simulate(built, call, ptx, Machine(0, 2))
 
-    monkeypatch.setattr(pipeline.Pipeline, "launch", launch)
+    monkeypatch.setattr(pipeline.CutePipeline, "launch", launch)
     monkeypatch.setattr(KernelCache, "load", lambda _, specs: specs)
     monkeypatch.setattr(autotune.Device, "of", lambda _: autotune.Device("sm_100", "checker", 2))
     monkeypatch.setattr(worker, "TOKEN_COUNTS", (2,))

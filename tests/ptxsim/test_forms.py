@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from tests.cases import ROOT
 from tests.ptxsim import flashinfer_cases, layer, test_blackwell, test_flashinfer, test_hopper
 from tests.ptxsim.parser import parse
 from tests.ptxsim.ptx_cache import compile_ptx
+from tests.support.cases import ROOT
 
 pytest.importorskip("cutlass")
 pytestmark = test_flashinfer.pytestmark

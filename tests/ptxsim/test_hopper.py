@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from moe_gemm import GeGLU, ReLU2, pipeline
+from moe_gemm import GeGLU, ReLU2
+from moe_gemm.backends.cutedsl import pipeline
 from tests.ptxsim import layer, planting
 from tests.ptxsim.__main__ import main
 from tests.ptxsim.faults import Kind

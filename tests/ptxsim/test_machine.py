@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from tests import reference
 from tests.ptxsim.faults import Kind
 from tests.ptxsim.formats import from_float, to_float
 from tests.ptxsim.launch import KernelLaunch, TensorMap
 from tests.ptxsim.machine import Machine
 from tests.ptxsim.planting import READS_EARLY, finds
+from tests.support import reference
 
 # The body finds its thread in %r0 and shared memory at %r1, and leaves a word of output in %r2.
 KERNEL = """

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moe_gemm import Linear, pipeline, quantize_nvfp4
-from moe_gemm.hopper.linear import HopperLinear
-from moe_gemm.kernels.sm90.spec import LinearArgs
-from tests import reference
+from moe_gemm import Linear, quantize_nvfp4
+from moe_gemm.backends.cutedsl import pipeline
+from moe_gemm.backends.sm90.kernels.spec import LinearArgs
+from moe_gemm.backends.sm90.linear import Sm90Linear
 from tests.ptxsim.faults import KernelError, Kind
 from tests.ptxsim.launch import KernelLaunch
 from tests.ptxsim.layer import plain_map
@@ -16,6 +16,7 @@ from tests.ptxsim.layer_case import as_bytes, check_accuracy
 from tests.ptxsim.machine import Machine
 from tests.ptxsim.ptx_cache import compile_ptx
 from tests.ptxsim.test_hopper import SMALL, run
+from tests.support import reference
 
 pytest.importorskip("cutlass")
 N, K = 164, 752
@@ -40,7 +41,7 @@ def run_linear(tactic, tokens, cache, monkeypatch, *, quantized, out_dtype=None,
     operands = module._operands()
     problem = module._product.runner(operands, tokens, x.dtype).problem
     (spec,), calls = tactic.kernels(problem), []
-    monkeypatch.setattr(pipeline, "_current_stream", lambda _: 0)
+    monkeypatch.setattr(pipeline, "current_stream", lambda _: 0)
     out = tactic.bind(problem, [lambda *values: calls.append(values)])(x, operands)
 
     machine, ((values, grid, _),) = Machine(tokens, tactic.splits), calls
@@ -59,10 +60,10 @@ def run_linear(tactic, tokens, cache, monkeypatch, *, quantized, out_dtype=None,
 @pytest.mark.parametrize(
     ("tactic", "tokens", "quantized", "out_dtype", "bound"),
     [
-        (HopperLinear(128, 16, 2, 8), 19, False, torch.float32, 1e-5),
-        (HopperLinear(128, 16, 2, 1), 3, False, None, 0.003),
-        (HopperLinear(128, 8, 2, 2), 5, True, None, 0.003),
-        pytest.param(HopperLinear(256, 128, 1, 2), 130, True, None, 0.003, marks=pytest.mark.slow),
+        (Sm90Linear(128, 16, 2, 8), 19, False, torch.float32, 1e-5),
+        (Sm90Linear(128, 16, 2, 1), 3, False, None, 0.003),
+        (Sm90Linear(128, 8, 2, 2), 5, True, None, 0.003),
+        pytest.param(Sm90Linear(256, 128, 1, 2), 130, True, None, 0.003, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -76,5 +77,5 @@ def test_a_split_with_no_cluster_barrier_is_caught(cache, monkeypatch):
         return "\n".join(line for line in ptx.splitlines() if "barrier.cluster" not in line)
 
     with pytest.raises(KernelError) as caught:
-        run_linear(HopperLinear(128, 8, 2, 2), 5, cache, monkeypatch, quantized=True, edit=edit)
+        run_linear(Sm90Linear(128, 8, 2, 2), 5, cache, monkeypatch, quantized=True, edit=edit)
     assert caught.value.kind in (Kind.RACE, Kind.UNINITIALISED, Kind.ILLEGAL)

@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moe_gemm import route_kernel
-from moe_gemm.routing import Routing
-from tests import routing_reference as reference
+from moe_gemm.backends.cutedsl import route as route_kernel
+from moe_gemm.ops.route import Routing
 from tests.ptxsim.launch import KernelLaunch
 from tests.ptxsim.layer_case import as_bytes
 from tests.ptxsim.machine import Machine
 from tests.ptxsim.ptx_cache import compile_ptx
+from tests.support import routing_reference as reference
 
 pytest.importorskip("cutlass")
 DEEPSEEK = Routing("sigmoid", True, 2.5, groups=8, top_groups=4)

@@ -1,0 +1,1 @@
+"""The kernel families. Each has a folder, with its device code in `kernels`."""

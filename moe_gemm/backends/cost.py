@@ -1,0 +1,62 @@
+"""Estimates a GEMM's time from bytes, tile times and the last wave. It ranks; it never reports.
+
+Each architecture gives its own constants. No model's shape is among them.
+"""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import TypeVar
+
+from moe_gemm.backends.cutedsl.kernels.specs import GemmKernel
+from moe_gemm.ops.moe import Problem
+from moe_gemm.ops.synthetic import TUNING_SKEW
+
+K = TypeVar("K", bound=GemmKernel)
+
+
+@lru_cache(maxsize=256)
+def _row_distribution(mean: float) -> list[tuple[int, float]]:
+    """Rows of an active expert, with probabilities: Poisson counts under gamma popularity."""
+    shape = 1 / math.expm1(TUNING_SKEW**2)
+    step = max(1, int(mean / 16))
+    success = shape / (shape + mean)
+
+    def probability(rows: int) -> float:
+        ways = math.lgamma(rows + shape) - math.lgamma(shape) - math.lgamma(rows + 1)
+        return math.exp(ways + shape * math.log(success) + rows * math.log1p(-success))
+
+    return [(rows, step * probability(rows)) for rows in range(1, int(4 * mean) + 16, step)]
+
+
+def soft_max(first: float, second: float) -> float:
+    """Two limits of like size never overlap perfectly."""
+    return float((first**6 + second**6) ** (1 / 6))
+
+
+def steady_us(
+    problem: Problem,
+    op: str,
+    spec: K,
+    tokens: int,
+    sm_count: int,
+    tile_time: Callable[[K, int, int], float],
+    memory_bytes_per_us: float,
+) -> float:
+    """The time of `fc1` or `fc2` once it has started. `tile_time` takes a tile's rows and K."""
+    n, k = problem.matrix(op)
+    blocks = -(-n // spec.n_tile)
+    active = tiles = busy_us = 0.0
+    for rows, probability in _row_distribution(tokens * problem.top_k / problem.num_experts):
+        experts = probability * problem.local_experts
+        expert_tiles = -(-rows // spec.token_tile)
+        active += experts
+        tiles += experts * expert_tiles * blocks
+        busy_us += experts * expert_tiles * blocks * tile_time(spec, -(-rows // expert_tiles), k)
+    # The rank that sets the pace has an active expert, even if the average rank has none.
+    crowding = max(1 / active, 1.0)
+    memory_us = crowding * active * n * k * problem.bytes_per_weight / memory_bytes_per_us
+    tile_us = busy_us / tiles
+    # FC2 fills the SMs that FC1's last wave leaves idle; nothing fills FC2's.
+    tail_us = tile_us * (0.15 if op == "fc1" else 0.5)
+    return max(soft_max(memory_us, crowding * busy_us / sm_count) + tail_us, tile_us)

@@ -1,0 +1,84 @@
+"""FC2's weighted sum. A warp of FC1 clears the output, and one of FC2 routes the rows."""
+
+import cutlass
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32, const_expr, cute
+
+from moe_gemm.backends.cutedsl.kernels import ptx, specs
+from moe_gemm.backends.cutedsl.kernels.ring import Barriers, Ring, first_cursor
+from moe_gemm.backends.cutedsl.kernels.scheduler import Work, next_work, receive_work
+from moe_gemm.backends.cutedsl.kernels.specs import (
+    WARP,
+    WORK_BYTES,
+    Fc1Args,
+    Fc2Args,
+    GemmArgs,
+    TileShape,
+)
+
+
+def row_factors(slot: Int32) -> Int32:
+    """After the work in a queue slot: what each row is multiplied by."""
+    return slot + WORK_BYTES
+
+
+def row_targets(slot: Int32, cta_rows: int) -> Int32:
+    """After the factors: the output row that each row goes to."""
+    return row_factors(slot) + 4 * cta_rows
+
+
+@cute.jit
+def clear_output(args: GemmArgs, fc1: Fc1Args) -> None:
+    """One warp of each FC1 CTA zeroes its share while the others compute."""
+    offset = Int64(cute.arch.block_idx()[0] * WARP + cute.arch.lane_idx()) * 16
+    while offset < fc1.clear_bytes:
+        ptx.store(fc1.clear + offset, *[Int32(0)] * 4)
+        offset += cute.arch.grid_dim()[0] * WARP * 16
+    cute.arch.sync_warp()
+    with cute.arch.elect_one():
+        ptx.publish(args.counters + specs.CLEARED_CTAS)
+
+
+def fc2_alpha(args: GemmArgs, fc2: Fc2Args, work: Work) -> Float32:
+    """What turns a sum into the expert's result."""
+    alpha = ptx.load(args.global_scales + Int64(work.expert) * 4, kind=Float32)[0]
+    return alpha * fc2.hidden_scale
+
+
+@cute.jit
+def route_tile(
+    spec: Constexpr[TileShape], args: GemmArgs, fc2: Fc2Args, work: Work, slot: Int32
+) -> None:
+    """Writes the factor and the target of each row. Without a bias, the factor includes alpha."""
+    alpha = Float32(1.0) if const_expr(spec.biased) else fc2_alpha(args, fc2, work)
+    ordered = spec.epilogue == "ordered"
+    for index in cutlass.range(cute.arch.lane_idx(), work.rows, WARP, unroll=1):
+        row = work.first_row + index
+        route = ptx.load(fc2.row_routes + Int64(row) * 4)[0]
+        target = row if const_expr(ordered) else ptx.load(args.row_tokens + Int64(row) * 4)[0]
+        weight = ptx.load(fc2.route_weights + Int64(route) * 4, kind=Float32)[0]
+        ptx.store(row_factors(slot) + 4 * index, weight * alpha)
+        ptx.store(row_targets(slot, spec.cta_rows) + 4 * index, target)
+
+
+@cute.jit
+def route_rows(
+    spec: Constexpr[TileShape], args: GemmArgs, fc2: Fc2Args, queue: Ring, routed: Barriers
+) -> None:
+    """An FC2 warp's role. No epilogue starts before the output has been cleared."""
+    ptx.await_count(args.counters + specs.CLEARED_CTAS, fc2.fc1_ctas)
+    place = first_cursor()
+    work = receive_work(queue, place)
+    while work.rows > 0:
+        route_tile(spec, args, fc2, work, queue.slot(place))
+        routed.arrive_for_warp(place)
+        work, place = next_work(queue, place)
+    # Whoever waits for FC2 may then count on FC1 having ended too.
+    cute.arch.griddepcontrol_wait()
+
+
+def emit_if(spec: TileShape, wanted: Boolean, address: Int64, words: list[Uint32]) -> None:
+    """Adds packed results to the output, or stores them for the ordered sum."""
+    if spec.epilogue == "atomic":
+        ptx.add_pairs_if(wanted, address, words, spec.dtype)
+    else:
+        ptx.store_if(wanted, address, *words)

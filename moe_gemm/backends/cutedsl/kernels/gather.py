@@ -1,0 +1,107 @@
+"""FC1's token loader: gathers rows of x into K-major tiles with the 128-byte swizzle."""
+
+from functools import partial
+
+import cutlass
+from cutlass import Constexpr, Int32, Int64, cute
+
+from moe_gemm.backends.cutedsl.kernels import ptx
+from moe_gemm.backends.cutedsl.kernels.ring import Cursor, Ring, first_cursor
+from moe_gemm.backends.cutedsl.kernels.scheduler import (
+    Work,
+    at_fitting_width,
+    next_work,
+    receive_work,
+)
+from moe_gemm.backends.cutedsl.kernels.specs import (
+    GATHER_THREADS,
+    GROUP_BYTES,
+    Fc1Args,
+    GemmArgs,
+    TileShape,
+)
+from moe_gemm.formats.geometry import CHUNK_ROW_BYTES, ROW_GROUP
+
+PIECE_BYTES = 16
+PIECES = CHUNK_ROW_BYTES // PIECE_BYTES
+CHUNKS_PER_PASS = 4
+"""Addresses move on once in this many chunks, which leaves issue slots to the math warps."""
+
+
+def row_and_piece() -> tuple[Int32, Int32]:
+    """A thread copies one 16-byte piece of the same row of every row group."""
+    thread = cute.arch.thread_idx()[0]
+    return (thread & (GATHER_THREADS - 1)) >> 3, thread & (PIECES - 1)
+
+
+def first_sources(args: GemmArgs, fc1: Fc1Args, work: Work, width: int) -> list[Int64]:
+    """Where this thread's first piece of each group lies. Padding repeats the last token."""
+    row, piece = row_and_piece()
+    rows = [cutlass.min(first + row, work.rows - 1) for first in range(0, width, ROW_GROUP)]
+    tokens = [ptx.load(args.row_tokens + Int64(work.first_row + r) * 4)[0] for r in rows]
+    column = fc1.x + Int64(piece * PIECE_BYTES)
+    return [ptx.row_address(column, token, fc1.x_stride_bytes) for token in tokens]
+
+
+def copy_stage(
+    spec: TileShape, sources: list[Int64], first_chunk: int, bytes_left: Int32, stage: Int32
+) -> None:
+    """Starts one stage's copies. Pieces beyond the end of a row are zeros."""
+    row, piece = row_and_piece()
+    target = stage + row * CHUNK_ROW_BYTES + (piece ^ row) * PIECE_BYTES
+    for group, source in enumerate(sources):
+        for chunk in range(spec.stage_chunks):
+            offset = (first_chunk + chunk) * CHUNK_ROW_BYTES
+            ptx.copy_piece(
+                target + (chunk * spec.cta_rows * CHUNK_ROW_BYTES + group * GROUP_BYTES),
+                source + offset,
+                zeros=offset >= bytes_left - piece * PIECE_BYTES,
+            )
+
+
+@cute.jit
+def gather_rows(
+    spec: Constexpr[TileShape], sources: list[Int64], row_bytes: Int32, stages: Ring, cursor: Cursor
+) -> Cursor:
+    """Stages `row_bytes` of each row. Tokens lie at the start of each stage.
+
+    Every group keeps its address in registers of its own. A copy reads them late, so one that
+    shared them would stall, and the gather would fall behind the tensor cores.
+    """
+    pass_bytes = CHUNKS_PER_PASS * CHUNK_ROW_BYTES
+    for bytes_left in cutlass.range(row_bytes, 0, -pass_bytes, unroll=1):
+        for chunk in cutlass.range_constexpr(0, CHUNKS_PER_PASS, spec.stage_chunks):
+            if chunk * CHUNK_ROW_BYTES < bytes_left:
+                stages.acquire(cursor)
+                copy_stage(spec, sources, chunk, bytes_left, stages.slot(cursor))
+                stages.full.arrive_after_copies(cursor)
+                cursor = stages.after(cursor)
+        sources = [ptx.advance(source, pass_bytes) for source in sources]
+    return cursor
+
+
+def gather_tile(
+    spec: TileShape,
+    args: GemmArgs,
+    fc1: Fc1Args,
+    work: Work,
+    stages: Ring,
+    cursor: Cursor,
+    width: int,
+) -> Cursor:
+    """Stages all of K."""
+    return gather_rows(spec, first_sources(args, fc1, work, width), fc1.x_row_bytes, stages, cursor)
+
+
+@cute.jit
+def gather_tokens(
+    spec: Constexpr[TileShape], args: GemmArgs, fc1: Fc1Args, queue: Ring, stages: Ring
+) -> None:
+    """The role of `GATHER_THREADS` threads."""
+    place, cursor = first_cursor(), first_cursor()
+    work = receive_work(queue, place)
+    while work.rows > 0:
+        gather = partial(gather_tile, spec, args, fc1, work, stages)
+        cursor = at_fitting_width(gather, cursor, work.rows, spec.widths)
+        work, place = next_work(queue, place)
+    ptx.asm("cp.async.wait_all;")

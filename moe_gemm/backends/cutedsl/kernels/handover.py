@@ -1,0 +1,72 @@
+"""How FC2 follows FC1 tile by tile, instead of waiting for the whole kernel to end.
+
+FC2's CTAs are launched only when all of FC1's are running, so waiting for those cannot deadlock.
+"""
+
+import cutlass
+from cutlass import Constexpr, Int64, cute
+
+from moe_gemm.backends.cutedsl.kernels import ptx
+from moe_gemm.backends.cutedsl.kernels.ring import Barriers, Ring, first_cursor
+from moe_gemm.backends.cutedsl.kernels.scheduler import Work, next_work, receive_work
+from moe_gemm.backends.cutedsl.kernels.specs import Fc2Args, GemmArgs, TileShape
+from moe_gemm.formats.geometry import CHUNK_ROW_BYTES
+
+
+def hidden_tile(args: GemmArgs, work: Work) -> Int64:
+    """Where a token tile of FC1's output starts: chunk after chunk, as FC2 stages it."""
+    return args.hidden + Int64(work.first_row) * (args.hidden_chunks * CHUNK_ROW_BYTES)
+
+
+def progress_counter(args: GemmArgs, work: Work) -> Int64:
+    """Counts the blocks of a token tile that FC1 has stored."""
+    return args.tile_progress + Int64(work.tile) * 4
+
+
+def await_tile(args: GemmArgs, fc2: Fc2Args, work: Work) -> None:
+    """Waits until bulk copies may read a token tile of FC1's output."""
+    ptx.await_count(progress_counter(args, work), fc2.fc1_blocks)
+    ptx.asm("fence.proxy.async.global;")
+
+
+@cute.jit
+def announce_tiles(args: GemmArgs, queue: Ring, stored: Barriers) -> None:
+    """An FC1 warp's role. It takes the wait for a device-wide fence off the math warps."""
+    place = first_cursor()
+    work = receive_work(queue, place)
+    while work.rows > 0:
+        stored.wait(place)
+        with cute.arch.elect_one():
+            ptx.publish(progress_counter(args, work))
+        work, place = next_work(queue, place)
+
+
+@cute.jit
+def load_hidden(
+    spec: Constexpr[TileShape],
+    args: GemmArgs,
+    fc2: Fc2Args,
+    queue: Ring,
+    stages: Ring,
+) -> None:
+    """An FC2 warp's role: stages each token tile as soon as FC1 has finished it."""
+    place, cursor = first_cursor(), first_cursor()
+    work = receive_work(queue, place)
+    while work.rows > 0:
+        chunk_bytes = work.padded_rows * CHUNK_ROW_BYTES
+        source = hidden_tile(args, work)
+        await_tile(args, fc2, work)
+        for _ in cutlass.range(0, args.k_chunks, spec.stage_chunks, unroll=1):
+            stages.acquire(cursor)
+            with cute.arch.elect_one():
+                stages.full.arrive_expecting(cursor, chunk_bytes * spec.stage_chunks)
+                for chunk in cutlass.range_constexpr(spec.stage_chunks):
+                    ptx.bulk_copy(
+                        stages.slot(cursor) + chunk * spec.cta_rows * CHUNK_ROW_BYTES,
+                        source + chunk * chunk_bytes,
+                        chunk_bytes,
+                        stages.full.address(cursor),
+                    )
+            source += chunk_bytes * spec.stage_chunks
+            cursor = stages.after(cursor)
+        work, place = next_work(queue, place)

@@ -1,0 +1,73 @@
+"""W4A4's first launch: some CTAs sort the routes, while the others quantise x to NVFP4."""
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Constexpr, Int32, Int64, Uint32, cute
+
+from moe_gemm.backends.cutedsl.kernels import fp4, ptx
+from moe_gemm.backends.cutedsl.kernels.scheduler import divide
+from moe_gemm.backends.cutedsl.kernels.sort import sort_routes
+from moe_gemm.backends.cutedsl.kernels.specs import QuantizeArgs, QuantizeSpec, SortArgs
+from moe_gemm.formats.geometry import SCALE_BLOCK
+
+BLOCKS_IN_FLIGHT = 2
+
+
+def load_block(args: QuantizeArgs, index: Int32) -> list[Uint32]:
+    """A block's 16-bit values in pairs; zeros in a row's padding and beyond the last row."""
+    token, block = divide(index, args.row_blocks)
+    exists = (token < args.tokens) & (block < args.blocks)
+    first = ptx.row_address(args.x + Int64(block * 2 * SCALE_BLOCK), token, args.x_stride_bytes)
+    return [word for at in (0, 16) for word in ptx.load_if(exists, first + at, [Uint32(0)] * 4)]
+
+
+def store_block(spec: QuantizeSpec, args: QuantizeArgs, index: Int32, words: list[Uint32]) -> None:
+    """Quantises what `load_block` gave."""
+    values = [value * args.encode for word in words for value in ptx.unpack_pair(word, spec.dtype)]
+    codes, scale = fp4.quantize_block(values, native=spec.native_fp4)
+    exists = index < args.tokens * args.row_blocks
+    ptx.store_if(exists, args.codes + Int64(index) * (SCALE_BLOCK // 2), *codes)
+    ptx.store_bytes_if(exists, args.block_scales + Int64(index), scale, 1)
+
+
+@cute.jit
+def quantize_rows(spec: Constexpr[QuantizeSpec], args: QuantizeArgs) -> None:
+    """A thread takes a block at a time."""
+    cta, ctas = cute.arch.block_idx()[0] - args.sort_ctas, cute.arch.grid_dim()[0] - args.sort_ctas
+    own, step = cta * spec.threads + cute.arch.thread_idx()[0], ctas * spec.threads
+    cute.arch.griddepcontrol_wait()
+    for first in cutlass.range(
+        own, args.tokens * args.row_blocks, step * BLOCKS_IN_FLIGHT, unroll=1
+    ):
+        blocks = [load_block(args, first + i * step) for i in range(BLOCKS_IN_FLIGHT)]
+        for i in cutlass.range_constexpr(BLOCKS_IN_FLIGHT):
+            store_block(spec, args, first + i * step, blocks[i])
+
+
+@cute.kernel
+def sort_and_quantize(
+    spec: Constexpr[QuantizeSpec], sort: SortArgs, args: QuantizeArgs, share: Int32
+) -> None:
+    """Each sorting CTA places `share` routes."""
+    cute.arch.griddepcontrol_launch_dependents()
+    if cute.arch.block_idx()[0] < args.sort_ctas:
+        sort_routes(sort, share, args.sort_ctas)
+    else:
+        quantize_rows(spec, args)
+
+
+@cute.jit
+def launch(
+    spec: Constexpr[QuantizeSpec], sort_values: tuple, values: tuple, grid: Int32, stream: CUstream
+) -> None:
+    """See `KernelSpec`."""
+    sort, args = SortArgs(*sort_values), QuantizeArgs(*values)
+    share = (sort.routes + args.sort_ctas - 1) // args.sort_ctas
+    sort_and_quantize(spec, sort, args, share).launch(
+        grid=(grid, 1, 1),
+        block=(spec.threads, 1, 1),
+        smem=spec.shared_bytes,
+        stream=stream,
+        use_pdl=True,
+        preferred_smem_carveout=100,
+    )

@@ -1,0 +1,184 @@
+"""Scores each token's experts, picks the best groups and the top k, and weighs them.
+
+A warp takes one token. Scores are ranked as integer keys, which gives NaN and the experts that
+are out of the running a place in the order, and lets one `redux` find the warp's best.
+"""
+
+import math
+from functools import reduce
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32, cute
+
+from moe_gemm.backends.cutedsl.kernels import ptx
+from moe_gemm.backends.cutedsl.kernels.route_spec import RouteArgs, RouteSpec
+from moe_gemm.backends.cutedsl.kernels.specs import WARP
+
+LOG2_E = math.log2(math.e)
+LEAST_SUM = 1e-20
+NAN_KEY = (1 << 31) - 1
+EXCLUDED = -NAN_KEY
+"""Below the key of minus infinity."""
+NOBODY = NAN_KEY
+"""In place of an expert, above all of them."""
+
+
+def pick(condition: Boolean, first: Int32 | Float32, second: Int32 | Float32) -> Int32 | Float32:
+    """`first if condition else second`, with no branch."""
+    return ptx.asm("selp.b32 $0, $1, $2, $3;", [first, second, condition], [type(first)])[0]
+
+
+def key_of(score: Float32) -> Int32:
+    """An integer in the order of the scores. Both zeros are equal, and NaN is the largest."""
+    bits = score.bitcast(Int32)
+    magnitude = bits & NAN_KEY
+    return pick(magnitude > 0x7F800000, Int32(NAN_KEY), pick(bits < 0, -magnitude, magnitude))
+
+
+def exp(value: Float32) -> Float32:
+    """To about 22 bits."""
+    return ptx.asm("ex2.approx.ftz.f32 $0, $1;", [value * LOG2_E], [Float32])[0]
+
+
+def sigmoid(value: Float32) -> Float32:
+    """To about 22 bits."""
+    return cute.arch.rcp_approx(exp(-value) + 1.0)
+
+
+def larger(first: Float32, second: Float32) -> Float32:
+    """NaN if either is."""
+    return cute.arch.fmax(first, second, nan=True)
+
+
+def warp_sum(value: Float32) -> Float32:
+    """The same bits in every lane."""
+    for step in range(5):
+        value += cute.arch.shuffle_sync_bfly(value, 1 << step)
+    return value
+
+
+def load_entry(vector: Int64, expert: Int32, otherwise: float = 0.0) -> Float32:
+    """An expert's value, if there is such a vector and such an expert."""
+    wanted = (expert != NOBODY) & (vector != 0)
+    return ptx.load_if(wanted, vector + Int64(expert) * 4, [Float32(otherwise)])[0]
+
+
+def load_logit(args: RouteArgs, row: Int64, expert: Int32) -> Float32:
+    """With its bias. Nobody's is minus infinity."""
+    return load_entry(row, expert, -math.inf) + load_entry(args.bias, expert)
+
+
+def own_experts(spec: RouteSpec) -> list[Int32]:
+    """This lane's, in rising order. All are of one group."""
+    lane = Uint32(cute.arch.lane_idx())
+    group, first = Int32(lane // spec.group_lanes), Int32(lane % spec.group_lanes)
+    places = [first + index * spec.group_lanes for index in range(spec.lane_experts)]
+    return [
+        pick(
+            (group < spec.groups) & (place < spec.group_size),
+            group * spec.group_size + place,
+            Int32(NOBODY),
+        )
+        for place in places
+    ]
+
+
+def group_score(spec: RouteSpec, scores: list[Float32]) -> Float32:
+    """The sum of the two best scores in this lane's group."""
+    best = second = Float32(-math.inf)
+    for score in scores:
+        best, second = larger(best, score), larger(second, cute.arch.fmin(best, score))
+    for step in range(spec.group_lanes.bit_length() - 1):
+        rival, its_second = (cute.arch.shuffle_sync_bfly(v, 1 << step) for v in (best, second))
+        second = larger(larger(second, its_second), cute.arch.fmin(best, rival))
+        best = larger(best, rival)
+    return best + second
+
+
+def groups_ahead(spec: RouteSpec, scores: list[Float32]) -> Int32:
+    """How many groups beat this lane's. Of equal ones, the lower does."""
+    lane, own, ahead = cute.arch.lane_idx(), key_of(group_score(spec, scores)), Int32(0)
+    for group in range(spec.groups):
+        rival = cute.arch.shuffle_sync(own, group * spec.group_lanes)
+        is_lower = lane >= (group + 1) * spec.group_lanes
+        ahead += pick((rival > own) | ((rival == own) & is_lower), Int32(1), Int32(0))
+    return ahead
+
+
+def ranking_keys(
+    spec: RouteSpec, args: RouteArgs, experts: list[Int32], logits: list[Float32]
+) -> cute.Tensor:
+    """What this lane's experts are chosen by. Softmax keeps the order of the logits."""
+    scores = logits
+    if spec.scoring == "sigmoid":
+        biases = [load_entry(args.selection_bias, expert) for expert in experts]
+        scores = [
+            pick(expert != NOBODY, sigmoid(logit) + bias, Float32(-math.inf))
+            for expert, logit, bias in zip(experts, logits, biases, strict=True)
+        ]
+    is_kept = groups_ahead(spec, scores) < args.top_groups if spec.groups > 1 else Boolean(True)
+    keys = cute.make_rmem_tensor(len(experts), Int32)
+    for index, (expert, score) in enumerate(zip(experts, scores, strict=True)):
+        keys[index] = pick(is_kept & (expert != NOBODY), key_of(score), Int32(EXCLUDED))
+    return keys
+
+
+def take_best(keys: cute.Tensor, experts: list[Int32]) -> Int32:
+    """Excludes and returns the warp's best expert. Of equal ones, that is the lowest."""
+    own = [keys[index] for index in range(len(experts))]
+    best = cute.arch.warp_redux_sync(reduce(cutlass.max, own), "max")
+    lowest = Int32(NOBODY)
+    for key, expert in zip(own[::-1], experts[::-1], strict=True):
+        lowest = pick(key == best, expert, lowest)
+    winner = cute.arch.warp_redux_sync(lowest, "min")
+    for index, expert in enumerate(experts):
+        keys[index] = pick(expert == winner, Int32(EXCLUDED), own[index])
+    return winner
+
+
+def weight_of(spec: RouteSpec, args: RouteArgs, chosen: Float32, logits: list[Float32]) -> Float32:
+    """From the logit of this lane's slot. A lane with no slot has minus infinity."""
+    if spec.scoring == "sigmoid":
+        score, plain_total = sigmoid(chosen), Float32(1.0)
+    else:
+        largest = cute.arch.shuffle_sync(chosen, 0)
+        score = exp(chosen - largest)
+        plain_total = warp_sum(sum(exp(logit - largest) for logit in logits))
+    total = pick(args.renormalize != 0, warp_sum(score) + LEAST_SUM, plain_total)
+    return score * cute.arch.rcp_approx(total) * args.scale
+
+
+@cute.jit
+def route_token(spec: Constexpr[RouteSpec], args: RouteArgs, token: Int32) -> None:
+    """Lane s ends up with the token's slot s."""
+    lane, row = cute.arch.lane_idx(), args.logits + Int64(token) * (4 * spec.experts)
+    experts = own_experts(spec)
+    logits = [load_logit(args, row, expert) for expert in experts]
+    keys = ranking_keys(spec, args, experts, logits)
+    chosen = Int32(NOBODY)
+    for slot in cutlass.range(args.top_k, unroll=1):
+        chosen = pick(lane == slot, take_best(keys, experts), chosen)
+    weight = weight_of(spec, args, load_logit(args, row, chosen), logits)
+    offset = (Int64(token) * args.top_k + lane) * 4
+    ptx.store_if(lane < args.top_k, args.ids + offset, chosen)
+    ptx.store_if(lane < args.top_k, args.weights + offset, weight)
+
+
+@cute.kernel
+def route(spec: Constexpr[RouteSpec], args: RouteArgs) -> None:
+    """Each warp routes one token."""
+    cute.arch.griddepcontrol_launch_dependents()
+    warp = cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] // WARP)
+    token = cute.arch.block_idx()[0] * spec.tokens_per_cta + warp
+    cute.arch.griddepcontrol_wait()
+    if token < args.tokens:
+        route_token(spec, args, token)
+
+
+@cute.jit
+def launch(spec: Constexpr[RouteSpec], values: tuple, grid: Int32, stream: CUstream) -> None:
+    """See `KernelSpec`."""
+    route(spec, RouteArgs(*values)).launch(
+        grid=(grid, 1, 1), block=(spec.threads, 1, 1), stream=stream, use_pdl=True
+    )

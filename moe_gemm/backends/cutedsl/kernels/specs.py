@@ -1,0 +1,248 @@
+"""What the host and the kernels agree on: kernel descriptions, arguments and scratch formats."""
+
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, NamedTuple, Protocol
+
+from moe_gemm.formats.geometry import CHUNK_ROW_BYTES, ROW_GROUP
+from moe_gemm.jit.spec import KernelSpec
+
+Address = Annotated[int, "64 bits"]
+"""A device address, or another value that needs 64 bits."""
+
+ENTRY_POINT = "launch"
+WARP = 32
+
+GROUP_BYTES = ROW_GROUP * CHUNK_ROW_BYTES
+GATHER_THREADS = 64
+WORK_BYTES = 32
+RESERVED_SHARED_BYTES = 1024
+SM_SHARED_BYTES = 228 * 1024
+
+# Byte offsets into the counters, which the sort resets. Each has a cache line of its own.
+TILE_COUNT = 0
+FC1_TICKET = 128
+FC2_TICKET = 256
+CLEARED_CTAS = 384
+COUNTER_BYTES = 512
+
+TILE_ENTRY_BYTES = 16
+"""One token tile's entry: its expert, and that expert's first row, row count and first tile."""
+
+
+class SortArgs(NamedTuple):
+    """Arguments of the routing sort. A route is `token * top_k + slot`."""
+
+    ids: Address
+    counters: Address
+    tiles: Address
+    tile_progress: Address
+    row_tokens: Address
+    row_routes: Address
+    route_rows: Address
+    id_bytes: int
+    routes: int
+    top_k: int
+    expert_offset: int
+    local_experts: int
+    token_tile: int
+
+
+class GemmArgs(NamedTuple):
+    """What FC1 and FC2 share. `hidden` holds the output of FC1.
+
+    Every token tile passes over a slab of `slab_blocks` N tiles before the next slab begins.
+    """
+
+    weights: Address
+    global_scales: Address
+    biases: Address
+    counters: Address
+    tiles: Address
+    tile_progress: Address
+    row_tokens: Address
+    hidden: Address
+    max_tiles: int
+    panels: int
+    k_chunks: int
+    hidden_chunks: int
+    slab_blocks: int
+
+
+class Fc1Args(NamedTuple):
+    """FC1's own arguments. It clears `clear_bytes` at `clear` for FC2 to add into.
+
+    The scales are W4A4's: x's decode multiplier, and the reciprocal of that of FC1's output.
+    """
+
+    x: Address
+    x_block_scales: Address
+    x_global_scale: Address
+    clear: Address
+    clear_bytes: Address
+    x_stride_bytes: int
+    x_row_bytes: int
+    limit: float
+    alpha: float
+    beta: float
+    hidden_encode: float
+
+
+class Fc2Args(NamedTuple):
+    """FC2's own arguments. The two counts tell when FC1 has done its part."""
+
+    out: Address
+    row_routes: Address
+    route_weights: Address
+    out_width: int
+    fc1_blocks: int
+    fc1_ctas: int
+    hidden_scale: float
+
+
+class QuantizeArgs(NamedTuple):
+    """Arguments of the input quantiser. Rows of `blocks` are padded with zeros to `row_blocks`."""
+
+    x: Address
+    codes: Address
+    block_scales: Address
+    tokens: int
+    x_stride_bytes: int
+    blocks: int
+    row_blocks: int
+    sort_ctas: int
+    encode: float
+
+
+class ExpandArgs(NamedTuple):
+    """Arguments of the decoder that gives Hopper an NVFP4 input in bfloat16."""
+
+    codes: Address
+    block_scales: Address
+    values: Address
+    blocks: int
+
+
+class CombineArgs(NamedTuple):
+    """Arguments of the fixed-order sum over each token's rows."""
+
+    rows: Address
+    route_rows: Address
+    out: Address
+    tokens: int
+    top_k: int
+    width: int
+
+
+class TileShape(Protocol):
+    """What the roles that architectures share need to know of a GEMM."""
+
+    @property
+    def epilogue(self) -> str:
+        """FC1's activation, or FC2's `atomic` or `ordered`."""
+
+    @property
+    def dtype(self) -> str:
+        """For FC2, that of the rows which it adds or stores."""
+
+    @property
+    def biased(self) -> bool:
+        """Whether each weight row has a bias."""
+
+    @property
+    def cta_rows(self) -> int:
+        """The most rows of a tile that one CTA takes."""
+
+    @property
+    def stage_chunks(self) -> int:
+        """How many times `CHUNK_ROW_BYTES` of a row a stage holds."""
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """The row counts that tiles are rounded up to."""
+
+
+class GemmKernel(KernelSpec, Protocol):
+    """What the host needs to know of an FC1 or FC2 kernel."""
+
+    @property
+    def n_tile(self) -> int:
+        """Weight rows per tile."""
+
+    @property
+    def token_tile(self) -> int:
+        """The most rows in a tile."""
+
+    @property
+    def tile_ctas(self) -> int:
+        """CTAs that share a tile's rows."""
+
+    @property
+    def cluster_ctas(self) -> int:
+        """The grid is a multiple of this."""
+
+    @property
+    def native_fp4(self) -> bool:
+        """Whether the tensor cores take NVFP4 as it is."""
+
+
+@dataclass(frozen=True)
+class SortSpec:
+    """The routing sort."""
+
+    module: ClassVar[str] = "moe_gemm.backends.cutedsl.kernels.sort"
+    threads: ClassVar[int] = 1024
+    max_experts: ClassVar[int] = threads
+    shared_bytes: ClassVar[int] = 4 * max_experts + 8 * (threads // WARP)
+    name: ClassVar[str] = "sort"
+    arguments: ClassVar[tuple[type, ...]] = (SortArgs,)
+    compile_effort: ClassVar[float] = 1
+
+
+@dataclass(frozen=True)
+class QuantizeSpec:
+    """The routing sort, with further CTAs that quantise x meanwhile."""
+
+    dtype: str
+    native_fp4: bool
+
+    module: ClassVar[str] = "moe_gemm.backends.cutedsl.kernels.quantize"
+    threads: ClassVar[int] = SortSpec.threads
+    shared_bytes: ClassVar[int] = SortSpec.shared_bytes
+    arguments: ClassVar[tuple[type, ...]] = (SortArgs, QuantizeArgs)
+    compile_effort: ClassVar[float] = 2
+
+    @property
+    def name(self) -> str:
+        """See `KernelSpec`."""
+        return f"sort_quantize_{self.dtype}"
+
+
+@dataclass(frozen=True)
+class ExpandSpec:
+    """From NVFP4 to code times block scale, which bfloat16 holds exactly."""
+
+    module: ClassVar[str] = "moe_gemm.backends.sm90.kernels.expand"
+    threads: ClassVar[int] = 256
+    shared_bytes: ClassVar[int] = 0
+    name: ClassVar[str] = "expand"
+    arguments: ClassVar[tuple[type, ...]] = (ExpandArgs,)
+    compile_effort: ClassVar[float] = 1
+
+
+@dataclass(frozen=True)
+class CombineSpec:
+    """The fixed-order sum."""
+
+    dtype: str
+
+    module: ClassVar[str] = "moe_gemm.backends.cutedsl.kernels.combine"
+    threads: ClassVar[int] = 128
+    shared_bytes: ClassVar[int] = 0
+    columns_per_thread: ClassVar[int] = 8
+    arguments: ClassVar[tuple[type, ...]] = (CombineArgs,)
+    compile_effort: ClassVar[float] = 1
+
+    @property
+    def name(self) -> str:
+        """See `KernelSpec`."""
+        return f"combine_{self.dtype}"

@@ -1,0 +1,42 @@
+"""Which tile a sorted row belongs to: the schedulers' arithmetic, for reading scratch back."""
+
+from typing import NamedTuple
+
+import torch
+
+from moe_gemm.backends.cutedsl.kernels.specs import GemmKernel
+from moe_gemm.formats.geometry import ROW_GROUP
+
+
+class RowPlaces(NamedTuple):
+    """For each row: its place in the part of a tile that one CTA took, and that part's facts."""
+
+    row: torch.Tensor
+    part: torch.Tensor
+    first_row: torch.Tensor
+    padded_rows: torch.Tensor
+
+
+def _padded(rows: int) -> int:
+    return -(-rows // ROW_GROUP) * ROW_GROUP
+
+
+def _part_sizes(rows: int, kernel: GemmKernel) -> list[int]:
+    """The padded rows of each of an expert's parts."""
+    tiles = -(-rows // kernel.token_tile)
+    groups, larger_tiles = divmod(_padded(rows) // ROW_GROUP, max(tiles, 1))
+    sizes = []
+    for index in range(tiles):
+        padded = (groups + (index < larger_tiles)) * ROW_GROUP
+        first = _padded(padded // kernel.tile_ctas)
+        sizes += [first, padded - first][: kernel.tile_ctas]
+    return sizes
+
+
+def place_rows(rows: torch.Tensor, expert_rows: list[int], kernel: GemmKernel) -> RowPlaces:
+    """From the sort's row numbers, and each local expert's count."""
+    sizes = rows.new_tensor([size for count in expert_rows for size in _part_sizes(count, kernel)])
+    ends = sizes.cumsum(0)
+    part = torch.searchsorted(ends, rows, right=True)
+    first_row = (ends - sizes)[part]
+    return RowPlaces(rows - first_row, part, first_row, sizes[part])

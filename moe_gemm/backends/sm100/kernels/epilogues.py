@@ -1,0 +1,151 @@
+"""What a thread does with its token's sums for some strips of weight rows, from `column` on."""
+
+from typing import NamedTuple
+
+from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
+
+from moe_gemm.backends.cutedsl.kernels import activations, fp4, ptx
+from moe_gemm.backends.cutedsl.kernels.finalize import emit_if, fc2_alpha, row_factors, row_targets
+from moe_gemm.backends.cutedsl.kernels.scheduler import Work
+from moe_gemm.backends.cutedsl.kernels.specs import WARP, Fc1Args, Fc2Args, GemmArgs
+from moe_gemm.backends.sm100.kernels.images import code_offset, hidden_images, scale_offset
+from moe_gemm.backends.sm100.kernels.spec import Sm100Spec
+from moe_gemm.formats.geometry import CHUNK_K, SCALE_BLOCK, STRIP
+
+STEP_BLOCKS = CHUNK_K // SCALE_BLOCK
+STRIP_PIECES = 4
+"""Of 16 bytes, in a strip of FC2's results."""
+ROWS_PER_STORE = WARP // STRIP_PIECES
+
+
+def scale_sums(
+    spec: Sm100Spec,
+    args: GemmArgs,
+    work: Work,
+    sums: list[Float32],
+    column: Int32,
+    alphas: list[Float32],
+) -> list[Float32]:
+    """Runs of 16 columns take the alphas in turn."""
+    values = [value * alphas[i // SCALE_BLOCK % len(alphas)] for i, value in enumerate(sums)]
+    if not spec.biased:
+        return values
+    first = activations.bias_address(args, work, column, len(sums))
+    biases = [bias for i in range(0, len(sums), 4) for bias in ptx.load(first + 4 * i, 4, Float32)]
+    return [value + bias for value, bias in zip(values, biases, strict=True)]
+
+
+class HiddenRow(NamedTuple):
+    """A thread's row of FC1's output."""
+
+    row: Int32
+    alphas: list[Float32]
+
+
+def find_hidden_row(
+    spec: Sm100Spec, args: GemmArgs, fc1: Fc1Args, work: Work, first_row: Int32
+) -> HiddenRow:
+    """The lanes take consecutive rows."""
+    alphas = activations.load_fc1_alphas(spec.epilogue, args, fc1, work, w4a4=True)
+    return HiddenRow(first_row + cute.arch.lane_idx(), alphas)
+
+
+def activate(spec: Sm100Spec, fc1: Fc1Args, values: list[Float32]) -> list[list[Float32]]:
+    """Blocks of FC1's output."""
+    runs = [values[at : at + SCALE_BLOCK] for at in range(0, len(values), SCALE_BLOCK)]
+    if spec.epilogue not in activations.GATED:
+        return [[activations.relu2(value) for value in run] for run in runs]
+    function = activations.GATED[spec.epilogue]
+    strips = zip(runs[::2], runs[1::2], strict=True)
+    return [[function(g, u, fc1) for g, u in zip(*strip, strict=True)] for strip in strips]
+
+
+def store_hidden(
+    spec: Sm100Spec,
+    args: GemmArgs,
+    fc1: Fc1Args,
+    work: Work,
+    own: HiddenRow,
+    sums: list[Float32],
+    column: Int32,
+) -> None:
+    """FC1's epilogue: activates, quantises, and stores into the images that FC2 stages."""
+    blocks = activate(spec, fc1, scale_sums(spec, args, work, sums, column, own.alphas))
+    words: list[Uint32] = []
+    scales = Uint32(0)
+    for index, block in enumerate(blocks):
+        codes, scale = fp4.quantize_block([v * fc1.hidden_encode for v in block], native=True)
+        words, scales = words + codes, scales | scale << 8 * index
+    first_block = column >> (5 if spec.epilogue in activations.GATED else 4)
+    wanted = (own.row < work.stored_rows) & (first_block < args.hidden_chunks * STEP_BLOCKS)
+    first_image, image_bytes = hidden_images(args, work)
+    image, block = first_image + (first_block >> 4) * image_bytes, first_block & 15
+    for at in range(0, len(words), 4):
+        ptx.store_if(wanted, image + code_offset(own.row, block * 8 + at * 4), *words[at : at + 4])
+    scales_at = image + (scale_offset(own.row, block >> 2) + (block & 3))
+    ptx.store_bytes_if(wanted, scales_at, scales, len(blocks))
+
+
+class OutputRows(NamedTuple):
+    """The factor of a thread's row of sums, and the rows of which it stores a piece."""
+
+    factor: Float32
+    alphas: list[Float32]
+    targets: list[Int64]
+    stored: list[Boolean]
+
+
+def find_output_rows(
+    spec: Sm100Spec, args: GemmArgs, fc2: Fc2Args, work: Work, slot: Int32, first_row: Int32
+) -> OutputRows:
+    """From what the routing warp left in the queue's slot."""
+    lane = cute.arch.lane_idx()
+    factor = ptx.load(row_factors(slot) + (first_row + lane) * 4, kind=Float32)[0]
+    rows = [first_row + (lane >> 2) + first for first in range(0, WARP, ROWS_PER_STORE)]
+    places = [ptx.load(row_targets(slot, spec.cta_rows) + row * 4)[0] for row in rows]
+    piece = fc2.out + Int64((lane & 3) * 16)
+    return OutputRows(
+        factor,
+        [fc2_alpha(args, fc2, work)] if spec.biased else [],
+        [ptx.row_address(piece, place, fc2.out_width * 2) for place in places],
+        [row < work.stored_rows for row in rows],
+    )
+
+
+def regroup(words: list[Uint32], staging: Int32) -> list[list[Uint32]]:
+    """From a strip of one row per lane to a piece of four rows, so that stores fill sectors."""
+    lane = cute.arch.lane_idx()
+
+    def address(row: Int32, piece: Int32 | int) -> Int32:
+        # Swizzled, so that eight rows fall into different banks.
+        return staging + row * (2 * STRIP) + ((piece ^ row >> 1) & 3) * 16
+
+    cute.arch.sync_warp()
+    for piece in range(STRIP_PIECES):
+        ptx.store(address(lane, piece), *words[4 * piece : 4 * piece + 4])
+    cute.arch.sync_warp()
+    source = address(lane >> 2, lane)
+    return [ptx.load(source + row * 2 * STRIP, 4, Uint32) for row in range(0, WARP, ROWS_PER_STORE)]
+
+
+def add_to_output(
+    spec: Sm100Spec,
+    args: GemmArgs,
+    fc2: Fc2Args,
+    work: Work,
+    own: OutputRows,
+    sums: list[Float32],
+    column: Int32,
+    staging: Int32,
+) -> None:
+    """FC2's epilogue."""
+    if spec.biased:
+        sums = scale_sums(spec, args, work, sums, column, own.alphas)
+    values = [value * own.factor for value in sums]
+    columns_left = fc2.out_width - column - (cute.arch.lane_idx() & 3) * 8
+    for first in range(0, len(values), STRIP):
+        starts = range(first, first + STRIP, 2)
+        words = [ptx.pack_pair(values[at], values[at + 1], spec.dtype) for at in starts]
+        for index, piece in enumerate(regroup(words, staging)):
+            address = own.targets[index] + Int64(column * 2) + first * 2
+            emit_if(spec, own.stored[index] & (first < columns_left), address, piece)

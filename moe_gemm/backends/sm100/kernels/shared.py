@@ -1,0 +1,88 @@
+"""A CTA's shared memory and its barriers."""
+
+from dataclasses import dataclass
+
+from cutlass import Constexpr, Int32, const_expr, cute
+
+from moe_gemm.backends.cutedsl.kernels import ptx
+from moe_gemm.backends.cutedsl.kernels.cluster import MAIL_DEPTH, MAIL_SLOT_BYTES
+from moe_gemm.backends.cutedsl.kernels.ring import BARRIER_BYTES, Barriers, Ring
+from moe_gemm.backends.cutedsl.kernels.specs import GATHER_THREADS
+from moe_gemm.backends.sm100.kernels.spec import EPILOGUE_WARPS, Sm100Spec
+
+
+@dataclass(frozen=True)
+class Shared:
+    """`epilogue` and `due` have a barrier per queue slot.
+
+    Attributes:
+        stages: The operands.
+        queue: This CTA's work.
+        sums: Only barriers: the accumulators are in tensor memory.
+        mail: Tickets, from the cluster's first CTA to the others.
+        epilogue: In FC1 "the tile is stored", in FC2 "its rows are routed".
+        due: "It is time to draw the next ticket."
+        staging: The epilogue warps' own.
+        tmem_address: Where the allocation of tensor memory leaves its result.
+    """
+
+    stages: Ring
+    queue: Ring
+    sums: Ring
+    mail: Ring
+    epilogue: Barriers
+    due: Barriers
+    staging: Int32
+    tmem_address: Int32
+
+
+def carve_shared(spec: Sm100Spec) -> Shared:
+    """Lays out `spec.shared_bytes`."""
+    base, used = ptx.shared_base(), 0
+
+    def take(size: int) -> Int32:
+        nonlocal used
+        used += size
+        assert used <= spec.shared_bytes
+        return base + (used - size)
+
+    def ring(data: Int32, depth: int, slot_bytes: int) -> Ring:
+        return Ring.at(data, take(2 * depth * BARRIER_BYTES), depth, slot_bytes)
+
+    stages = take(spec.stages * spec.stage_bytes)
+    staging = take(EPILOGUE_WARPS * spec.warp_staging_bytes)
+    queue = take(spec.queue_depth * spec.queue_slot_bytes)
+    return Shared(
+        ring(stages, spec.stages, spec.stage_bytes),
+        ring(queue, spec.queue_depth, spec.queue_slot_bytes),
+        ring(base, 1 if spec.sums_overlap else 2, 0),
+        ring(take(MAIL_DEPTH * MAIL_SLOT_BYTES), MAIL_DEPTH, MAIL_SLOT_BYTES),
+        Barriers(take(spec.queue_depth * BARRIER_BYTES)),
+        Barriers(take(spec.queue_depth * BARRIER_BYTES)),
+        staging,
+        take(4),
+    )
+
+
+@cute.jit
+def init_barriers(spec: Constexpr[Sm100Spec], shared: Shared, rank: Int32) -> None:
+    """Thread s sets up slot s of each ring."""
+    slot = cute.arch.thread_idx()[0]
+    loaders = 1 + (2 * GATHER_THREADS if const_expr(spec.is_fc1) else 1)
+    if slot < spec.stages:
+        # The first CTA of a pair also hears from the second that its stage is full.
+        shared.stages.full.init(slot, loaders + (~rank & (spec.tile_ctas - 1)))
+        shared.stages.empty.init(slot, spec.cluster_n)
+    if slot < spec.queue_depth:
+        shared.queue.full.init(slot, 1)
+        shared.queue.empty.init(slot, spec.warps - 1)
+        shared.epilogue.init(slot, EPILOGUE_WARPS if const_expr(spec.is_fc1) else 1)
+        shared.due.init(slot, 1)
+    if slot < shared.sums.depth:
+        shared.sums.full.init(slot, 1)
+        shared.sums.empty.init(slot, EPILOGUE_WARPS * spec.tile_ctas)
+    if const_expr(spec.cluster_ctas > 1):
+        if slot < MAIL_DEPTH:
+            shared.mail.full.init(slot, 1)
+            shared.mail.empty.init(slot, spec.cluster_ctas - 1)
+    cute.arch.mbarrier_init_fence()

@@ -1,0 +1,1 @@
+"""Hopper's CuTeDSL family."""

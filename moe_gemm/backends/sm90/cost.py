@@ -1,0 +1,61 @@
+"""A tile's time on Hopper. The constants are an H100's, and only their ratios matter."""
+
+import math
+from functools import lru_cache
+
+from moe_gemm.backends.cost import soft_max, steady_us
+from moe_gemm.backends.sm90.kernels.spec import STEP_K, Sm90Spec
+from moe_gemm.formats.geometry import CHUNK_K
+from moe_gemm.ops.moe import Problem
+
+CYCLES_PER_US = 1550.0
+MEMORY_BYTES_PER_US = 3.05e6
+L2_BYTES_PER_CYCLE = 40.0
+"""Per SM."""
+DECODE_CYCLES = 28.0
+"""The least that a wgmma takes, however narrow."""
+WGMMA_OVERHEAD_CYCLES = 10.0
+STAGE_CYCLES = 100.0
+TILE_CYCLES = 600.0
+EPILOGUE_CYCLES_PER_SUM = 14.0
+CLUSTER_BYTES_PER_CYCLE = 16.0
+SPLIT_CYCLES = 30.0
+CTA_START_US = 3.0
+CLUSTERED_SHARE = 0.88
+"""Of the SMs. A cluster cannot span two GPCs, so wide ones leave some SMs idle."""
+START_US = {1: 3.5, 2: 2.3}
+"""By CTAs per SM: a kernel that shares its SMs starts up while the one before still runs."""
+SLOWDOWN = {1: 1.0, 2: 1.05}
+"""By CTAs per SM: with half an SM, a kernel has fewer registers and fewer loads in flight."""
+
+
+def _tile_us(spec: Sm90Spec, rows: int, k: int) -> float:
+    width = next(width for width in spec.widths if width >= rows)
+    tensor = spec.n_tile / 64 * max(width / 2 + WGMMA_OVERHEAD_CYCLES, DECODE_CYCLES)
+    loads = (
+        STEP_K * (spec.panels * spec.panel_chunk_bytes / CHUNK_K + 2 * width) / L2_BYTES_PER_CYCLE
+    )
+    epilogue = TILE_CYCLES + EPILOGUE_CYCLES_PER_SUM * spec.warp_units * width / 2
+    loop = k / STEP_K * soft_max(tensor, loads) + k / spec.stage_k * STAGE_CYCLES
+    return (loop + epilogue) / CYCLES_PER_US
+
+
+@lru_cache(maxsize=4096)
+def gemm_us(problem: Problem, op: str, spec: Sm90Spec, tokens: int, sm_count: int) -> float:
+    """The expected time of `fc1` or `fc2`."""
+    steady = steady_us(problem, op, spec, tokens, sm_count, _tile_us, MEMORY_BYTES_PER_US)
+    return steady * SLOWDOWN[spec.ctas_per_sm] + START_US[spec.ctas_per_sm]
+
+
+def linear_us(n: int, k: int, spec: Sm90Spec, splits: int, tokens: int, sm_count: int) -> float:
+    """The expected time of a dense product, whose CTAs each take one split of one tile."""
+    blocks = -(-n // spec.n_tile)
+    ctas = blocks * -(-tokens // spec.token_tile) * splits
+    sms = sm_count * (CLUSTERED_SHARE if splits > 2 else 1)
+    waves = math.ceil(ctas / (sms * spec.ctas_per_sm))
+    exchanged = 4 * min(tokens, spec.token_tile) * spec.n_tile
+    reduce_cycles = exchanged / CLUSTER_BYTES_PER_CYCLE + splits * SPLIT_CYCLES
+    busy_us = _tile_us(spec, spec.token_tile, -(-k // splits)) + reduce_cycles / CYCLES_PER_US
+    cta_us = busy_us * min(spec.ctas_per_sm, math.ceil(ctas / sms)) + CTA_START_US
+    memory_us = blocks * spec.panels * spec.panel_chunk_bytes * k / CHUNK_K / MEMORY_BYTES_PER_US
+    return START_US[1] + soft_max(memory_us + CTA_START_US, waves * cta_us)

@@ -1,0 +1,1 @@
+"""Hopper's device code. Only the spec modules can be imported without loading the compiler."""

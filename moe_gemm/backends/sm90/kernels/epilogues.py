@@ -1,0 +1,157 @@
+"""What the math warps do with their sums.
+
+For row group g, `sums[4 * g + 2 * h + t, unit]` is weight row `lane // 4 + 8 * h` of the unit
+times token `8 * g + 2 * (lane % 4) + t`.
+"""
+
+import cutlass
+from cutlass import Constexpr, Float32, Int32, Int64, Uint32, const_expr, cute
+
+from moe_gemm.backends.cutedsl.kernels import activations, ptx
+from moe_gemm.backends.cutedsl.kernels.finalize import emit_if, fc2_alpha, row_factors, row_targets
+from moe_gemm.backends.cutedsl.kernels.handover import hidden_tile
+from moe_gemm.backends.cutedsl.kernels.scheduler import Work
+from moe_gemm.backends.cutedsl.kernels.specs import GROUP_BYTES, Fc1Args, Fc2Args, GemmArgs
+from moe_gemm.backends.sm90.kernels.rounding import round_matrices
+from moe_gemm.backends.sm90.kernels.spec import STAGED_GROUPS, Sm90Spec
+from moe_gemm.backends.sm90.kernels.wgmma import CORE_MATRIX_BYTES
+from moe_gemm.formats.geometry import CHUNK_ROW_BYTES, ROW_GROUP, UNIT_ROWS
+
+CHUNK_CORE_MATRICES = GROUP_BYTES // CORE_MATRIX_BYTES
+
+
+def first_unit(spec: Sm90Spec, work: Work, warp: Int32) -> Int32:
+    """Among all of the expert's units."""
+    return (work.block * spec.math_warps + warp) * spec.warp_units
+
+
+def load_biases(spec: Sm90Spec, args: GemmArgs, work: Work, warp: Int32) -> list[Float32]:
+    """For this thread's two rows of each unit; none if the kernel has no biases."""
+    if not spec.biased:
+        return []
+    span = spec.warp_units * UNIT_ROWS
+    first = activations.bias_address(args, work, first_unit(spec, work, warp) * UNIT_ROWS, span)
+    first += (cute.arch.lane_idx() >> 2) * 4
+    return [ptx.load(first + row * 4, kind=Float32)[0] for row in range(0, span, 8)]
+
+
+def row_pairs(spec: Sm90Spec, sums: cute.Tensor, group: int) -> list[list[Float32]]:
+    """For each of this thread's weight rows, the sums of its two tokens in a row group."""
+    starts = (4 * group, 4 * group + 2)
+    return [[sums[at, u], sums[at + 1, u]] for u in range(spec.warp_units) for at in starts]
+
+
+def scale_rows(
+    pairs: list[list[Float32]], alphas: list[Float32], biases: list[Float32]
+) -> list[list[Float32]]:
+    """Rows take the alphas in turn."""
+    pairs = [[v * alphas[row % len(alphas)] for v in pair] for row, pair in enumerate(pairs)]
+    return [[v + biases[row] for v in pair] for row, pair in enumerate(pairs)] if biases else pairs
+
+
+def activate(spec: Sm90Spec, fc1: Fc1Args, pairs: list[list[Float32]]) -> list[list[Float32]]:
+    """This thread's two values of each 8-channel by 8-token core matrix of a row group."""
+    if spec.epilogue not in activations.GATED:
+        return [[activations.relu2(value) for value in pair] for pair in pairs]
+    function = activations.GATED[spec.epilogue]
+    units = zip(pairs[::2], pairs[1::2], strict=True)
+    return [[function(gates[t], ups[t], fc1) for t in (0, 1)] for gates, ups in units]
+
+
+@cute.jit
+def store_hidden(
+    spec: Constexpr[Sm90Spec],
+    args: GemmArgs,
+    fc1: Fc1Args,
+    work: Work,
+    sums: cute.Tensor,
+    scales: list[Float32],
+    staging: Int32,
+    warp: Int32,
+) -> None:
+    """FC1's epilogue. A warp's store is one whole core matrix of FC2's operand."""
+    alphas = [scale * spec.weight_scale for scale in scales]
+    biases = load_biases(spec, args, work, warp)
+    matrix = first_unit(spec, work, warp) * (2 // len(scales))
+    chunk = matrix // CHUNK_CORE_MATRICES
+    target = hidden_tile(args, work) + (
+        chunk * work.padded_rows * CHUNK_ROW_BYTES
+        + (matrix % CHUNK_CORE_MATRICES) * CORE_MATRIX_BYTES
+        + cute.arch.lane_idx() * 4
+    )
+    rows = Int32(cutlass.select_(chunk < args.hidden_chunks, work.rows, Int32(0)))
+    for group in cutlass.range_constexpr(sums.shape[0] // 4):
+        pairs = activate(spec, fc1, scale_rows(row_pairs(spec, sums, group), alphas, biases))
+        if const_expr(spec.w4a4):
+            pairs = round_matrices(pairs, fc1.hidden_encode, staging, warp)
+        for index in cutlass.range_constexpr(len(pairs)):
+            offset = group * GROUP_BYTES + index * CORE_MATRIX_BYTES
+            word = ptx.pack_pair(pairs[index][0], pairs[index][1], "bfloat16")
+            ptx.store_if(group * ROW_GROUP < rows, target + offset, word)
+
+
+def weigh_group(
+    spec: Sm90Spec,
+    sums: cute.Tensor,
+    slot: Int32,
+    group: int,
+    alphas: list[Float32],
+    biases: list[Float32],
+) -> list[Uint32]:
+    """A row group's results times their rows' factors, as 8x8 fragments."""
+    own = row_factors(slot) + (cute.arch.lane_idx() & 3) * 8
+    first, second = ptx.load(own + group * ROW_GROUP * 4, 2, Float32)
+    pairs = row_pairs(spec, sums, group)
+    if spec.biased:
+        pairs = scale_rows(pairs, alphas, biases)
+    return [ptx.pack_pair(low * first, high * second, spec.dtype) for low, high in pairs]
+
+
+def transpose_groups(groups: list[list[Uint32]], staging: Int32) -> list[list[Uint32]]:
+    """In each row group, gives lane l the l % 4-th quarter of the columns of token l // 4."""
+    lane, count = cute.arch.lane_idx(), len(groups[0])
+    row_bytes, shift = 16 * count, 1 if count == 4 else 2
+
+    def address(token: Int32, byte: Int32) -> Int32:
+        # Swizzled, so that the eight rows of a fragment fall into different banks.
+        return staging + token * row_bytes + ((byte ^ ((token >> shift) << 4)) & (row_bytes - 1))
+
+    target = address(lane & 7, (lane >> 3) << 4)
+    source = address(lane >> 2, (lane & 3) * (4 * count))
+    offsets = [index * ROW_GROUP * row_bytes for index in range(len(groups))]
+    cute.arch.sync_warp()
+    for offset, fragments in zip(offsets, groups, strict=True):
+        ptx.store_transposed(target + offset, fragments)
+    cute.arch.sync_warp()
+    return [ptx.load(source + offset, count, Uint32) for offset in offsets]
+
+
+@cute.jit
+def add_to_output(
+    spec: Constexpr[Sm90Spec],
+    args: GemmArgs,
+    fc2: Fc2Args,
+    work: Work,
+    sums: cute.Tensor,
+    slot: Int32,
+    staging: Int32,
+    warp: Int32,
+) -> None:
+    """FC2's epilogue. Each warp works alone, and touches whole sectors of the output."""
+    lane = cute.arch.lane_idx()
+    row = lane >> 2
+    column = first_unit(spec, work, warp) * UNIT_ROWS + (lane & 3) * (4 * spec.warp_units)
+    rows = Int32(cutlass.select_(column < fc2.out_width, work.rows - row, Int32(0)))
+    out = fc2.out + Int64(column) * 2
+    targets = row_targets(slot, spec.token_tile) + row * 4
+    alphas = [fc2_alpha(args, fc2, work)] if const_expr(spec.biased) else []
+    biases = load_biases(spec, args, work, warp)
+    groups = sums.shape[0] // 4
+    for first in cutlass.range_constexpr(0, groups, STAGED_GROUPS):
+        batch = range(first, min(first + STAGED_GROUPS, groups))
+        weighed = [weigh_group(spec, sums, slot, g, alphas, biases) for g in batch]
+        pieces = transpose_groups(weighed, staging)
+        places = [ptx.load(targets + g * ROW_GROUP * 4)[0] for g in batch]
+        for index in cutlass.range_constexpr(len(batch)):
+            address = ptx.row_address(out, places[index], fc2.out_width * 2)
+            emit_if(spec, batch[index] * ROW_GROUP < rows, address, pieces[index])

@@ -1,0 +1,131 @@
+"""The K loop of the math warps: decode one batch of fragments while the last one multiplies."""
+
+from typing import TypeAlias
+
+import cutlass
+from cutlass import Boolean, Constexpr, Float32, Int32, Uint32, const_expr, cute
+from cutlass.cute.nvgpu import warpgroup
+
+from moe_gemm.backends.cutedsl.kernels import ptx
+from moe_gemm.backends.cutedsl.kernels.ring import Cursor, Ring
+from moe_gemm.backends.sm90.kernels import wgmma
+from moe_gemm.backends.sm90.kernels.decode import decode_fragment, decode_scales
+from moe_gemm.backends.sm90.kernels.spec import STEP_K, Sm90Spec
+from moe_gemm.formats.geometry import (
+    CHUNK_K,
+    CHUNK_ROW_BYTES,
+    PANEL_UNITS,
+    UNIT_BYTES,
+    UNIT_CODE_BYTES,
+    UNIT_ROWS,
+)
+
+CHUNK_STEPS = CHUNK_K // STEP_K
+Chunk: TypeAlias = list[tuple[list[Uint32], list[Uint32]]] | Int32
+"""A thread's code words and scale words for each of its warp's units, or an address."""
+
+
+def weight_offsets(spec: Sm90Spec, warp: Int32) -> tuple[Int32, ...]:
+    """Where in a stage this thread's first codes and scales lie, or the piece that it fetches."""
+    lane, unit = cute.arch.lane_idx(), warp * spec.warp_units
+    start = (unit // PANEL_UNITS) * spec.stage_panel_bytes + spec.stage_token_bytes
+    if spec.plain:
+        row = (unit % PANEL_UNITS) * UNIT_ROWS + (lane & 15)
+        return (start + row * CHUNK_ROW_BYTES + (((lane >> 4) ^ (lane & 7)) << 4),)
+    start += (unit % PANEL_UNITS) * UNIT_BYTES
+    return start + lane * 16, start + UNIT_CODE_BYTES + (lane >> 2) * 8
+
+
+def load_chunk(spec: Sm90Spec, stage: Int32, offsets: tuple[Int32, ...], chunk: int) -> Chunk:
+    """Reads one chunk of a stage. Plain weights are read only when they are multiplied."""
+    first = chunk * spec.panel_chunk_bytes
+    if spec.plain:
+        return stage + offsets[0] + first
+    codes, scales = (stage + offset for offset in offsets)
+    starts = [first + unit * UNIT_BYTES for unit in range(spec.warp_units)]
+    return [(ptx.load(codes + at, 4, Uint32), ptx.load(scales + at, 2, Uint32)) for at in starts]
+
+
+def make_fragment(spec: Sm90Spec, weights: Chunk, step: int, unit: int) -> list[Uint32]:
+    """Wgmma's A operand for one K step of a chunk."""
+    if not isinstance(weights, list):
+        return ptx.load_matrices((weights ^ (step << 5)) + unit * UNIT_ROWS * CHUNK_ROW_BYTES)
+    (codes, scales), dtype = weights[unit], spec.math_dtype
+    step_scales = decode_scales(scales[step // 2], step % 2 == 1, dtype)
+    return decode_fragment(codes[step], step_scales, dtype)
+
+
+def multiply_batch(
+    spec: Sm90Spec,
+    sums: cute.Tensor,
+    weights: Chunk,
+    descriptor: Int32,
+    first_step: int,
+    width: int,
+) -> list[list[Uint32]]:
+    """Decodes and starts a few K steps, waits for the batch before, and returns the fragments."""
+    chunk, first_step = divmod(first_step, CHUNK_STEPS)
+    chunk_offset, dtype = chunk * spec.token_tile * CHUNK_ROW_BYTES, spec.math_dtype
+    fragments = {
+        (step, unit): make_fragment(spec, weights, step, unit)
+        for step in range(first_step, first_step + spec.batch_steps)
+        for unit in range(spec.warp_units)
+    }
+    warpgroup.fence()
+    for (step, unit), fragment in fragments.items():
+        tokens = descriptor + wgmma.descriptor_offset(chunk_offset, step, spec.is_fc1)
+        wgmma.multiply(sums, unit, fragment, tokens, width, dtype, gathered=spec.is_fc1)
+    warpgroup.commit_group()
+    warpgroup.wait_group(1)
+    return list(fragments.values())
+
+
+def mention(fragments: list[list[Uint32]], never: Boolean, address: Int32) -> None:
+    """Reads the fragments that were in flight across the loop's back edge, in name only.
+
+    ptxas keeps those registers alive up to the next wait. If they have no value on the first
+    pass, it reserves them through the whole kernel, for every width, runs out, and serialises
+    all wgmmas. A store that never runs makes their first value count.
+    """
+    for fragment in fragments:
+        ptx.store_if(never, address, *fragment)
+
+
+@cute.jit
+def multiply_tile(
+    spec: Constexpr[Sm90Spec],
+    stages: Ring,
+    cursor: Cursor,
+    warp: Int32,
+    k_chunks: Int32,
+    width: Constexpr[int],
+) -> tuple[cute.Tensor, Cursor]:
+    """The sums over all of K. A stage is freed once the first batch of the next is under way."""
+    sums = cute.make_rmem_tensor((width // 2, spec.warp_units), Float32)
+    sums.fill(0.0)
+    offsets = weight_offsets(spec, warp)
+    in_flight = [[Uint32(0) for _ in range(4)] for _ in range(spec.batch_steps * spec.warp_units)]
+    previous, steps = cursor, spec.stage_chunks * CHUNK_STEPS
+    for first_chunk in cutlass.range(0, k_chunks, spec.stage_chunks, unroll=1):
+        stages.full.wait(cursor)
+        stage = stages.slot(cursor)
+        chunks = [load_chunk(spec, stage, offsets, 0)]
+        if const_expr(spec.is_fc1):
+            # The gather wrote the tokens through the generic proxy.
+            cute.arch.fence_view_async_shared()
+        descriptor = wgmma.descriptor_base(stage)
+        for step in cutlass.range_constexpr(0, steps, spec.batch_steps):
+            if const_expr(len(chunks) * CHUNK_STEPS == step + spec.batch_steps < steps):
+                chunks.append(load_chunk(spec, stage, offsets, len(chunks)))
+            in_flight = multiply_batch(
+                spec, sums, chunks[step // CHUNK_STEPS], descriptor, step, width
+            )
+            if const_expr(step == 0):
+                if (first_chunk > 0) & (cute.arch.lane_idx() == 0):
+                    stages.empty.arrive(previous)
+        previous = cursor
+        cursor = stages.after(cursor)
+    wgmma.wait_for_sums(sums, width, spec.warp_units)
+    mention(in_flight, stages.data < 0, stages.data)
+    stages.empty.arrive_for_warp(previous)
+    return sums, cursor

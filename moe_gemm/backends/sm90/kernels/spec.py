@@ -1,0 +1,248 @@
+"""The GEMM's compile-time choices and its budgets, in plain integers."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar, NamedTuple
+
+from moe_gemm.backends.cutedsl.kernels.specs import (
+    RESERVED_SHARED_BYTES,
+    SM_SHARED_BYTES,
+    WARP,
+    WORK_BYTES,
+    Address,
+    Fc1Args,
+    Fc2Args,
+    GemmArgs,
+)
+from moe_gemm.formats.geometry import (
+    CHUNK_K,
+    CHUNK_ROW_BYTES,
+    PANEL_CHUNK_BYTES,
+    PANEL_ROWS,
+    ROW_GROUP,
+    UNIT_ROWS,
+)
+
+DECODE_SCALE = 256.0
+"""Weights are decoded to their value divided by this."""
+
+WARPGROUP_WARPS = 4
+STEP_K = 16
+BATCH_WGMMAS = 4
+"""Per commit group, when a CTA has all of an SM's registers."""
+QUEUE_DEPTH = 4
+MAX_STAGES = 24
+BARRIER_AREA_BYTES = 512
+STAGED_GROUPS = 2
+"""Row groups that a warp of FC2 transposes at a time."""
+
+_PLAIN_FIELDS = [*GemmArgs.__annotations__.items(), ("experts", int), ("n", int), ("k", int)]
+PlainGemmArgs = NamedTuple("PlainGemmArgs", _PLAIN_FIELDS)  # type: ignore[misc]
+"""With the shape of row-major weights, from which the launch makes their tensor map."""
+
+
+class LinearArgs(NamedTuple):
+    """Arguments of the dense product. No bias is address 0."""
+
+    weights: Address
+    global_scale: Address
+    bias: Address
+    x: Address
+    out: Address
+    x_stride_bytes: int
+    tokens: int
+    n: int
+    k: int
+    panels: int
+    k_chunks: int
+    splits: int
+    out_bytes: int
+
+
+@dataclass(frozen=True)
+class Sm90Spec:
+    """One FC1 or FC2 kernel.
+
+    `epilogue` is FC1's activation, or FC2's `atomic` or `ordered`. `dtype` is that of x for FC1
+    and that of the stored rows for FC2; between the two, values are always bfloat16. A `w4a4`
+    FC1 takes and gives NVFP4 codes times their block scales. `plain` weights are row-major
+    bfloat16.
+    """
+
+    epilogue: str
+    dtype: str
+    n_tile: int
+    token_tile: int
+    stage_k: int
+    ctas_per_sm: int = 1
+    biased: bool = False
+    w4a4: bool = False
+    plain: bool = False
+
+    native_fp4: ClassVar[bool] = False
+    tile_ctas: ClassVar[int] = 1
+    cluster_ctas: ClassVar[int] = 1
+    module: ClassVar[str] = "moe_gemm.backends.sm90.kernels.gemm"
+    math_warps: ClassVar[int] = 2 * WARPGROUP_WARPS
+    """They decode and multiply. One more warpgroup feeds them."""
+    threads: ClassVar[int] = (math_warps + WARPGROUP_WARPS) * WARP
+
+    @property
+    def name(self) -> str:
+        """See `KernelSpec`."""
+        return (
+            f"{'fc1' if self.is_fc1 else 'fc2'}_{self.epilogue}_{self.dtype}"
+            f"_n{self.n_tile}_k{self.stage_k}_t{self.token_tile}_c{self.ctas_per_sm}"
+            f"{'_bias' * self.biased}{'_w4a4' * self.w4a4}{'_plain' * self.plain}"
+        )
+
+    @property
+    def arguments(self) -> tuple[type, ...]:
+        """See `KernelSpec`."""
+        return PlainGemmArgs if self.plain else GemmArgs, Fc1Args if self.is_fc1 else Fc2Args
+
+    @property
+    def compile_effort(self) -> float:
+        """See `KernelSpec`. It grows with the main loops and epilogues of all widths."""
+        return 1 + sum(self.stage_k / 256 + width * self.warp_units / 200 for width in self.widths)
+
+    @property
+    def is_fc1(self) -> bool:
+        """Whether tokens are gathered from x, rather than taken from FC1."""
+        return self.epilogue not in ("atomic", "ordered")
+
+    @property
+    def cta_rows(self) -> int:
+        """See `TileShape`."""
+        return self.token_tile
+
+    @property
+    def math_dtype(self) -> str:
+        """The type of both wgmma operands."""
+        return self.dtype if self.is_fc1 else "bfloat16"
+
+    @property
+    def weight_scale(self) -> float:
+        """What the weights that are multiplied must be scaled by."""
+        return 1.0 if self.plain else DECODE_SCALE
+
+    @property
+    def panel_chunk_bytes(self) -> int:
+        """One chunk of one panel."""
+        return PANEL_ROWS * CHUNK_ROW_BYTES if self.plain else PANEL_CHUNK_BYTES
+
+    @property
+    def warp_units(self) -> int:
+        """Units of weight rows per math warp, and so wgmmas per K step."""
+        return self.n_tile // (UNIT_ROWS * self.math_warps)
+
+    @property
+    def accumulators(self) -> int:
+        """Per math thread."""
+        return self.warp_units * self.token_tile // 2
+
+    @property
+    def register_split(self) -> tuple[int, int] | None:
+        """Registers per math thread and per feeding thread, where an even split is too few."""
+        if self.accumulators <= 64:
+            return None
+        # The gather holds two registers for every row group.
+        return (192, 120) if self.accumulators <= 128 else (224, 56)
+
+    @property
+    def panels(self) -> int:
+        """Per tile."""
+        return self.n_tile // PANEL_ROWS
+
+    @property
+    def stage_chunks(self) -> int:
+        """Chunks of K per stage."""
+        return self.stage_k // CHUNK_K
+
+    @property
+    def batch_steps(self) -> int:
+        """K steps whose wgmmas are decoded and started together.
+
+        A stage needs two batches or more. With one, the next stage would be decoded into the very
+        registers that are still being multiplied, and ptxas neither prevents nor reports that.
+        """
+        return min(BATCH_WGMMAS // self.ctas_per_sm // self.warp_units, self.stage_k // STEP_K // 2)
+
+    @cached_property
+    def widths(self) -> tuple[int, ...]:
+        """The wgmma widths that the kernel holds. Each tile takes the narrowest that fits."""
+        # Most tiles are over half full, so the steps are finer there.
+        half = self.token_tile // 2
+        coarse = 16 if self.token_tile <= 160 else 32
+        fine = ROW_GROUP if 32 < self.token_tile <= 96 else 16
+        return (*range(coarse, half + 1, coarse), *reversed(range(self.token_tile, half, -fine)))
+
+    @property
+    def stage_token_bytes(self) -> int:
+        """The start of a stage; its weights follow."""
+        return self.stage_chunks * self.token_tile * CHUNK_ROW_BYTES
+
+    @property
+    def stage_panel_bytes(self) -> int:
+        """One panel's weights in a stage."""
+        return self.stage_chunks * self.panel_chunk_bytes
+
+    @property
+    def stage_bytes(self) -> int:
+        """A multiple of the swizzle's period."""
+        return -(-(self.stage_token_bytes + self.panels * self.stage_panel_bytes) // 1024) * 1024
+
+    @property
+    def queue_slot_bytes(self) -> int:
+        """The work, and for FC2 a factor and a target per row."""
+        return WORK_BYTES + (0 if self.is_fc1 else 8 * self.token_tile)
+
+    @property
+    def staging_bytes(self) -> int:
+        """Where FC2's math warps transpose their results, or FC1's share a block's maximum."""
+        if self.is_fc1:
+            return self.math_warps * ROW_GROUP * 4 if self.w4a4 else 0
+        return STAGED_GROUPS * ROW_GROUP * self.n_tile * 2
+
+    @property
+    def fixed_shared_bytes(self) -> int:
+        """All but the stages."""
+        return self.staging_bytes + QUEUE_DEPTH * self.queue_slot_bytes + BARRIER_AREA_BYTES
+
+    @property
+    def stages(self) -> int:
+        """As many as fit."""
+        free = SM_SHARED_BYTES // self.ctas_per_sm - RESERVED_SHARED_BYTES - self.fixed_shared_bytes
+        return min(free // self.stage_bytes, MAX_STAGES)
+
+    @property
+    def shared_bytes(self) -> int:
+        """Per CTA."""
+        return self.stages * self.stage_bytes + self.fixed_shared_bytes
+
+
+@dataclass(frozen=True)
+class Sm90LinearSpec(Sm90Spec):
+    """The dense product. Its tokens are gathered like FC1's."""
+
+    module: ClassVar[str] = "moe_gemm.backends.sm90.kernels.linear"
+
+    @property
+    def name(self) -> str:
+        """See `KernelSpec`."""
+        return super().name.removeprefix("fc1_")
+
+    @property
+    def arguments(self) -> tuple[type, ...]:
+        """See `KernelSpec`."""
+        return (LinearArgs,)
+
+    @cached_property
+    def widths(self) -> tuple[int, ...]:
+        """The token count is known to the host, which picks a tile to suit."""
+        return (self.token_tile,)
+
+    @property
+    def partial_row_bytes(self) -> int:
+        """Of one token's float32 sums, padded so that a warp's stores hit every bank once."""
+        return 4 * (self.n_tile + 4)

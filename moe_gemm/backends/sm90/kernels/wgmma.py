@@ -1,0 +1,59 @@
+"""Warpgroup MMA with weights in registers as A, and a tile of tokens in shared memory as B."""
+
+from cutlass import Float32, Int32, Uint32, cute
+
+from moe_gemm.backends.cutedsl.kernels import ptx
+from moe_gemm.backends.cutedsl.kernels.specs import GROUP_BYTES
+from moe_gemm.backends.sm90.kernels.spec import STEP_K
+
+CORE_MATRIX_BYTES = 128
+SWIZZLE_128_BYTES = 1 << 30
+
+
+def descriptor_base(address: Int32) -> Int32:
+    """The low word of a descriptor for tokens at `address`."""
+    return (address >> 4) + ((CORE_MATRIX_BYTES >> 4) << 16)
+
+
+def descriptor_offset(chunk_offset: int, step: int, gathered: bool) -> int:
+    """What to add to the base for one K step of the chunk at `chunk_offset` bytes."""
+    return (chunk_offset + step * (2 * STEP_K if gathered else 2 * CORE_MATRIX_BYTES)) >> 4
+
+
+def multiply(
+    sums: cute.Tensor,
+    unit: int,
+    fragment: list[Uint32],
+    descriptor: Int32,
+    width: int,
+    dtype: str,
+    *,
+    gathered: bool,
+) -> None:
+    """Starts `sums[:, unit] += fragment @ tokens` for the first `width` tokens.
+
+    Gathered tokens are K-major and swizzled. FC1's output is token-major and not swizzled, which
+    is the order in which FC1's threads hold it.
+    """
+    count, kind = width // 2, ptx.PTX_TYPES[dtype]
+    high_word = (GROUP_BYTES >> 4) | (SWIZZLE_128_BYTES if gathered else 0)
+    text = (
+        f"{{ .reg .b64 tokens; mov.b64 tokens, {{${2 * count + 4}, {high_word}}};\n"
+        f"wgmma.mma_async.sync.aligned.m64n{width}k{STEP_K}.f32.{kind}.{kind} "
+        f"{ptx.operands(0, count)}, {ptx.operands(2 * count, 4)}, tokens, "
+        f"1, 1, 1, {int(not gathered)}; }}"
+    )
+    before = [sums[index, unit] for index in range(count)]
+    after = ptx.asm(text, [*before, *fragment, descriptor], [Float32] * count, tied=count)
+    for index, value in enumerate(after):
+        sums[index, unit] = value
+
+
+def wait_for_sums(sums: cute.Tensor, width: int, units: int) -> None:
+    """Waits for every wgmma. The sums are operands, so that no read of them moves above it."""
+    places = [(index, unit) for unit in range(units) for index in range(width // 2)]
+    before = [sums[place] for place in places]
+    text = "wgmma.wait_group.sync.aligned 0;"
+    after = ptx.asm(text, before, [Float32] * len(places), tied=len(places))
+    for place, value in zip(places, after, strict=True):
+        sums[place] = value

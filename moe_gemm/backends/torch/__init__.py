@@ -1,0 +1,1 @@
+"""The family that runs on torch's own operators, on any device."""

@@ -1,0 +1,1 @@
+"""The Triton family, for any GPU from sm_80 up."""

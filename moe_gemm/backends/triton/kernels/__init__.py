@@ -1,0 +1,1 @@
+"""Triton device code, with its compiler worker and its launcher."""

@@ -1,0 +1,91 @@
+"""Runs Triton's compiler, with no GPU. As a program it is a worker of `moe_gemm.jit.cache`."""
+
+import importlib
+import os
+import pickle
+import re
+import sys
+import tempfile
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from moe_gemm.backends.triton.kernels import toolchain
+from moe_gemm.backends.triton.kernels.binary import Binary
+from moe_gemm.backends.triton.kernels.specs import Long, Pointer, TritonSpec
+from moe_gemm.jit import cache as kernel_cache
+
+WARP = 32
+_SCALARS = {int: "i32", Long: "i64", float: "fp32"}
+_POINTERS = {
+    "int32": "*i32",
+    "uint32": "*u32",
+    "bfloat16": "*bf16",
+    "float16": "*fp16",
+    "float32": "*fp32",
+}
+
+
+def _source(spec: TritonSpec, capability: int) -> ASTSource:
+    function = getattr(importlib.import_module(spec.module), spec.function)
+    kinds, constants = spec.arguments[0].__annotations__, spec.constants(capability)
+    if function.arg_names != [*kinds, *constants]:
+        raise TypeError(f"{spec.function} and its spec disagree on its arguments")
+    signature = {
+        name: _POINTERS[spec.pointees[name]] if kind == Pointer else _SCALARS[kind]
+        for name, kind in kinds.items()
+    }
+    hints = {
+        (index,): [["tt.divisibility", spec.multiples[name]]]
+        for index, name in enumerate(kinds)
+        if name in spec.multiples
+    }
+    signature |= dict.fromkeys(constants, "constexpr")
+    return ASTSource(function, signature, constants, hints)
+
+
+def compile_spec(spec: TritonSpec, arch: str) -> Any:
+    """Triton's result. A release that takes more shared memory than planned gets fewer stages."""
+    target = GPUTarget("cuda", toolchain.capability(arch), WARP)
+    options = {
+        "num_warps": spec.warps,
+        "maxnreg": spec.max_registers(target.arch),
+        "enable_fp_fusion": True,
+    }
+    for stages in range(spec.stages, 0, -1):
+        options["num_stages"] = stages
+        compiled = triton.compile(_source(spec, target.arch), target=target, options=options)
+        if compiled.metadata.shared <= toolchain.shared_limit(arch):
+            return compiled
+    raise RuntimeError(f"{spec.name} needs more shared memory than {arch} has")
+
+
+def binary_of(compiled: Any) -> Binary:
+    """Refuses a kernel that `launch` could not run."""
+    facts, ptx = compiled.metadata, compiled.asm["ptx"]
+    if facts.global_scratch_size or facts.profile_scratch_size:
+        raise RuntimeError(f"Triton wants scratch memory of its own for {facts.name}")
+    parameters = len(set(re.findall(rf"\b{facts.name}_param_\d+", ptx)))
+    return Binary(
+        facts.name, WARP * facts.num_warps, facts.shared, parameters, compiled.asm["cubin"]
+    )
+
+
+def main() -> None:
+    """Builds the kernels that the parent process names on standard input."""
+    specs, arch, folder, ptx_dir = pickle.load(sys.stdin.buffer)
+    # Triton's own cache would be a second copy, in a home folder that may be read-only.
+    with tempfile.TemporaryDirectory() as os.environ["TRITON_CACHE_DIR"]:
+        for spec in specs:
+            compiled = compile_spec(spec, arch)
+            binary = binary_of(compiled)
+            kernel_cache.save_object(folder / kernel_cache.file_name(spec, arch), binary.to_bytes())
+            if ptx_dir is not None:
+                (ptx_dir / f"{spec.name}.ptx").write_text(compiled.asm["ptx"])
+                (ptx_dir / f"{spec.name}.cubin").write_bytes(binary.cubin)
+
+
+if __name__ == "__main__":
+    main()

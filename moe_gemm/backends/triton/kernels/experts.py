@@ -1,0 +1,122 @@
+"""FC1 and FC2. The grid suits the expected routing, and CTAs loop if there are more tiles."""
+
+import triton
+import triton.language as tl
+
+from moe_gemm.backends.triton.kernels.mainloop import load_biases, locate, multiply
+from moe_gemm.backends.triton.kernels.sort import read_tile
+
+
+@triton.jit
+def _gate(
+    values: tl.tensor, limit: tl.tensor, alpha: tl.tensor, cubic: tl.tensor, beta: tl.tensor
+) -> tl.tensor:
+    """See `Fc1Args`. Rows alternate 8 of gate and 8 of up. NaN passes through the clamps."""
+    rows: tl.constexpr = values.shape[0]
+    tokens: tl.constexpr = values.shape[1]
+    gate, up = tl.split(tl.permute(tl.reshape(values, (rows // 16, 2, 8, tokens)), (0, 2, 3, 1)))
+    gate = tl.minimum(gate, limit, tl.PropagateNan.ALL)
+    up = tl.maximum(tl.minimum(up, limit, tl.PropagateNan.ALL), -limit, tl.PropagateNan.ALL)
+    opened = gate / (1 + tl.exp(-gate * (alpha + cubic * gate * gate)))
+    return tl.reshape(opened * (up + beta), (rows // 2, tokens))
+
+
+@triton.jit
+def triton_fc1(
+    weights: tl.tensor,
+    global_scales: tl.tensor,
+    biases: tl.tensor,
+    biased: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    slot_count: tl.tensor,
+    tiles: tl.tensor,
+    row_routes: tl.tensor,
+    x: tl.tensor,
+    out: tl.tensor,
+    x_stride: tl.tensor,
+    top_k: tl.tensor,
+    limit: tl.tensor,
+    alpha: tl.tensor,
+    cubic: tl.tensor,
+    beta: tl.tensor,
+    n_tile: tl.constexpr,
+    token_tile: tl.constexpr,
+    stage_k: tl.constexpr,
+    mma: tl.constexpr,
+    gated: tl.constexpr,
+) -> None:
+    """Writes a row of activations for each sorted row."""
+    parts: tl.constexpr = 2 if gated else 1
+    slots, blocks, stages = tl.load(slot_count), tl.cdiv(n, n_tile), tl.cdiv(k, stage_k)
+    for work in tl.range(tl.program_id(0), slots * blocks, tl.num_programs(0), disable_licm=True):
+        slot, block = locate(work, slots, blocks)
+        expert, first_row, count = read_tile(tiles, slot)
+        if count > 0:
+            rows, is_row = first_row + tl.arange(0, token_tile), tl.arange(0, token_tile) < count
+            tokens = tl.load(row_routes + rows, mask=is_row, other=0) // top_k
+            x_rows = x + tokens.to(tl.int64) * x_stride
+            sums = multiply(
+                weights, expert, block, n, k, x_rows, is_row, 0, stages, n_tile, stage_k, mma
+            )
+            w_rows = block * n_tile + tl.arange(0, n_tile)
+            scales = tl.load(global_scales + expert * parts + w_rows // 8 % parts)
+            values = (
+                sums * scales[:, None] + load_biases(biases, biased, expert, w_rows, n)[:, None]
+            )
+            if gated:
+                values = _gate(values, limit, alpha, cubic, beta)
+            else:
+                values = tl.maximum(values, 0.0, tl.PropagateNan.ALL)
+                values *= values
+            # Written so that Triton sees a multiple of 8, and stores whole vectors.
+            width = n // (8 * parts) * 8
+            channels = (block * (n_tile // parts) + tl.arange(0, n_tile // parts))[:, None]
+            targets = out + rows.to(tl.int64)[None, :] * width + channels
+            tl.store(targets, values.to(tl.bfloat16), mask=is_row[None, :] & (channels < width))
+
+
+@triton.jit
+def triton_fc2(
+    weights: tl.tensor,
+    global_scales: tl.tensor,
+    biases: tl.tensor,
+    biased: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    slot_count: tl.tensor,
+    tiles: tl.tensor,
+    row_routes: tl.tensor,
+    x: tl.tensor,
+    out: tl.tensor,
+    route_weights: tl.tensor,
+    top_k: tl.tensor,
+    n_tile: tl.constexpr,
+    token_tile: tl.constexpr,
+    stage_k: tl.constexpr,
+    mma: tl.constexpr,
+    ordered: tl.constexpr,
+) -> None:
+    """Adds each weighted row to its token's, or stores it by route for an ordered sum."""
+    slots, blocks, stages = tl.load(slot_count), tl.cdiv(n, n_tile), tl.cdiv(k, stage_k)
+    for work in tl.range(tl.program_id(0), slots * blocks, tl.num_programs(0), disable_licm=True):
+        slot, block = locate(work, slots, blocks)
+        expert, first_row, count = read_tile(tiles, slot)
+        if count > 0:
+            rows, is_row = first_row + tl.arange(0, token_tile), tl.arange(0, token_tile) < count
+            x_rows = x + rows.to(tl.int64) * k
+            sums = multiply(
+                weights, expert, block, n, k, x_rows, is_row, 0, stages, n_tile, stage_k, mma
+            )
+            columns = block * n_tile + tl.arange(0, n_tile)
+            values = sums * tl.load(global_scales + expert)
+            values += load_biases(biases, biased, expert, columns, n)[:, None]
+            routes = tl.load(row_routes + rows, mask=is_row, other=0)
+            values *= tl.load(route_weights + routes, mask=is_row, other=0.0)[None, :]
+            out_rows = routes if ordered else routes // top_k
+            targets = out + out_rows.to(tl.int64)[None, :] * n + columns[:, None]
+            inside = is_row[None, :] & (columns < n)[:, None]
+            if ordered:
+                tl.store(targets, values.to(out.dtype.element_ty), mask=inside)
+            else:
+                tl.atomic_add(targets, values.to(out.dtype.element_ty), mask=inside, sem="relaxed")

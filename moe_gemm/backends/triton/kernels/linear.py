@@ -1,0 +1,41 @@
+"""A GEMM with one matrix, whose K may be split among CTAs."""
+
+import triton
+import triton.language as tl
+
+from moe_gemm.backends.triton.kernels.mainloop import load_biases, locate, multiply
+
+
+@triton.jit
+def triton_linear(
+    weights: tl.tensor,
+    global_scales: tl.tensor,
+    biases: tl.tensor,
+    biased: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    x: tl.tensor,
+    out: tl.tensor,
+    x_stride: tl.tensor,
+    tokens: tl.tensor,
+    split_stages: tl.tensor,
+    n_tile: tl.constexpr,
+    token_tile: tl.constexpr,
+    stage_k: tl.constexpr,
+    mma: tl.constexpr,
+) -> None:
+    """A CTA takes one tile of one split. The first split has the bias; NVFP4 has a global scale."""
+    tiles, blocks = tl.cdiv(tokens, token_tile), tl.cdiv(n, n_tile)
+    split = tl.program_id(0) // (tiles * blocks)
+    tile, block = locate(tl.program_id(0) % (tiles * blocks), tiles, blocks)
+    rows = (tile * token_tile + tl.arange(0, token_tile)).to(tl.int64)
+    x_rows, is_row, expert = x + rows * x_stride, rows < tokens, tl.zeros((), tl.int32)
+    first = split * split_stages
+    end = tl.minimum(first + split_stages, tl.cdiv(k, stage_k))
+    sums = multiply(weights, expert, block, n, k, x_rows, is_row, first, end, n_tile, stage_k, mma)
+    columns = block * n_tile + tl.arange(0, n_tile)
+    values = sums * tl.load(global_scales) if weights.dtype.element_ty == tl.uint32 else sums
+    values += load_biases(biases, tl.where(split == 0, biased, 0), expert, columns, n)[:, None]
+    targets = out + (split.to(tl.int64) * tokens + rows)[None, :] * n + columns[:, None]
+    inside = is_row[None, :] & (columns < n)[:, None]
+    tl.store(targets, values.to(out.dtype.element_ty), mask=inside)

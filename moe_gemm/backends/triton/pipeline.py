@@ -1,0 +1,123 @@
+"""The Triton launches of one call: sort, FC1, FC2 and, for ordered sums, the combine."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import torch
+
+from moe_gemm.backends.launch import Call, Launch, run
+from moe_gemm.backends.scratch import ScratchMap, aligned, plan_scratch
+from moe_gemm.backends.triton.kernels.specs import CombineSpec, Fc1Spec, Fc2Spec, SortSpec
+from moe_gemm.formats.storage import PackedGemm, PackedWeights
+from moe_gemm.jit.cache import Kernel
+from moe_gemm.jit.spec import KernelSpec
+from moe_gemm.ops.activations import Activation, GeGLU, SwiGLU
+from moe_gemm.ops.moe import Problem
+
+SORT_CTAS = 256
+"""With fewer experts than this, several CTAs share an expert's routes."""
+SPARE_SHARE, SPARE_ROUTES = 1.25, 4
+"""The grids have room for so much more than this rank's expected routes."""
+GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715
+
+
+class _Sizes(NamedTuple):
+    """All that follows from the token count."""
+
+    workspace: ScratchMap
+    shares: int
+    clear_words: int
+    grids: tuple[int, int, int, int]
+
+
+def _sizes_for(problem: Problem, fc1: Fc1Spec, fc2: Fc2Spec, tokens: int) -> _Sizes:
+    routes, experts = tokens * problem.top_k, problem.local_experts
+    shares = min(-(-routes // SortSpec.block), -(-SORT_CTAS // experts))
+    clear_words = 0 if fc2.ordered else tokens * problem.hidden // 2
+    # A CTA with no tile still takes an SM for a moment, so the grid is not for the worst routing.
+    rows = min(int(SPARE_SHARE * routes * experts / problem.num_experts) + SPARE_ROUTES, routes)
+    tiles = min(rows, experts) + (rows - min(rows, experts)) // fc1.token_tile
+    grids = (
+        experts * shares + -(-clear_words // SortSpec.clear_block),
+        tiles * -(-problem.fc1_rows // fc1.n_tile),
+        tiles * -(-problem.hidden // fc2.n_tile),
+        tokens * -(-problem.hidden // CombineSpec.block),
+    )
+    return _Sizes(plan_scratch(problem, tokens, ordered=fc2.ordered), shares, clear_words, grids)
+
+
+def _gate_constants(activation: Activation) -> tuple[float, float, float, float]:
+    """See `Fc1Args`. GELU's tanh form is a sigmoid, since (1 + tanh(z)) / 2 = sigmoid(2z)."""
+    if isinstance(activation, GeGLU):
+        return math.inf, GELU_SLOPE, GELU_SLOPE * GELU_CUBIC, 0.0
+    swiglu = activation if isinstance(activation, SwiGLU) else SwiGLU()
+    return swiglu.limit or math.inf, swiglu.alpha, 0.0, swiglu.beta
+
+
+def _matrix_arguments(gemm: PackedGemm) -> tuple[int, ...]:
+    """Those that both GEMMs' arguments start with."""
+    biases = (0, 0) if gemm.biases is None else (gemm.biases.data_ptr(), 1)
+    shape = len(gemm.names) * gemm.rows, gemm.width
+    return gemm.data.data_ptr(), gemm.global_scales.data_ptr(), *biases, *shape
+
+
+def kernel_specs(problem: Problem, fc1: Fc1Spec, fc2: Fc2Spec) -> list[KernelSpec]:
+    """All that a call launches, in order."""
+    specs: list[KernelSpec] = [SortSpec(), fc1, fc2]
+    return [*specs, CombineSpec(problem.dtype)] if fc2.ordered else specs
+
+
+class TritonPipeline:
+    """A `tactics.Launcher`. `kernels` are those of `kernel_specs`."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        weights: PackedWeights,
+        gemms: tuple[Fc1Spec, Fc2Spec],
+        kernels: Sequence[Kernel],
+    ) -> None:
+        self.problem, self.weights, self._kernels = problem, weights, kernels
+        self.fc1, self.fc2 = fc1, fc2 = gemms
+        if fc1.token_tile != fc2.token_tile:
+            raise ValueError(f"{fc1.name} and {fc2.name} disagree on the layout between them")
+        self._gate = _gate_constants(problem.activation)
+        self._matrices = _matrix_arguments(weights.fc1), _matrix_arguments(weights.fc2)
+        # No bound method: the cycle would keep the weights alive after the layer is deleted.
+        self._sizes = lru_cache(maxsize=64)(partial(_sizes_for, problem, fc1, fc2))
+
+    def _steps(self, call: Call, device: int) -> list[tuple[str, Kernel, tuple[Any, ...]]]:
+        x, ids, route_weights, out_tensor, scratch, expert_offset, _ = call
+        assert isinstance(x, torch.Tensor)
+        problem, kernels, top_k = self.problem, self._kernels, self.problem.top_k
+        tokens, width = out_tensor.shape
+        at, shares, clear_words, grids = self._sizes(tokens)
+        base, out, id_words = aligned(scratch.data_ptr()), out_tensor.data_ptr(), ids.itemsize // 4
+        tables, hidden = (base, base + at.tiles, base + at.row_routes), base + at.hidden
+        rows = base + at.rows if self.fc2.ordered else out
+        local = expert_offset, problem.local_experts
+
+        grouping = id_words, tokens * top_k, *local, self.fc1.token_tile, shares
+        sort = ids.data_ptr(), *tables, out, clear_words, *grouping
+        fc1 = *self._matrices[0], *tables, x.data_ptr(), hidden, x.stride()[0], top_k, *self._gate
+        fc2 = *self._matrices[1], *tables, hidden, rows, route_weights.data_ptr(), top_k
+        steps: list[tuple[str, Kernel, tuple[Any, ...]]] = [
+            ("sort", kernels[0], (sort, grids[0], device)),
+            ("fc1", kernels[1], (fc1, grids[1], device)),
+            ("fc2", kernels[2], (fc2, grids[2], device)),
+        ]
+        if self.fc2.ordered:
+            combine = rows, ids.data_ptr(), out, id_words, top_k, *local, width
+            steps.append(("fc2", kernels[3], (combine, grids[3], device)))
+        return steps
+
+    def launch(self, call: Call, device_index: int) -> None:
+        """See `Launcher`."""
+        run(self._steps(call, device_index), device_index)
+
+    def launches(self, call: Call) -> list[Launch]:
+        """See `Launcher`."""
+        return [Launch(*step) for step in self._steps(call, call.out.device.index)]

@@ -1,0 +1,173 @@
+"""`moe-gemm doctor`: a report on the installation and the GPU, fit to paste into a bug."""
+
+import argparse
+import platform
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from autotune import Device
+from autotune.provenance import driver_version
+from moe_gemm import __version__
+from moe_gemm.backends.cutedsl.kernels.specs import SortSpec
+from moe_gemm.backends.targets import HOPPER, TARGETS, target_for
+from moe_gemm.backends.triton.kernels import toolchain
+from moe_gemm.cli.flags import add_flag
+from moe_gemm.jit.cache import KernelCache, compiler_versions, fingerprint
+from moe_gemm.ops.moe import Problem
+from moe_gemm.ops.presets import ACTIVATIONS
+from moe_gemm.settings import Settings, read_settings
+from moe_gemm.verify.cases import checked_layouts, rounds_for
+from moe_gemm.verify.first_contact import build_id, record_path, save_record
+from moe_gemm.verify.supervisor import Report, verify
+
+LEAST_DRIVER = 580
+"""The first that runs code built by CUDA 13."""
+NEEDED = ("nvidia-cutlass-dsl", "apache-tvm-ffi")
+_LIBRARIES = "nvidia-cutlass-dsl-libs-"
+
+
+class Finding(NamedTuple):
+    """A line of the report."""
+
+    topic: str
+    text: str
+    is_fault: bool = False
+
+    def __str__(self) -> str:
+        return f"{'FAULT' if self.is_fault else '':<6}{self.topic:<12}{self.text}"
+
+
+def _packages() -> Iterator[Finding]:
+    yield Finding("moe-gemm", f"{__version__}, build {build_id()}, kernels {fingerprint()}")
+    yield Finding("Python", f"{platform.python_version()} on {sys.platform} {platform.machine()}")
+    yield Finding("torch", f"{torch.__version__}, CUDA {torch.version.cuda or 'none'}")
+    versions = compiler_versions()
+    yield Finding("CuTeDSL", ", ".join(f"{name} {v}" for name, v in versions.items()) or "none")
+    yield Finding("Triton", toolchain.version() or "none")
+    for name in NEEDED:
+        if name not in versions:
+            yield Finding("install", f"{name} is missing; install moe-gemm again", True)
+    for name, version in versions.items():
+        if name.startswith(_LIBRARIES) and version != versions.get("nvidia-cutlass-dsl", version):
+            yield Finding("install", f"{name} {version} is not nvidia-cutlass-dsl's version", True)
+
+
+def _gpus(cards: list[Device]) -> Iterator[Finding]:
+    driver = driver_version()
+    yield Finding("driver", driver or "none found")
+    major = (driver or "").partition(".")[0]
+    if major.isdecimal() and int(major) < LEAST_DRIVER:
+        yield Finding(
+            "driver", f"the kernels are built by CUDA 13, which needs {LEAST_DRIVER}", True
+        )
+    if driver and not torch.version.cuda:
+        yield Finding("install", "there is a GPU driver, but this torch has no CUDA", True)
+    if not cards:
+        yield Finding("GPU", "none visible, so layers run on the torch backend")
+    for index, card in enumerate(cards):
+        if (target := TARGETS.get(card.arch)) is None:
+            state = "no CuTeDSL kernels"
+        else:
+            tested = "tested on this architecture" if target.has_run else "only simulated so far"
+            state = f"CuTeDSL kernels for {', '.join(target.precisions)}; {tested}"
+        yield Finding(f"GPU {index}", f"{card.name}, {card.arch}, {card.sm_count} SMs: {state}")
+
+
+def _compiler(arch: str) -> Finding:
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            KernelCache(Path(folder), arch).compile([SortSpec()])
+        except (OSError, RuntimeError) as error:
+            return Finding("compiler", str(error).strip().splitlines()[-1], True)
+    return Finding("compiler", f"builds a kernel for {arch}")
+
+
+def _cache(settings: Settings) -> Finding:
+    try:
+        settings.cache_dir.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=settings.cache_dir).close()
+    except OSError as error:
+        text = f"cannot write to {settings.cache_dir} ({error.strerror}); set MOE_GEMM_CACHE_DIR"
+        return Finding("cache", text, True)
+    return Finding("cache", str(settings.cache_dir))
+
+
+def _tactics(report: Report) -> Iterator[Finding]:
+    errors: dict[tuple[str, str], float] = {}
+    for case, error, _ in report.outcomes:
+        for tactic in case.names:
+            errors[tactic] = max(errors.get(tactic, 0.0), error or 0.0)
+    for (op, name), error in sorted(errors.items()):
+        fault = report.faults.get((op, name))
+        yield Finding(op, f"{name}: {fault or f'ok, error {error:.4f}'}", fault is not None)
+
+
+def _verify(args: argparse.Namespace, card: Device, settings: Settings) -> Iterator[Finding]:
+    """What it finds replaces the record of the check that a first layer makes."""
+    cache = KernelCache(settings.cache_dir, card.arch)
+    options = Problem(0, 0, 0, 0, 0, "", ACTIVATIONS[args.activation], biased=args.biases)
+    precisions = [args.precision] if args.precision else HOPPER.precisions
+    asked = (replace(options, precision=precision) for precision in precisions)
+    problems = [problem for problem in asked if checked_layouts(problem, card.arch)]
+    if not problems:
+        yield Finding("verify", f"{card.arch} has no {' or '.join(precisions)} kernels", True)
+    for problem in problems:
+        precision, target = problem.precision, target_for(card.arch, problem.precision)
+        yield Finding("verify", f"{precision}, {args.activation}{', biases' * args.biases}")
+        report = verify(rounds_for(problem, card.arch), 0, cache)
+        if report.obstacle is None and not target.has_run:
+            save_record(record_path(problem, card.arch, settings), report.faults)
+        yield from _tactics(report)
+        if report.obstacle is not None:
+            yield Finding("verify", f"could not start: {report.obstacle}", True)
+            return
+
+
+def _findings(args: argparse.Namespace) -> Iterator[Finding]:
+    yield from _packages()
+    try:
+        cards = [Device.of(torch.device("cuda", i)) for i in range(torch.cuda.device_count())]
+    except RuntimeError as error:  # A GPU is counted even if its driver is too old to open it.
+        cards = []
+        yield Finding("GPU", f"torch cannot open it: {str(error).splitlines()[0]}", True)
+    has_kernels = bool(cards) and cards[0].arch in TARGETS
+    yield from _gpus(cards)
+    yield _compiler(cards[0].arch if has_kernels else "sm_90")
+    try:
+        settings = read_settings()
+    except ValueError as error:
+        yield Finding("variables", str(error), True)
+        return
+    yield _cache(settings)
+    if args.verify and cards:
+        yield from _verify(args, cards[0], settings)
+    elif args.verify:
+        yield Finding("verify", "needs a GPU", True)
+
+
+def doctor(args: argparse.Namespace) -> int:
+    """Report the GPU, the driver and the installation, and any fault in them."""
+    faults = 0
+    for finding in _findings(args):
+        print(finding, flush=True)
+        faults += finding.is_fault
+    print(f"Faults found: {faults or 'none'}")
+    return int(faults > 0)
+
+
+def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    """Adds `doctor`."""
+    command = commands.add_parser(
+        "doctor", help=doctor.__doc__, description=doctor.__doc__, allow_abbrev=False
+    )
+    command.set_defaults(run=doctor)
+    add_flag(command, "verify", action="store_true", help="also check every tactic on GPU 0")
+    add_flag(command, "precision", choices=HOPPER.precisions, help="for --verify; default: all")
+    add_flag(command, "activation", choices=ACTIVATIONS, default="swiglu", help="for --verify")
+    add_flag(command, "biases", action="store_true", help="for --verify: the kernels with biases")

@@ -1,0 +1,85 @@
+"""The flags that the commands share."""
+
+import argparse
+from dataclasses import replace
+from typing import Any
+
+from moe_gemm.formats.nvfp4 import BLOCK
+from moe_gemm.ops.presets import ACTIVATIONS, MODELS, PARALLEL_MODES, PHASES, Model, Workload
+
+_SIZES = ("hidden_size", "intermediate_size", "num_experts", "top_k")
+_DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16"}
+
+
+def add_flag(parser: Any, name: str, *short: str, **options: Any) -> None:
+    """Adds a flag that can be spelt with `_` or with `-`."""
+    spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
+    parser.add_argument(*short, *spellings, dest=name, **options)
+
+
+def positive_int(text: str) -> int:
+    """An argparse type."""
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, got {text!r}")
+    return int(text)
+
+
+def add_workload_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds what `read_workload` reads."""
+    group = parser.add_argument_group("workload")
+    add_flag(
+        group,
+        "model",
+        choices=MODELS,
+        metavar="NAME",
+        help=f"a preset (default: deepseek_r1): {', '.join(MODELS)}",
+    )
+    for size in _SIZES:
+        add_flag(group, size, type=positive_int, metavar="N", help="overrides the preset's")
+    add_flag(group, "activation", choices=ACTIVATIONS, help="overrides the preset's")
+    add_flag(group, "parallel_mode", type=str.upper, choices=PARALLEL_MODES, default="DEP")
+    add_flag(group, "world_size", type=positive_int, default=1, metavar="N", help="default: 1")
+    tokens = group.add_mutually_exclusive_group()
+    add_flag(tokens, "phase", nargs="+", choices=PHASES, help="token sweeps (default: both)")
+    add_flag(tokens, "num_tokens", nargs="+", type=positive_int, metavar="T", help="global counts")
+    add_flag(
+        group,
+        "dtype",
+        type=lambda text: _DTYPE_ALIASES.get(text, text),
+        choices=list(_DTYPE_ALIASES.values()),
+        default="bfloat16",
+    )
+    add_flag(group, "precision", choices=("auto", "w4a16", "w4a4", "bf16"), default="auto")
+    add_flag(group, "deterministic", action="store_true", help="sum in a fixed order")
+
+
+def read_workload(args: argparse.Namespace) -> Workload:
+    """Raises `ValueError` for flags that do not go together."""
+    sizes = {size: value for size in _SIZES if (value := getattr(args, size)) is not None}
+    if args.model is None and sizes:
+        if missing := [f"--{size}" for size in _SIZES if size not in sizes]:
+            raise ValueError(f"a custom model also needs {', '.join(missing)}; or name a --model")
+        name, model = "custom", Model(**sizes)
+    else:
+        name = args.model or "deepseek_r1"
+        model = replace(MODELS[name], **sizes)
+    if args.activation:
+        model = replace(model, activation=ACTIVATIONS[args.activation])
+    for size in _SIZES[:2]:
+        if getattr(model, size) % BLOCK:
+            raise ValueError(f"--{size} must be a multiple of {BLOCK}, got {getattr(model, size)}")
+    if model.top_k > model.num_experts:
+        raise ValueError(f"--top_k must be at most {model.num_experts} experts, got {model.top_k}")
+    counts = args.num_tokens or [count for phase in args.phase or PHASES for count in PHASES[phase]]
+    workload = Workload(
+        name,
+        model,
+        args.parallel_mode,
+        args.world_size,
+        tuple(dict.fromkeys(counts)),
+        args.dtype,
+        "w4a16" if args.precision == "auto" else args.precision,
+        args.deterministic,
+    )
+    workload.shares()
+    return workload

@@ -1,0 +1,230 @@
+"""The `moe-gemm` command."""
+
+import argparse
+import json
+import textwrap
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from autotune import Device, Key, Tuner, commands
+from autotune.catalog import recorded_runners
+from moe_gemm import __version__
+from moe_gemm._checks import alternatives
+from moe_gemm.backends import targets
+from moe_gemm.backends.cutedsl import route as route_kernel
+from moe_gemm.cli import check, deployment, doctor, resources
+from moe_gemm.cli.flags import add_flag, add_workload_flags, read_workload
+from moe_gemm.jit.cache import KernelCache
+from moe_gemm.jit.spec import KernelSpec
+from moe_gemm.ops.moe import Problem
+from moe_gemm.ops.presets import Workload
+from moe_gemm.settings import read_settings
+from moe_gemm.tuning.catalog import MoECatalog, kernels_by_arch
+from moe_gemm.tuning.moe import LayerRunner
+from moe_gemm.tuning.planner import Planner
+from moe_gemm.verify.cases import kernels_of, rounds_for
+
+KNOWN_DEVICES = (
+    Device("sm_90", "NVIDIA H100 80GB HBM3", 132),
+    Device("sm_90", "NVIDIA H100 PCIe", 114),
+    Device("sm_90", "NVIDIA H100 NVL", 132),
+    Device("sm_90", "NVIDIA H200", 132),
+    Device("sm_90", "NVIDIA H20", 78),
+    Device("sm_100", "NVIDIA B200", 148),
+    Device("sm_103", "NVIDIA B300 SXM6 AC", 148),
+    Device("sm_80", "NVIDIA A100-SXM4-80GB", 108),
+    Device("sm_86", "NVIDIA A40", 84),
+    Device("sm_89", "NVIDIA L40S", 142),
+    Device("sm_120", "NVIDIA GeForce RTX 5090", 170),
+)
+"""For machines with no GPU. The first of an architecture stands for it."""
+_ARCHS = tuple(dict.fromkeys(device.arch for device in KNOWN_DEVICES))
+
+
+def _find_device(arch: str | None, name: str | None) -> Device:
+    present = [Device.of(torch.device("cuda", i)) for i in range(torch.cuda.device_count())]
+    for device in (*present, *KNOWN_DEVICES):
+        named = name is None or f" {name.lower()} " in f" {device.name.lower()} "
+        if named and arch in (None, device.arch):
+            return device
+    known = [repr(device.name) for device in (*present, *KNOWN_DEVICES)]
+    raise ValueError(f"--device must name {alternatives(dict.fromkeys(known))}, got {name!r}")
+
+
+def _plan(args: argparse.Namespace, device: Device) -> tuple[Workload, Planner]:
+    workload = read_workload(args)
+    if args.precision == "auto":
+        workload = replace(workload, precision=targets.native_precision(device.arch))
+    return workload, Planner(read_settings(), device)
+
+
+def _names_a_model(args: argparse.Namespace) -> bool:
+    """Raises `ValueError` for a workload flag that would be ignored for lack of one."""
+    if args.model is not None or args.hidden_size is not None:
+        return True
+    add_workload_flags(untouched := argparse.ArgumentParser())
+    for name, default in vars(untouched.parse_args([])).items():
+        if getattr(args, name) != default:
+            raise ValueError(f"--{name} needs --model: files name their own shapes")
+    return False
+
+
+def _print_explanation(tokens: int, report: dict[str, dict[str, Any]]) -> None:
+    wrapper = textwrap.TextWrapper(100, subsequent_indent=" " * 16, break_long_words=False)
+
+    def show(label: str, text: str) -> None:
+        wrapper.initial_indent = f"    {label:<12}"
+        print(wrapper.fill(text))
+
+    def label(tactic: dict[str, str]) -> str:
+        return f"{tactic['backend']}:{tactic['name']}".removeprefix("cutedsl:")
+
+    print(f"\n{tokens} tokens")
+    for op, part in report.items():
+        source = f"{part['source']} {part['path']}" if part["path"] else "default (not tuned)"
+        stale = " (stale)" if part["stale"] else ""
+        print(f"  {op}: {label(part['choice'])}, source: {source}{stale}")
+        show("key", part["key"])
+        show("candidates", ", ".join(map(label, part["candidates"])))
+        for reason in dict.fromkeys(tactic["reason"] for tactic in part["rejected"]):
+            names = [label(tactic) for tactic in part["rejected"] if tactic["reason"] == reason]
+            show("rejected", f"{', '.join(names)}: {reason}")
+        for note in part["notes"]:
+            show("note", note)
+
+
+def explain(args: argparse.Namespace) -> int:
+    """Show the key, the candidates, what was rejected and why, and the choice with its source."""
+    workload, planner = _plan(args, _find_device(args.arch, args.device))
+    problem = deployment.problems(workload)[0]
+    reports = {tokens: planner.explain(problem, tokens) for tokens in workload.token_counts}
+    if args.json:
+        several = [{"tokens": tokens, **report} for tokens, report in reports.items()]
+        print(json.dumps(several if len(several) > 1 else next(iter(reports.values())), indent=2))
+        return 0
+    print(f"{workload}, rank 0, on {planner.device.name}")
+    for tokens, report in reports.items():
+        _print_explanation(tokens, report)
+    return 0
+
+
+def _workload_kernels(workload: Workload, planner: Planner, block: bool) -> Iterator[KernelSpec]:
+    model, device = workload.model, planner.device
+    runners = deployment.block_runners if block else deployment.layer_runners
+    # Another card of the architecture finds no row in the tables, and runs or tunes other kernels.
+    for each in (planner, Planner(planner.settings.without_rows(), device)):
+        yield from kernels_by_arch(runners(workload, each), tuning=True)[device.arch]
+    rule, experts = model.router, model.num_experts
+    if block and route_kernel.rejection(device, rule, experts, model.top_k) is None:
+        yield route_kernel.spec_of(rule, experts)
+    for problem in deployment.problems(workload):
+        yield from _first_use_kernels(problem, device.arch)
+
+
+def _table_kernels(tables: list[Path], planner: Planner) -> Iterator[KernelSpec]:
+    settings, arch = planner.settings, planner.device.arch
+    if folders := [path for path in tables if path.is_dir()]:
+        raise ValueError(f"{folders[0]} is a folder; name the tables in it")
+    tuner = Tuner(settings.cache_table, tables)
+    runners = recorded_runners(MoECatalog(), tables, tuner).values()
+    own = [runner for runner in runners if runner.device.arch == arch]
+    if not own:
+        raise ValueError(f"no row of {', '.join(map(str, tables))} is for {arch}; see --arch")
+    yield from kernels_by_arch(own, tuning=False)[arch]
+    for problem in {r.context.problem for r in own if isinstance(r, LayerRunner)}:
+        yield from _first_use_kernels(problem, arch)
+    for experts, rule in deployment.likely_routers(own):
+        if route_kernel.rejection(planner.device, rule, experts, top_k=1) is None:
+            yield route_kernel.spec_of(rule, experts)
+
+
+def _first_use_kernels(problem: Problem, arch: str) -> Iterable[KernelSpec]:
+    has_run = targets.target_for(arch, problem.precision).has_run
+    return () if has_run else kernels_of(rounds_for(problem, arch))
+
+
+def compile_kernels(args: argparse.Namespace) -> int:
+    """Fill the kernel cache for what tables name, or for serving and tuning a workload."""
+    has_workload = args.block or not args.tables or _names_a_model(args)
+    workload, planner = _plan(args, _find_device(args.arch, args.device))
+    specs = dict.fromkeys(_table_kernels(args.tables, planner) if args.tables else ())
+    subjects = list(map(str, args.tables))
+    if has_workload:
+        specs |= dict.fromkeys(_workload_kernels(workload, planner, args.block))
+        subjects.append(str(workload))
+    cache = KernelCache(planner.settings.cache_dir, planner.device.arch)
+    if args.keep_ptx:
+        args.keep_ptx.mkdir(parents=True, exist_ok=True)
+    wanted = list(specs) if args.keep_ptx else cache.missing(specs)
+    count = f"{len(wanted)} of {len(specs)} kernels"
+    print(f"{'; '.join(subjects)}: compiling {count} for {cache.arch}", flush=True)
+    cache.compile(wanted, args.keep_ptx)
+    if args.keep_ptx:
+        print(*resources.report(wanted, args.keep_ptx), sep="\n")
+    print(f"They are in {cache.folders[-1]}")
+    return 0
+
+
+def tune(args: argparse.Namespace) -> int:
+    """Adds the workload's keys to the recorded ones."""
+    keys: list[Key] = []
+    if not (args.recorded or args.model or args.hidden_size):
+        raise ValueError("name recorded files or folders, or a workload with --model")
+    if _names_a_model(args):
+        here = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+        workload, planner = _plan(args, Device.of(here))
+        runners = deployment.block_runners if args.block else deployment.layer_runners
+        keys = [runner.key for runner in runners(workload, planner)]
+    elif args.block:
+        raise ValueError("--block needs --model: files name their own shapes")
+    args.table = args.table or read_settings().cache_table
+    return commands.run_tune(MoECatalog(), args, keys)
+
+
+def _add_planning(subparsers: Any, name: str, run: Callable[..., int]) -> argparse.ArgumentParser:
+    command: argparse.ArgumentParser = subparsers.add_parser(
+        name, help=run.__doc__, description=run.__doc__, allow_abbrev=False
+    )
+    command.set_defaults(run=run)
+    add_workload_flags(command)
+    target = command.add_mutually_exclusive_group()
+    add_flag(target, "arch", choices=_ARCHS, help="default: this GPU's, or sm_90")
+    add_flag(target, "device", metavar="NAME", help="a card, such as H100 or 'NVIDIA H200'")
+    return command
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="moe-gemm", description="Tools for the NVFP4 MoE layer.")
+    parser.add_argument("--version", action="version", version=f"moe-gemm {__version__}")
+    subparsers, catalog = parser.add_subparsers(required=True, metavar="COMMAND"), MoECatalog()
+    command = _add_planning(subparsers, "explain", explain)
+    add_flag(command, "json", action="store_true", help="print JSON")
+    command = _add_planning(subparsers, "compile", compile_kernels)
+    command.add_argument("tables", nargs="*", type=Path, metavar="TABLE", help="tuned tables")
+    add_flag(command, "block", action="store_true", help="also its router and shared experts")
+    add_flag(command, "keep_ptx", type=Path, metavar="DIR", help="also write PTX and cubins")
+    command = commands.add_tune(subparsers, catalog, "tuned.csv in the cache folder")
+    command.set_defaults(run=tune)
+    add_workload_flags(command)
+    add_flag(command, "block", action="store_true", help="also its router and shared experts")
+    commands.add_audit(subparsers, catalog)
+    commands.add_merge(subparsers, catalog)
+    check.add_command(subparsers)
+    doctor.add_command(subparsers)
+    return parser
+
+
+def print_warnings_plainly() -> None:
+    """On a command line, the place in our source is only noise."""
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status."""
+    print_warnings_plainly()
+    return commands.run_command(_parser(), argv)

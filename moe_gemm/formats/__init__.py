@@ -1,0 +1,1 @@
+"""Weight formats, and the layouts in which kernels read them."""

@@ -1,0 +1,1 @@
+"""Puts the layer into other libraries' models."""

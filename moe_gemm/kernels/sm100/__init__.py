@@ -1,1 +1,0 @@
-"""Blackwell's W4A4 GEMM, on block-scaled tcgen05 MMA."""

@@ -1,1 +1,0 @@
-"""Hopper's grouped GEMM, which decodes NVFP4 weights in registers."""

@@ -1,1 +1,0 @@
-"""A tuned dense GEMM, for routers and shared experts."""

@@ -1,0 +1,349 @@
+"""The fused mixture-of-experts layer."""
+
+import copy
+import os
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch.compiler import is_compiling
+
+from autotune import Device
+from moe_gemm import checkpoint
+from moe_gemm._checks import ACTIVATION_DTYPES, check_choice, check_int, check_tensor
+from moe_gemm.backends import registry as backends
+from moe_gemm.formats.nvfp4 import NVFP4Tensor
+from moe_gemm.formats.storage import Biases, Matrices, Matrix, Weights, from_parts, parts_of
+from moe_gemm.modules import arguments as layer_checks
+from moe_gemm.modules import expert_major as padded_input
+from moe_gemm.modules import fused_moe_op as layer_op
+from moe_gemm.modules import handles
+from moe_gemm.modules.executor import Executor, ProblemMaker
+from moe_gemm.ops.activations import Activation, SwiGLU
+from moe_gemm.ops.moe import Problem, dtype_name
+from moe_gemm.settings import Settings, TilePolicy, read_settings
+
+_MAX_EXPERTS = (1 << 31) - 1
+
+
+def _make_problem(top_k: int, dtype: torch.dtype, **options: Any) -> Problem:
+    return Problem(top_k=top_k, dtype=dtype_name(dtype), **options)
+
+
+class FusedMoE(torch.nn.Module):
+    """One rank's experts: from tokens and their routing to the weighted sum. Inference only.
+
+    Args:
+        gate: `[L, I, H]`, or None if the experts are not gated.
+        up: `[L, I, H]`.
+        down: `[L, H, I]`. All three are `NVFP4Tensor`s or bfloat16 tensors. The layer keeps a
+            copy, on their device.
+        num_experts: Over all ranks. L by default.
+        expert_offset: The global id of the first local expert.
+        activation: `SwiGLU(...)`, `GeGLU()` or `ReLU2()`.
+        precision: `w4a16`, `w4a4`, or `auto`: w4a4 on Blackwell if `input_scales` is given.
+            That of plain weights is `bf16`.
+        input_scales: The calibrated global scales of FC1's and FC2's inputs, for w4a4.
+        deterministic: Sum each token's experts in a fixed order.
+        policy: Limits the N tiles.
+        backend: `cutedsl`, `triton` or `torch`; or `auto`, under which they compete.
+        biases: Those of gate, up and down: `[L, I]`, `[L, I]` and `[L, H]`. Any may be None.
+    """
+
+    def __init__(
+        self,
+        gate: Matrix | None,
+        up: Matrix,
+        down: Matrix,
+        *,
+        num_experts: int | None = None,
+        expert_offset: int = 0,
+        activation: Activation = SwiGLU(),
+        precision: str = "auto",
+        input_scales: tuple[float | torch.Tensor, float | torch.Tensor] | None = None,
+        deterministic: bool = False,
+        policy: TilePolicy | None = None,
+        backend: str = "auto",
+        biases: tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None] | None = None,
+    ) -> None:
+        super().__init__()
+        matrices = layer_checks.check_matrices(gate, up, down, activation)
+        named_biases = layer_checks.check_biases(biases, matrices)
+        local = up.shape[0]
+        self._expert_offset = check_int("expert_offset", expert_offset, 0)
+        self._num_experts = (
+            local if num_experts is None else check_int("num_experts", num_experts, 1)
+        )
+        if not self._expert_offset + local <= self._num_experts <= _MAX_EXPERTS:
+            raise ValueError(
+                f"num_experts must be at least expert_offset + local experts = {expert_offset} + "
+                f"{local}, and fit int32, got {self._num_experts}"
+            )
+        check_choice("backend", backend, backends.CHOICES)
+        if not isinstance(deterministic, bool):
+            raise TypeError(f"deterministic must be True or False, got {deterministic!r}")
+        self._input_scales = layer_checks.check_input_scales(input_scales)
+        self._precision = layer_checks.check_precision(precision, up, input_scales is not None)
+        self._activation, self._deterministic = activation, deterministic
+        self._wanted_backend, self._settings = backend, read_settings(policy)
+        self._adopt(self._place(matrices, named_biases, up.device))
+
+    @classmethod
+    def from_checkpoint(
+        cls,
+        path: str | os.PathLike[str],
+        layer: int | str,
+        *,
+        ep_rank: int = 0,
+        ep_size: int = 1,
+        tp_rank: int = 0,
+        tp_size: int = 1,
+        device: torch.device | str | int | None = None,
+        quantize: bool = False,
+        **options: Any,
+    ) -> Self:
+        """Reads this rank's slice of one layer's routed experts from safetensors.
+
+        Args:
+            path: A folder of safetensors files, or one file.
+            layer: The decoder layer's number, or the prefix of its experts' tensors.
+            ep_rank: Which share of the experts.
+            ep_size: How many shares of the experts there are.
+            tp_rank: Which share of each expert's intermediate channels.
+            tp_size: How many shares of the channels there are.
+            device: The current GPU by default, or the CPU if there is none.
+            quantize: Round experts that are stored as floats to NVFP4.
+            **options: The constructor's. `activation` and `input_scales` replace the checkpoint's.
+        """
+        rank = checkpoint.Rank(ep_rank, ep_size, tp_rank, tp_size)
+        target, experts = checkpoint.resolve_device(device), checkpoint.find_experts(path, layer)
+        return checkpoint.build_layer(cls, experts, rank, target, quantize, options)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._handle = handles.new_handle(self, self.device)
+
+    def _adopt(self, backend: Executor) -> None:
+        self._executor = self._expert_major_executor = backend
+        if self._settings.fc2_n256_min_tokens:
+            settings = padded_input.without_token_count(self._settings)
+            self._expert_major_executor = self._backend_on(backend.weights, settings)
+        self._handle = handles.new_handle(self, self.device)
+
+    def _problem(self, shape: torch.Size, biases: Biases) -> ProblemMaker:
+        return partial(
+            _make_problem,
+            hidden=shape[2],
+            intermediate=shape[1],
+            num_experts=self._num_experts,
+            local_experts=shape[0],
+            activation=self._activation,
+            precision=self._precision,
+            deterministic=self._deterministic,
+            biased=bool(biases),
+        )
+
+    def _place(self, matrices: Matrices, biases: Biases, device: torch.device) -> Executor:
+        problem = self._problem(matrices["up"].shape, biases)(1, torch.bfloat16)
+        wanted = self._wanted_backend
+        backend = self._backend_on(
+            backends.place_weights(matrices, biases, device, problem, wanted)
+        )
+        if wanted == "auto" and (notice := backends.fallback_notice(Device.of(device), problem)):
+            warnings.warn(f"FusedMoE falls back to {notice}", stacklevel=3)
+        return backend
+
+    def _backend_on(self, weights: Weights, settings: Settings | None = None) -> Executor:
+        problem = self._problem(weights.shape("up"), weights.biases)
+        scales = self._input_scales if self._precision == "w4a4" else None
+        return Executor(weights, problem, settings or self._settings, scales, self._wanted_backend)
+
+    def _sharing_weights(self, expert_offset: int, settings: Settings) -> Self:
+        """Another rank or policy on the same storage, which lets a benchmark compare them."""
+        twin = copy.copy(self)
+        twin._expert_offset, twin._settings = expert_offset, settings
+        twin._adopt(twin._backend_on(self._executor.weights))
+        return twin
+
+    @property
+    def backend(self) -> str:
+        """That of untuned sizes. `explain` tells where tuning has chosen another."""
+        return self._executor.name
+
+    @property
+    def precision(self) -> str:
+        """`w4a16`, `w4a4` or `bf16`."""
+        return self._precision
+
+    @property
+    def device(self) -> torch.device:
+        """Where the weights are."""
+        return self._executor.weights.device
+
+    def forward(
+        self,
+        x: torch.Tensor | NVFP4Tensor,
+        topk_ids: torch.Tensor | None = None,
+        topk_weights: torch.Tensor | None = None,
+        out: torch.Tensor | None = None,
+        workspace: torch.Tensor | None = None,
+        *,
+        expert_counts: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Returns `[T, H]` in x's dtype: the sum over each token's local experts.
+
+        Args:
+            x: `[T, H]`, bfloat16 or float16; or an `NVFP4Tensor`, which gives bfloat16.
+            topk_ids: `[T, k]` global expert ids. One outside the local range adds nothing.
+            topk_weights: `[T, k]`.
+            out: Is overwritten and returned. It may not overlap an input.
+            workspace: At least `workspace_bytes(T, k)` bytes to use as scratch.
+            expert_counts: `[L]`, in place of `topk_ids`, for expert-major input. x is then
+                `[L * C, H]`, and local expert e takes so many rows from `e * C` on. The weights
+                are `[L * C, 1]`, or None for ones.
+        """
+        if is_compiling():
+            routing = topk_ids, topk_weights, expert_counts
+            return layer_op.trace_call(self._handle, x, routing, out)
+        return self._run(x, topk_ids, topk_weights, out, workspace, expert_counts)
+
+    def _run(
+        self,
+        x: torch.Tensor | NVFP4Tensor,
+        topk_ids: Any,
+        topk_weights: Any,
+        out: torch.Tensor | None,
+        workspace: torch.Tensor | None,
+        expert_counts: torch.Tensor | None,
+    ) -> torch.Tensor:
+        backend, offset = self._executor, self._expert_offset
+        device = backend.weights.device
+        if expert_counts is not None:
+            backend, offset = self._expert_major_executor, 0
+            topk_ids, topk_weights = padded_input.routes(
+                x, topk_ids, topk_weights, expert_counts, backend.weights.experts, device
+            )
+        dtype = layer_checks.check_inputs(x, topk_ids, topk_weights, backend.weights.hidden, device)
+        written = {}
+        if out is None:
+            out = layer_checks.new_output(x)
+        else:
+            check_tensor("out", out, (dtype,), x.shape, device)
+            written["out"] = out
+        tokens, top_k = topk_ids.shape
+        if workspace is not None:
+            layer_checks.check_workspace(workspace, backend.workspace_bytes(tokens, top_k), device)
+            written["workspace"] = workspace
+        if tokens:
+            if written:
+                inputs = layer_checks.named_inputs(x, topk_ids, topk_weights)
+                layer_checks.check_apart(inputs, written)
+            backend.run(x, topk_ids, topk_weights, out, workspace, offset)
+        return out
+
+    def workspace_bytes(self, tokens: int, top_k: int) -> int:
+        """The scratch that a call of up to `tokens` needs, whatever its routing and tactics."""
+        return self._executor.workspace_bytes(
+            check_int("tokens", tokens, 0), check_int("top_k", top_k, 1)
+        )
+
+    def warmup(
+        self,
+        max_tokens: int,
+        top_k: int,
+        dtype: torch.dtype = torch.bfloat16,
+        *,
+        expert_major: bool = False,
+    ) -> None:
+        """Compiles and loads all that calls of up to `max_tokens` need.
+
+        Inside `autotune.tuning()` it also tunes every bucket. With `expert_major` it is for calls
+        with `expert_counts`: `max_tokens` counts x's rows, and `top_k` is 1.
+        """
+        check_choice("dtype", dtype, ACTIVATION_DTYPES)
+        top_k = check_int("top_k", top_k, 1)
+        backend = self._backend_for(top_k, expert_major)
+        if max_tokens := check_int("max_tokens", max_tokens, 0):
+            backend.warmup(max_tokens, top_k, dtype)
+
+    def explain(
+        self,
+        tokens: int,
+        top_k: int,
+        dtype: torch.dtype = torch.bfloat16,
+        *,
+        expert_major: bool = False,
+    ) -> dict[str, dict[str, Any]]:
+        """What a call would run and why, as `moe-gemm explain --json` prints it."""
+        check_choice("dtype", dtype, ACTIVATION_DTYPES)
+        tokens, top_k = check_int("tokens", tokens, 1), check_int("top_k", top_k, 1)
+        return self._backend_for(top_k, expert_major).explain(tokens, top_k, dtype)
+
+    def _backend_for(self, top_k: int, expert_major: bool) -> Executor:
+        if expert_major and top_k != 1:
+            raise ValueError(f"top_k must be 1 with expert_major, got {top_k}")
+        return self._expert_major_executor if expert_major else self._executor
+
+    def extra_repr(self) -> str:
+        """See `torch.nn.Module`."""
+        weights, first = self._executor.weights, self._expert_offset
+        return (
+            f"hidden={weights.hidden}, intermediate={weights.intermediate}, "
+            f"experts={first}..{first + weights.experts - 1} of {self._num_experts}, "
+            f"activation={self._activation}, precision={self.precision}, backend={self.backend}"
+        )
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        # A move shows on a byte tensor; a dtype cast, which must change nothing, does not.
+        device = fn(torch.empty(0, dtype=torch.uint8, device=self.device)).device
+        if device != self.device:
+            weights = self._executor.weights
+            self._adopt(self._place(weights.row_major(), weights.biases, device))
+        return self
+
+    def _keys(self, matrix: str) -> list[str]:
+        parts = ("weight",) if self._precision == "bf16" else NVFP4Tensor.__match_args__
+        return [f"{matrix}.{part}" for part in parts]
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        for name, matrix in self._executor.weights.row_major().items():
+            destination.update(zip(self._keys(prefix + name), parts_of(matrix), strict=True))
+        for name, bias in self._executor.weights.biases.items():
+            destination[f"{prefix}{name}.bias"] = bias
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Any,
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        """Loads all of the weights, in place, or none."""
+        weights = self._executor.weights
+        keys = {name: self._keys(prefix + name) for name in weights.names}
+        bias_keys = {name: f"{prefix}{name}.bias" for name in weights.biases}
+        own = [*(key for names in keys.values() for key in names), *bias_keys.values()]
+        unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in own]
+        if absent := [key for key in own if key not in state_dict]:
+            missing_keys += absent
+            if len(absent) < len(own):
+                error_msgs.append(f"FusedMoE loads all its tensors or none; {absent[0]} is missing")
+            return
+        matrices = {}
+        for name, names in keys.items():
+            try:
+                matrix = matrices[name] = from_parts(state_dict[key] for key in names)
+                layer_checks.check_matrix(name, matrix)
+                if matrix.shape != weights.shape(name):
+                    raise ValueError(f"expected shape {weights.shape(name)}, got {matrix.shape}")
+                if name in bias_keys:
+                    layer_checks.check_bias("bias", state_dict[bias_keys[name]], matrix, None)
+            except (TypeError, ValueError) as error:
+                error_msgs.append(f"{prefix}{name}: {error}")
+                return
+        weights.load(matrices, {name: state_dict[key] for name, key in bias_keys.items()})

@@ -1,0 +1,57 @@
+"""The layer as a `torch.library` op, which only compiled and exported graphs go through."""
+
+import torch
+
+from moe_gemm._checks import ACTIVATION_DTYPES, check_tensor
+from moe_gemm.formats.nvfp4 import NVFP4Tensor
+from moe_gemm.modules import handles
+
+
+@torch.library.custom_op("moe_gemm::fused_moe", mutates_args=())
+def fused_moe(
+    handle: torch.Tensor,
+    x: torch.Tensor,
+    scale_bytes: torch.Tensor | None,
+    global_scale: torch.Tensor | None,
+    topk_ids: torch.Tensor | None,
+    topk_weights: torch.Tensor | None,
+    expert_counts: torch.Tensor | None,
+) -> torch.Tensor:
+    """An eager call, with all its checks. With the two scales, x is an `NVFP4Tensor`'s codes."""
+    tokens: torch.Tensor | NVFP4Tensor = x
+    if scale_bytes is not None and global_scale is not None:
+        tokens = NVFP4Tensor(x, scale_bytes.view(torch.float8_e4m3fn), global_scale)
+    layer = handles.owner_of(handle, "FusedMoE")
+    out: torch.Tensor = layer._run(tokens, topk_ids, topk_weights, None, None, expert_counts)
+    return out
+
+
+@fused_moe.register_fake
+def _output_like(
+    handle: torch.Tensor, x: torch.Tensor, scale_bytes: torch.Tensor | None, *routing: object
+) -> torch.Tensor:
+    if scale_bytes is None:
+        return x.new_empty(x.shape)
+    return x.new_empty((*x.shape[:-1], 2 * x.shape[-1]), dtype=torch.bfloat16)
+
+
+def trace_call(
+    handle: torch.Tensor,
+    x: torch.Tensor | NVFP4Tensor,
+    routing: tuple[torch.Tensor | None, ...],
+    out: torch.Tensor | None,
+) -> torch.Tensor:
+    """Puts a call into the graph. `routing` is the op's last three arguments."""
+    parts: tuple[torch.Tensor | None, ...]
+    if isinstance(x, NVFP4Tensor):
+        parts = x.codes, x.block_scales.view(torch.uint8), x.global_scale
+    else:
+        check_tensor("x", x, ACTIVATION_DTYPES)
+        parts = x, None, None
+    # As in an eager call, the output carries no gradient.
+    tensors = (None if tensor is None else tensor.detach() for tensor in (*parts, *routing))
+    result: torch.Tensor = fused_moe(handle, *tensors)
+    if out is None:
+        return result
+    check_tensor("out", out, (result.dtype,), result.shape, result.device)
+    return out.copy_(result)

@@ -1,0 +1,189 @@
+"""The dense layer."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+
+from moe_gemm._checks import check_choice, check_int, check_tensor
+from moe_gemm.backends import registry as backends
+from moe_gemm.backends.torch.linear import pack, unpack
+from moe_gemm.formats.nvfp4 import NVFP4Tensor, check_scales
+from moe_gemm.formats.storage import Matrix, parts_of
+from moe_gemm.modules.product import Product
+from moe_gemm.ops.linear import Operands
+from moe_gemm.settings import read_settings
+
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def own_copy(tensor: torch.Tensor | None, dtype: torch.dtype | None = None) -> torch.Tensor | None:
+    """A contiguous copy, which can be reloaded in place even if it was made in inference mode."""
+    if tensor is None:
+        return None
+    with torch.inference_mode(False):
+        copy = torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device=tensor.device)
+    return copy.copy_(tensor.detach())
+
+
+def register_buffers(module: torch.nn.Module, buffers: dict[str, torch.Tensor | None]) -> None:
+    """Private ones stay out of the state. `torch.export` fails if a None precedes a tensor."""
+    for name in sorted(buffers, key=lambda name: buffers[name] is None):
+        module.register_buffer(name, buffers[name], persistent=not name.startswith("_"))
+
+
+def _check_weight(weight: object) -> None:
+    if isinstance(weight, NVFP4Tensor):
+        check_scales("weight", weight)
+    elif isinstance(weight, torch.Tensor):
+        check_tensor("weight", weight, DTYPES)
+    else:
+        raise TypeError(f"weight must be a tensor or an NVFP4Tensor, got {type(weight).__name__}")
+    if len(weight.shape) != 2 or 0 in weight.shape:
+        raise ValueError(f"weight must be [N, K] and not empty, got {list(weight.shape)}")
+
+
+class Linear(torch.nn.Module):
+    """`x @ weight.T + bias`, on the backend that tuning found fastest for x's size. Inference only.
+
+    Args:
+        weight: `[N, K]`, a tensor or an `NVFP4Tensor`. The module keeps a copy, on its device.
+        bias: `[N]`. It is kept in a plain weight's dtype, or else in float32.
+        out_dtype: `torch.float32`, or None for x's dtype.
+        backend: `cutedsl`, `triton` or `torch`; or `auto`, under which they compete.
+    """
+
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    _packed: torch.Tensor | None
+    _global_scale: torch.Tensor | None
+
+    def __init__(
+        self,
+        weight: Matrix,
+        bias: torch.Tensor | None = None,
+        *,
+        out_dtype: torch.dtype | None = None,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__()
+        _check_weight(weight)
+        check_choice("out_dtype", out_dtype, (None, torch.float32))
+        check_choice("backend", backend, backends.CHOICES)
+        if bias is not None:
+            check_tensor("bias", bias, DTYPES, weight.shape[:1], weight.device)
+        self.out_features, self.in_features = n, k = weight.shape
+        if isinstance(weight, NVFP4Tensor):
+            packed, scale, dtype = own_copy(pack(weight)), weight.global_scale, torch.float32
+        else:
+            packed, scale, dtype = None, None, weight.dtype
+            self.register_buffer("weight", own_copy(weight))
+        buffers = {"_packed": packed, "_global_scale": own_copy(scale)}
+        register_buffers(self, buffers | {"bias": own_copy(bias, dtype)})
+        self._wanted_backend = backend
+        product = Product((n, k), out_dtype is not None, weight.device, read_settings(), backend)
+        self._product = self._checked(product)
+
+    def _checked(self, product: Product) -> Product:
+        operands, wanted = self._operands(), self._wanted_backend
+        dtype = torch.bfloat16 if self._packed is not None else self.weight.dtype
+        runner = product.runner(operands, 1, dtype)
+        reasons = {t.backend: runner.rejection(t) for t in reversed(runner.candidates())}
+        if not runner.eligible:
+            raise ValueError(f"backend {wanted!r} cannot run this Linear: {reasons.get(wanted)}")
+        is_slow = self._packed is not None and runner.default().backend == "torch"
+        if is_slow and wanted == "auto" and product.device.type != "cpu":
+            warnings.warn(
+                "Linear falls back to the torch backend, which dequantises the weight at every "
+                f"call: {'; '.join(f'{name}: {why}' for name, why in reasons.items() if why)}",
+                stacklevel=3,
+            )
+        return product
+
+    def _operands(self) -> Operands:
+        # Straight from the dictionary: a module's attribute lookup is slow.
+        buffers: dict[str, Any] = self._buffers
+        weight = buffers["weight"] if buffers["_packed"] is None else buffers["_packed"]
+        return Operands(weight, buffers["_global_scale"], buffers["bias"])
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """From `[..., K]` to `[..., N]`."""
+        product = self._product
+        check_tensor("x", x, DTYPES, device=product.device)
+        if x.ndim == 0 or x.shape[-1] != self.in_features:
+            raise ValueError(f"x must have shape [..., {self.in_features}], got {list(x.shape)}")
+        if x.ndim == 2:
+            return product(x, self._operands())
+        out = product(x.reshape(-1, self.in_features), self._operands())
+        return out.view(*x.shape[:-1], self.out_features)
+
+    def warmup(self, max_tokens: int, dtype: torch.dtype = torch.bfloat16) -> None:
+        """Compiles and loads all that calls of up to `max_tokens` need.
+
+        Inside `autotune.tuning()` it also tunes every bucket.
+        """
+        check_choice("dtype", dtype, DTYPES)
+        if max_tokens := check_int("max_tokens", max_tokens, 0):
+            self._product.warmup(self._operands(), max_tokens, dtype)
+
+    def explain(self, tokens: int, dtype: torch.dtype = torch.bfloat16) -> dict[str, Any]:
+        """What a call would run and why, like one part of `FusedMoE.explain`."""
+        check_choice("dtype", dtype, DTYPES)
+        return self._product.explain(self._operands(), check_int("tokens", tokens, 1), dtype)
+
+    def extra_repr(self) -> str:
+        """See `torch.nn.Module`."""
+        kind = "nvfp4" if self._packed is not None else self.weight.dtype
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, weight={kind}, "
+            f"bias={self.bias is not None}"
+        )
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        # A move shows on a byte tensor; a dtype cast, which leaves NVFP4 alone, does not.
+        device = fn(torch.empty(0, dtype=torch.uint8, device=self._product.device)).device
+        if device != self._product.device:
+            self._product = self._checked(self._product.on(device))
+        change = fn if self._packed is None else lambda tensor: tensor.to(device)
+        super()._apply(change, recurse)  # type: ignore[no-untyped-call]
+        return self
+
+    def _weight_keys(self, prefix: str) -> list[str]:
+        return [f"{prefix}weight.{part}" for part in NVFP4Tensor.__match_args__]
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        if self._packed is not None:
+            matrix = unpack(self._operands(), self.out_features, self.in_features)
+            destination.update(zip(self._weight_keys(prefix), parts_of(matrix), strict=True))
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
+        _, _, missing_keys, _, error_msgs = others
+        if self._packed is not None:
+            keys = self._weight_keys(prefix)
+            absent = [key for key in keys if key not in state_dict]
+            missing_keys += absent
+            try:
+                if len(absent) < len(keys):
+                    self._load_nvfp4(NVFP4Tensor(*map(state_dict.get, keys)))
+            except (TypeError, ValueError) as error:
+                error_msgs.append(f"{prefix}weight: {error}")
+                return
+            state_dict = {key: value for key, value in state_dict.items() if key not in keys}
+        super()._load_from_state_dict(state_dict, prefix, *others)
+        # With `assign=True` the buffers are the caller's, and the kernels read the bias by address.
+        weight = self._operands().weight
+        if self.bias is not None:
+            dtype = weight.dtype if self._packed is None else torch.float32
+            self.bias = self.bias.to(weight.device, dtype)
+        self._product = self._product.on(weight.device)
+
+    def _load_nvfp4(self, matrix: NVFP4Tensor) -> None:
+        """In place, so that captured graphs see the new values."""
+        assert self._packed is not None and self._global_scale is not None
+        _check_weight(matrix)
+        if matrix.shape != self._product.shape:
+            raise ValueError(f"expected shape {self._product.shape}, got {tuple(matrix.shape)}")
+        self._packed.copy_(pack(matrix.to(self._packed.device)))
+        self._global_scale.copy_(matrix.global_scale.detach())

@@ -1,0 +1,1 @@
+"""What is computed, apart from how: problems, activations, references and model presets."""

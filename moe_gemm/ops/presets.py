@@ -1,0 +1,134 @@
+"""Model presets, ways to split them over ranks, and the flags that the commands share."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+
+from moe_gemm.formats.nvfp4 import BLOCK
+from moe_gemm.ops.activations import Activation, GeGLU, ReLU2, SwiGLU
+from moe_gemm.ops.moe import Problem
+from moe_gemm.ops.route import Routing
+
+_sigmoid = partial(Routing, "sigmoid")
+_SOFTMAX, _PLAIN_SOFTMAX = Routing(), Routing(renormalize=False)
+_DEEPSEEK = _sigmoid(scale=2.5, groups=8, top_groups=4)
+
+
+@dataclass(frozen=True)
+class Model:
+    """One layer's routed experts, and the rest of its block."""
+
+    hidden_size: int
+    intermediate_size: int
+    num_experts: int
+    top_k: int
+    activation: Activation = SwiGLU()
+    router: Routing = _SOFTMAX
+    shared_experts: int = 0
+    """Their joint intermediate size, in that of a routed expert."""
+    has_shared_gate: bool = False
+    biased: bool = False
+
+
+MODELS = {
+    "deepseek_r1": Model(7168, 2048, 256, 8, SwiGLU(), _DEEPSEEK, 1),
+    "deepseek_v2_lite": Model(2048, 1408, 64, 6, SwiGLU(), _PLAIN_SOFTMAX, 2),
+    "deepseek_v3": Model(7168, 2048, 256, 8, SwiGLU(), _DEEPSEEK, 1),
+    "deepseek_v4_flash": Model(4096, 2048, 256, 6, SwiGLU(limit=10), _sigmoid(scale=1.5), 1),
+    "deepseek_v4_pro": Model(7168, 3072, 384, 6, SwiGLU(limit=10), _sigmoid(scale=1.5), 1),
+    "glm_5": Model(6144, 2048, 256, 8, SwiGLU(), _sigmoid(scale=2.5), 1),
+    "gpt_oss_120b": Model(2880, 2880, 128, 4, SwiGLU(limit=7, alpha=1.702, beta=1), biased=True),
+    "kimi_k2": Model(7168, 2048, 384, 8, SwiGLU(), _sigmoid(scale=2.827), 1),
+    "llama4_scout": Model(5120, 8192, 16, 1, SwiGLU(), _sigmoid(renormalize=False), 1),
+    "mixtral_8x7b": Model(4096, 14336, 8, 2),
+    "nemotron3_nano": Model(2688, 1856, 128, 6, ReLU2(), _sigmoid(scale=2.5), 2),
+    "nemotron3_super": Model(1024, 2688, 512, 22, ReLU2(), _sigmoid(scale=5)),
+    "nemotron3_ultra": Model(2048, 5120, 512, 22, ReLU2(), _sigmoid(scale=5)),
+    "qwen1.5_moe": Model(2048, 1408, 60, 4, SwiGLU(), _PLAIN_SOFTMAX, 4, has_shared_gate=True),
+    "qwen3_235b": Model(4096, 1536, 128, 8),
+    "qwen3_30b": Model(2048, 768, 128, 8),
+    "qwen3_next_80b": Model(2048, 512, 512, 10, SwiGLU(), _SOFTMAX, 1, has_shared_gate=True),
+}
+PHASES = {"decode": (4, 16, 64, 256), "prefill": (1024, 4096, 16384)}
+PARALLEL_MODES = ("DEP", "TEP", "DTP", "TTP")
+ACTIVATIONS: dict[str, Activation] = {a.name: a for a in (SwiGLU(), GeGLU(), ReLU2())}
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's part of a layer."""
+
+    rank: int
+    expert_offset: int
+    problem: Problem
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A model, its split and the global token counts, which every rank sees in full."""
+
+    name: str
+    model: Model
+    parallel_mode: str
+    world_size: int
+    token_counts: tuple[int, ...]
+    dtype: str
+    precision: str
+    deterministic: bool
+
+    def shares(self) -> list[Share]:
+        """The ranks whose work differs."""
+        firsts: dict[tuple[int, Problem], Share] = {}
+        for share in self.all_shares():
+            firsts.setdefault((share.expert_offset, share.problem), share)
+        return list(firsts.values())
+
+    def all_shares(self) -> list[Share]:
+        """Every rank's. Where sizes do not divide, the first ranks get more."""
+        model = self.model
+        whole = Problem(
+            model.hidden_size,
+            model.intermediate_size,
+            model.num_experts,
+            model.num_experts,
+            model.top_k,
+            self.dtype,
+            model.activation,
+            self.precision,
+            self.deterministic,
+            model.biased,
+        )
+        if self.parallel_mode.endswith("EP"):
+            return [
+                Share(rank, experts.start, replace(whole, local_experts=len(experts)))
+                for rank, experts in enumerate(self._split(model.num_experts, "experts"))
+            ]
+        runs = self._split(model.intermediate_size // BLOCK, f"blocks of {BLOCK} channels")
+        return [
+            Share(rank, 0, replace(whole, intermediate=len(blocks) * BLOCK))
+            for rank, blocks in enumerate(runs)
+        ]
+
+    def _split(self, total: int, what: str) -> list[range]:
+        if self.world_size > total:
+            raise ValueError(
+                f"--world_size {self.world_size} is too large for {self.parallel_mode}: "
+                f"{self.name} has only {total} {what} to share out"
+            )
+        return split_evenly(total, self.world_size)
+
+    def __str__(self) -> str:
+        model = self.model
+        return (
+            f"{self.name} (H {model.hidden_size}, I {model.intermediate_size}, "
+            f"E {model.num_experts}, k {model.top_k}, {model.activation.name}), "
+            f"{self.parallel_mode}{self.world_size}, {self.precision}, {self.dtype}"
+            + (", deterministic" if self.deterministic else "")
+        )
+
+
+def split_evenly(total: int, ranks: int) -> list[range]:
+    """Each rank's run. The first ranks get the remainder."""
+    each, extra = divmod(total, ranks)
+    starts = (rank * each + min(rank, extra) for rank in range(ranks + 1))
+    return [range(start, end) for start, end in pairwise(starts)]

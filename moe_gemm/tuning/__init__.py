@@ -1,0 +1,1 @@
+"""The ops as the tuner sees them, and the dispatcher that remembers its choices."""

@@ -1,0 +1,187 @@
+"""Our ops as `tune`, `audit` and `merge` see them: from a key back to its runner."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, lru_cache, partial
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from autotune import Catalog, Device, Key, Runner, Trial, Tuner
+from moe_gemm import __version__
+from moe_gemm.backends import registry as backends
+from moe_gemm.backends.base import GemmTactic
+from moe_gemm.backends.registry import build_launcher
+from moe_gemm.formats.nvfp4 import BLOCK
+from moe_gemm.formats.storage import Weights
+from moe_gemm.jit.cache import KernelCache
+from moe_gemm.jit.spec import KernelSpec
+from moe_gemm.ops.activations import Activation, SwiGLU
+from moe_gemm.ops.linear import LinearProblem
+from moe_gemm.ops.moe import GEMMS, Problem
+from moe_gemm.ops.presets import ACTIVATIONS
+from moe_gemm.ops.synthetic import random_experts
+from moe_gemm.settings import N_TILES, Pin, TileRule, read_settings
+from moe_gemm.tuning.expert_counts import Batch, ExpertCounts, holds_counts
+from moe_gemm.tuning.linear import LinearRunner
+from moe_gemm.tuning.moe import Context, GemmRunner, KernelRunner, LayerRunner, layout_name
+from moe_gemm.tuning.workbench import SEED, LayerWorkbench
+
+_DTYPES = ("bfloat16", "float16")
+_PACKAGES = ("nvidia-cutlass-dsl", "triton")
+
+
+def _size(key: Key, name: str, multiple_of: int = 1) -> int:
+    value = key.integer(name)
+    if value < 1 or value % multiple_of:
+        raise ValueError(f"{name} is {value}, and must be a positive multiple of {multiple_of}")
+    return value
+
+
+def _activation(key: Key) -> Activation:
+    name, *options = key.text("activation").split()
+    with suppress(KeyError, TypeError, ValueError):
+        if name != SwiGLU.name or not options:
+            return ACTIVATIONS[name]
+        return SwiGLU(**{k: float(v) for k, v in (option.split("=") for option in options)})
+    raise ValueError(f"activation is {key.text('activation')!r}, which no layer has")
+
+
+def _is_biased(key: Key) -> bool:
+    return "biased" in key.fields and key.flag("biased")
+
+
+def _only_backend(key: Key) -> str:
+    return key.text("only_backend", backends.CHOICES) if "only_backend" in key.fields else "auto"
+
+
+def _problem(key: Key) -> Problem:
+    problem = Problem(
+        hidden=_size(key, "hidden", BLOCK),
+        intermediate=_size(key, "intermediate", BLOCK),
+        num_experts=_size(key, "num_experts"),
+        local_experts=_size(key, "local_experts"),
+        top_k=_size(key, "top_k"),
+        dtype=key.text("dtype", _DTYPES),
+        activation=_activation(key),
+        precision=key.text("precision", ("w4a16", "w4a4", "bf16")),
+        deterministic=key.flag("deterministic"),
+        biased=_is_biased(key),
+    )
+    if problem.local_experts > problem.num_experts:
+        raise ValueError(f"local_experts is {problem.local_experts}, above num_experts")
+    return problem
+
+
+def _linear_problem(key: Key) -> LinearProblem:
+    floats = (*_DTYPES, "float32")
+    weights, dtype = key.text("weights", ("nvfp4", *floats)), key.text("dtype", floats)
+    sizes = _size(key, "n"), _size(key, "k", BLOCK if weights == "nvfp4" else 1)
+    out_dtype = key.text("out_dtype", dict.fromkeys((dtype, "float32")))
+    return LinearProblem(*sizes, weights, dtype, out_dtype, _is_biased(key))
+
+
+def _rule(key: Key, op: str) -> TileRule:
+    n_tile = int(key.text(f"{op}_pin", [str(n) for n in (0, *N_TILES)]))
+    # A pin overrides the threshold.
+    allows_n256 = op == "fc1" or n_tile > 0 or key.flag("fc2_n256_allowed")
+    return TileRule(Pin(n_tile, f"{op}_pin"), allows_n256)
+
+
+@lru_cache(maxsize=1)
+def _weights(problem: Problem, device: torch.device, backend: str) -> Weights:
+    """Kept for the next shape, which is most often another bucket of the same layer."""
+    matrices, biases = random_experts(problem, torch.Generator(device).manual_seed(SEED))
+    return backends.place_weights(matrices, biases, device, problem, backend)
+
+
+class _RandomWorkbench:
+    """Makes its weights on the current device, when the first trial needs them."""
+
+    def __init__(
+        self, context: Context, tokens: int, cache: KernelCache, recorded: Batch | None
+    ) -> None:
+        self._context, self._tokens, self._cache, self._recorded = context, tokens, cache, recorded
+
+    @cached_property
+    def _bench(self) -> LayerWorkbench:
+        problem, sm_count = self._context.problem, self._context.device.sm_count
+        device = torch.empty(0, device="cuda" if sm_count else "cpu").device
+        weights = _weights(problem, device, self._context.only_backend)
+        build = partial(build_launcher, problem, weights, self._cache, sm_count)
+        return LayerWorkbench(problem, weights, self._tokens, build, self._recorded)
+
+    def trial(self, fc1: GemmTactic, fc2: GemmTactic) -> Trial:
+        return self._bench.trial(fc1, fc2)
+
+
+def kernels_by_arch(runners: Iterable[Runner[Any]], *, tuning: bool) -> dict[str, list[KernelSpec]]:
+    """See `KernelRunner.kernels`."""
+    specs: dict[str, dict[KernelSpec, None]] = defaultdict(dict)
+    for runner in runners:
+        assert isinstance(runner, KernelRunner)
+        specs[runner.device.arch] |= dict.fromkeys(runner.kernels(tuning=tuning))
+    return {arch: list(found) for arch, found in specs.items()}
+
+
+class MoECatalog(Catalog):
+    """The layer, its two GEMMs, and the dense product."""
+
+    def __init__(self) -> None:
+        self._counts = ExpertCounts()
+
+    @cached_property
+    def _cache_dir(self) -> Path:
+        return read_settings().cache_dir
+
+    def _cache(self, arch: str) -> KernelCache:
+        return KernelCache(self._cache_dir, arch)
+
+    def rebuild(self, key: Key, tuner: Tuner) -> Runner[Any]:
+        """See `Catalog`."""
+        op, device = key.text("op", ("layer", *GEMMS, "linear")), key.device
+        tokens, backend = key.integer("tokens"), _only_backend(key)
+        if op == "linear":
+            cache = self._cache(device.arch)
+            return LinearRunner(_linear_problem(key), device, tokens, tuner, cache, backend)
+        if op == "layer":
+            context = self._context(_problem(key), device, tuner, tokens, backend)
+            return LayerRunner(context, {gemm: _rule(key, gemm) for gemm in GEMMS}, tokens)
+        problem = _problem(key)
+        layouts = {layout_name(t): t for t in backends.verdicts(device, problem, "auto")}
+        layout = layouts[key.text("layout", layouts)]
+        backend = "torch" if layout.backend == "torch" else "auto"
+        context = self._context(problem, device, tuner, tokens, backend)
+        return GemmRunner(context, op, layout, _rule(key, op), tokens)
+
+    def _context(
+        self, problem: Problem, device: Device, tuner: Tuner, tokens: int, backend: str
+    ) -> Context:
+        context = Context(problem, device, tuner, only_backend=backend)
+        recorded = self._counts.typical(problem.num_experts, problem.top_k, tokens)
+        bench = _RandomWorkbench(context, tokens, self._cache(device.arch), recorded)
+        return replace(context, workbench=bench)
+
+    def prepare(self, runners: Sequence[Runner[Any]]) -> None:
+        """Compiles on every core."""
+        for arch, specs in kernels_by_arch(runners, tuning=True).items():
+            cache = self._cache(arch)
+            cache.compile(cache.missing(specs))
+
+    def replay(self, path: Path) -> bool:
+        """Takes recorded expert counts."""
+        if is_counts := holds_counts(path):
+            self._counts.add(path)
+        return is_counts
+
+    def versions(self) -> Mapping[str, str]:
+        """See `Catalog`."""
+        found = {"moe-gemm": __version__}
+        for package in _PACKAGES:
+            with suppress(metadata.PackageNotFoundError):
+                found[package] = metadata.version(package)
+        return found

@@ -1,0 +1,122 @@
+"""The dense product as the tuner sees it."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property, partial
+
+import torch
+
+from autotune import Device, Trial, Tuner, check_close
+from autotune.keys import Field
+from moe_gemm.backends.base import LinearTactic
+from moe_gemm.backends.sm90.linear import sm90_linears
+from moe_gemm.backends.torch.linear import TorchLinear, in_float32, pack
+from moe_gemm.backends.triton.linear import triton_linears
+from moe_gemm.jit.cache import KernelCache
+from moe_gemm.jit.spec import KernelSpec
+from moe_gemm.ops.linear import LinearProblem, Multiply, Operands
+from moe_gemm.ops.synthetic import random_nvfp4
+from moe_gemm.tuning.accuracy import check_output
+from moe_gemm.tuning.moe import IDENTITY_DEFAULTS, KernelRunner
+from moe_gemm.tuning.workbench import SEED
+
+BUILD = "linear-r1"
+SEARCHED_PER_BACKEND = {"cutedsl": 5, "triton": 4, "torch": 1}
+SEARCH_WITHIN = 2.5
+FLOAT32_ERROR = 1e-4
+"""Of a float32 output, which must not have passed through 16 bits."""
+
+
+class LinearRunner(KernelRunner[LinearTactic]):
+    """Its trials make their own weights, on the current device."""
+
+    op, build = "linear", BUILD
+    identity_defaults = IDENTITY_DEFAULTS
+
+    def __init__(
+        self,
+        problem: LinearProblem,
+        device: Device,
+        tokens: int,
+        tuner: Tuner,
+        cache: KernelCache,
+        only_backend: str = "auto",
+    ) -> None:
+        super().__init__(device, tokens)
+        self.problem, self.only_backend = problem, only_backend
+        self._tuner, self._cache = tuner, cache
+
+    def identity(self) -> Mapping[str, Field]:
+        """See `Runner`."""
+        return {**vars(self.problem), "only_backend": self.only_backend}
+
+    def candidates(self) -> Sequence[LinearTactic]:
+        """On plain weights cuBLAS is the default, so that no untuned shape is slower than torch."""
+        problem, in_torch = self.problem, TorchLinear()
+        others: list[LinearTactic] = sorted(sm90_linears(), key=self.estimate)
+        others += sorted(triton_linears(self.device), key=self.estimate)
+        return [*others, in_torch] if problem.weights == "nvfp4" else [in_torch, *others]
+
+    def rejection(self, tactic: LinearTactic) -> str | None:
+        """See `Runner`."""
+        if self.only_backend not in ("auto", tactic.backend):
+            return f"it was built with backend={self.only_backend!r}"
+        return tactic.rejection(self.problem, self.device)
+
+    def estimate(self, tactic: LinearTactic) -> float:
+        """By the cost model."""
+        return tactic.estimate(self.problem, self.tokens, self.device.sm_count or 1)
+
+    def search(self) -> Sequence[LinearTactic]:
+        """The best few of each backend."""
+        limit = SEARCH_WITHIN * self.estimate(self.default())
+        near = [tactic for tactic in self.eligible if self.estimate(tactic) <= limit]
+        return [
+            tactic
+            for backend, count in SEARCHED_PER_BACKEND.items()
+            for tactic in [t for t in near if t.backend == backend][:count]
+        ]
+
+    def kernels(self, *, tuning: bool) -> Iterator[KernelSpec]:
+        """See `KernelRunner`."""
+        choice = self._tuner.lookup(self)
+        for tactic in (choice.tactic, *(self.search() if tuning and choice.needs_tuning else ())):
+            yield from tactic.kernels(self.problem)
+
+    def bind(self, tactic: LinearTactic) -> Multiply:
+        """Compiles what is missing."""
+        return tactic.bind(self.problem, self._cache.load(tactic.kernels(self.problem)))
+
+    @cached_property
+    def _case(self) -> tuple[torch.Tensor, Operands, torch.Tensor]:
+        problem = self.problem
+        generator = torch.Generator("cuda" if self.device.sm_count else "cpu").manual_seed(SEED)
+        normal = partial(
+            torch.randn, generator=generator, dtype=torch.float32, device=generator.device
+        )
+        x = normal(self.tokens, problem.k).to(getattr(torch, problem.dtype))
+        bias = normal(problem.n) if problem.biased else None
+        if problem.weights == "nvfp4":
+            matrix = random_nvfp4((1, problem.n, problem.k), generator)[0]
+            operands = Operands(pack(matrix), matrix.global_scale, bias)
+        else:
+            dtype = getattr(torch, problem.weights)
+            weight = (normal(problem.n, problem.k) / math.sqrt(problem.k)).to(dtype)
+            operands = Operands(weight, None, None if bias is None else bias.to(dtype))
+        with torch.autocast(x.device.type, enabled=False):
+            return x, operands, in_float32(problem, x, operands)
+
+    def trial(self, tactic: LinearTactic) -> Trial:
+        """See `Runner`."""
+        problem, (x, operands, expected) = self.problem, self._case
+        run = partial(self.bind(tactic), x, operands)
+
+        def check() -> float:
+            # The allocator hands the same block out again, now poisoned.
+            run().fill_(torch.nan)
+            if problem.out_dtype != "float32" or torch.backends.cuda.matmul.allow_tf32:
+                return check_output(run(), expected)
+            return check_close(run(), expected, overall=FLOAT32_ERROR, per_row=1)
+
+        flops = 2.0 * self.tokens * problem.n * problem.k
+        return Trial(run=run, check=check, flops=flops, bytes_moved=problem.weight_bytes)

@@ -1,0 +1,245 @@
+"""The layer, FC1 and FC2 as the tuner sees them. Listing candidates needs no GPU or compiler."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from types import MappingProxyType
+from typing import Protocol
+
+from autotune import Device, Runner, Trial, Tuner
+from autotune.keys import Field
+from autotune.runner import T
+from moe_gemm.backends import registry as backends
+from moe_gemm.backends.base import GemmTactic, Tiling
+from moe_gemm.backends.targets import Target, target_for
+from moe_gemm.jit.spec import KernelSpec
+from moe_gemm.ops.activations import SwiGLU
+from moe_gemm.ops.moe import GEMMS, Problem
+from moe_gemm.settings import TileRule
+
+SEARCHED_LAYOUTS = 4
+RIVALS_WITHIN = 1.15
+"""Another backend's best layout is timed if its estimate is this near: the models differ."""
+Faults = Mapping[tuple[str, str], str]
+"""By op and tactic name, how it failed its check on this architecture."""
+NO_FAULTS: Faults = MappingProxyType({})
+IDENTITY_DEFAULTS: Mapping[str, Field] = MappingProxyType({"biased": False, "only_backend": "auto"})
+
+
+class KernelRunner(Runner[T]):
+    """A runner whose tactics may need compiling."""
+
+    @abstractmethod
+    def kernels(self, *, tuning: bool) -> Iterator[KernelSpec]:
+        """Those that a call will launch, and when tuning, those that will be tried."""
+
+
+class Workbench(Protocol):
+    """Has the weights and the GPU that trials need."""
+
+    def trial(self, fc1: GemmTactic, fc2: GemmTactic) -> Trial:
+        """The whole layer with these tactics."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the three runners of a call share. With no workbench they cannot be tuned."""
+
+    problem: Problem
+    device: Device
+    tuner: Tuner
+    workbench: Workbench | None = None
+    faults: Faults = field(default_factory=dict)
+    only_backend: str = "auto"
+
+    @cached_property
+    def target(self) -> Target:
+        """The device's kernels."""
+        return target_for(self.device.arch, self.problem.precision)
+
+    @cached_property
+    def layouts(self) -> Mapping[Tiling, str | None]:
+        """See `backends.verdicts`."""
+        return backends.verdicts(self.device, self.problem, self.only_backend)
+
+    def kernels(self, tactics: Mapping[str, GemmTactic]) -> list[KernelSpec]:
+        """All that a call with these tactics may launch."""
+        fc1, fc2 = tactics["fc1"], tactics["fc2"]
+        return backends.BACKENDS[fc1.backend].kernels(self.problem, fc1, fc2)
+
+    def trial(self, tactics: Mapping[str, GemmTactic]) -> Trial:
+        """See `Workbench`."""
+        if self.workbench is None:
+            raise RuntimeError("nothing can be tuned without a layer's weights")
+        return self.workbench.trial(tactics["fc1"], tactics["fc2"])
+
+
+def _problem_identity(problem: Problem) -> dict[str, Field]:
+    activation = problem.activation.name
+    if isinstance(problem.activation, SwiGLU):
+        changed = vars(problem.activation).items() - vars(SwiGLU()).items()
+        activation += "".join(f" {name}={value!r}" for name, value in sorted(changed))
+    return {
+        "hidden": problem.hidden,
+        "intermediate": problem.intermediate,
+        "num_experts": problem.num_experts,
+        "local_experts": problem.local_experts,
+        "top_k": problem.top_k,
+        "dtype": problem.dtype,
+        "activation": activation,
+        "precision": problem.precision,
+        "deterministic": problem.deterministic,
+        "biased": problem.biased,
+    }
+
+
+def layout_name(layout: Tiling) -> str:
+    """In a GEMM's key."""
+    return str(layout) if layout.backend == "cutedsl" else f"{layout.backend} {layout}"
+
+
+def _rule_identity(op: str, rule: TileRule) -> dict[str, Field]:
+    identity: dict[str, Field] = {f"{op}_pin": rule.pin.n_tile}
+    if op == "fc2":
+        identity["fc2_n256_allowed"] = rule.allows_n256
+    return identity
+
+
+class GemmRunner(KernelRunner[GemmTactic]):
+    """`fc1` or `fc2` under one layout. It knows nothing of the other's pin."""
+
+    identity_defaults = IDENTITY_DEFAULTS
+
+    def __init__(
+        self, context: Context, op: str, layout: Tiling, rule: TileRule, tokens: int
+    ) -> None:
+        super().__init__(context.device, tokens)
+        self.context, self.op, self.layout, self.rule = context, op, layout, rule
+        self.build = context.target.build
+
+    def identity(self) -> Mapping[str, Field]:
+        """See `Runner`."""
+        own = {"layout": layout_name(self.layout), **_rule_identity(self.op, self.rule)}
+        return {**_problem_identity(self.context.problem), **own}
+
+    def candidates(self) -> Sequence[GemmTactic]:
+        """See `Runner`."""
+        return sorted(self.layout.tactics(self.context.problem, self.op), key=self.estimate)
+
+    def rejection(self, tactic: GemmTactic) -> str | None:
+        """See `Runner`."""
+        context, backend = self.context, backends.BACKENDS[tactic.backend]
+        # The CPU has no tiles, so there a pin is unused.
+        rule = self.rule if self.device.sm_count else TileRule()
+        return (
+            backend.rejection(self.device, context.problem)
+            or rule.rejection(tactic.n_tile)
+            or tactic.rejection(context.problem, self.op)
+            or context.faults.get((self.op, str(tactic)))
+        )
+
+    def estimate(self, tactic: GemmTactic) -> float:
+        """By the cost model."""
+        return tactic.estimate(self.context.problem, self.op, self.tokens, self.device.sm_count)
+
+    def partner(self) -> "GemmRunner":
+        """The other GEMM, unpinned. Its default completes the layer while this one is tried."""
+        other = "fc2" if self.op == "fc1" else "fc1"
+        return GemmRunner(self.context, other, self.layout, TileRule(), self.tokens)
+
+    def trial(self, tactic: GemmTactic) -> Trial:
+        """Timed inside the layer: the GEMMs overlap, so the faster one alone can lose there."""
+        return self.context.trial(self._completed(tactic))
+
+    def _completed(self, tactic: GemmTactic) -> dict[str, GemmTactic]:
+        partner = self.partner()
+        return {self.op: tactic, partner.op: partner.default()}
+
+    def kernels(self, *, tuning: bool) -> Iterator[KernelSpec]:
+        """Those that tuning will try. The layer's runner names those that a call launches."""
+        if tuning and self.context.tuner.lookup(self).needs_tuning:
+            for tactic in self.search():
+                yield from self.context.kernels(self._completed(tactic))
+
+
+class LayerRunner(KernelRunner[Tiling]):
+    """Chooses the layout, by timing the whole layer with the best FC1 and FC2 under each."""
+
+    op = "layer"
+    identity_defaults = IDENTITY_DEFAULTS
+
+    def __init__(self, context: Context, rules: Mapping[str, TileRule], tokens: int) -> None:
+        super().__init__(context.device, tokens)
+        self.context, self.rules, self.build = context, rules, context.target.build
+
+    @cached_property
+    def gemms(self) -> dict[Tiling, list[GemmRunner]]:
+        """FC1's and FC2's runners under each layout."""
+        return {
+            layout: [
+                GemmRunner(self.context, op, layout, self.rules[op], self.tokens) for op in GEMMS
+            ]
+            for layout in self.context.layouts
+        }
+
+    def identity(self) -> Mapping[str, Field]:
+        """See `Runner`."""
+        identity = _problem_identity(self.context.problem)
+        for op in GEMMS:
+            identity |= _rule_identity(op, self.rules[op])
+        identity["only_backend"] = self.context.only_backend
+        return identity
+
+    def candidates(self) -> Sequence[Tiling]:
+        """By backend first: estimates are only good for comparing one backend's tactics."""
+        order = list(backends.BACKENDS)
+        return sorted(self.gemms, key=lambda t: (order.index(t.backend), self.estimate(t)))
+
+    def rejection(self, tactic: Tiling) -> str | None:
+        """A layout is eligible if both GEMMs have an eligible tactic under it."""
+        if reason := self.context.layouts[tactic]:
+            return reason
+        for gemm in self.gemms[tactic]:
+            if not gemm.eligible:
+                reasons = (f"{t} {gemm.rejection(t)}" for t in gemm.candidates())
+                return f"{gemm.op} has no tactic: {'; '.join(reasons)}"
+        return None
+
+    def estimate(self, layout: Tiling) -> float:
+        """By the cost model, with both defaults."""
+        return sum(
+            gemm.estimate(gemm.default()) if gemm.eligible else float("inf")
+            for gemm in self.gemms[layout]
+        )
+
+    def search(self) -> Sequence[Tiling]:
+        """See `Runner`."""
+        default = self.default()
+        best = self.estimate(default)
+        own = [layout for layout in self.eligible if layout.backend == default.backend]
+        rivals = {layout.backend: layout for layout in reversed(self.eligible[len(own) :])}
+        limit = self.context.target.search_within * best
+        return [
+            *(layout for layout in own[:SEARCHED_LAYOUTS] if self.estimate(layout) <= limit),
+            *(rival for rival in rivals.values() if self.estimate(rival) <= RIVALS_WITHIN * best),
+        ]
+
+    def parts(self, tactic: Tiling) -> Sequence[GemmRunner]:
+        """See `Runner`."""
+        return self.gemms[tactic]
+
+    def kernels(self, *, tuning: bool) -> Iterator[KernelSpec]:
+        """See `KernelRunner`."""
+        lookup = self.context.tuner.lookup
+        choice = lookup(self)
+        tried = self.search() if tuning and choice.needs_tuning else []
+        for layout in dict.fromkeys([choice.tactic, *tried]):
+            yield from self.context.kernels({g.op: lookup(g).tactic for g in self.gemms[layout]})
+            for gemm in self.gemms[layout]:
+                yield from gemm.kernels(tuning=tuning)
+
+    def trial(self, tactic: Tiling) -> Trial:
+        """Tunes FC1 and FC2 under the layout first, so the search is a sum and not a product."""
+        choose = self.context.tuner.choose
+        return self.context.trial({g.op: choose(g).tactic for g in self.gemms[tactic]})

@@ -1,0 +1,106 @@
+"""Compiles real kernels for sm_100a and sm_103a, with no GPU."""
+
+import re
+import struct
+from dataclasses import replace
+from itertools import product
+
+import pytest
+
+from moe_gemm import GeGLU, ReLU2, SwiGLU
+from moe_gemm.backends.cutedsl.kernels.specs import SortSpec
+from moe_gemm.backends.sm100.kernels.spec import Sm100Spec
+from moe_gemm.cli import resources
+from moe_gemm.ops.moe import Problem
+from moe_gemm.verify.cases import kernels_of, rounds_for
+from tests.ptxsim import flashinfer_cases
+from tests.ptxsim.ptx_cache import compile_files
+from tests.support import compare_flashinfer as compare
+from tests.support import sass
+from tests.support.cases import ROOT
+
+pytest.importorskip("cutlass")
+PLAIN = Problem(256, 256, 8, 8, 2, "bfloat16", SwiGLU(), "w4a4")
+ARCHS = ("sm_100", "sm_103")
+SM_REGISTERS, CTA_SHARED_BYTES, TMEM_COLUMNS = 64 * 1024, 227 * 1024, 512
+
+
+def check(specs, arch, kernel_folder):
+    for spec, cubin in compile_files(specs, arch, kernel_folder / "ptxsim").items():
+        ptx, usage = cubin.with_suffix(".ptx").read_text(), resources.read_usage(cubin)
+        assert f".target {arch}a" in ptx
+        assert usage.stack_bytes == 0, f"{spec.name} spills"
+        assert 0 < -(-usage.registers // 8) * 8 * spec.threads <= SM_REGISTERS, spec.name
+        assert spec.shared_bytes <= CTA_SHARED_BYTES
+        # All shared memory is dynamic, so the spec's count is the whole of it.
+        assert not re.search(r"^\s*\.shared", ptx, re.MULTILINE), spec.name
+        if isinstance(spec, Sm100Spec):
+            (columns,) = re.findall(r"tcgen05\.alloc.*, (\d+);", ptx)
+            assert int(columns) == spec.tmem_columns <= TMEM_COLUMNS
+            assert ptx.count("tcgen05.mma") == 4
+            # Under every CuTeDSL, or the checker's arguments would not be the launch's.
+            assert len(re.findall(r"^\s*\.param", ptx, re.MULTILINE)) == sum(
+                len(group._fields) for group in spec.arguments
+            )
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_every_tactic_compiles_within_an_sm_with_no_spills(arch, kernel_folder):
+    specs = kernels_of(rounds_for(PLAIN, arch)[:1])
+    assert sum(isinstance(spec, Sm100Spec) for spec in specs) == 16
+    check(specs, arch, kernel_folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arch", "activation", "biased"),
+    list(product(ARCHS, [SwiGLU(), GeGLU(), ReLU2()], [False, True])),
+    ids=str,
+)
+def test_so_does_every_variant(arch, activation, biased, kernel_folder):
+    problem = replace(PLAIN, activation=activation, biased=biased)
+    check(kernels_of(rounds_for(problem, arch)), arch, kernel_folder)
+
+
+def test_the_report_agrees_with_the_disassembler_and_shows_a_spill(kernel_folder, tmp_path):
+    spec = Sm100Spec("swiglu", "nvfp4", 128, 16)
+    cubin = compile_files([spec], "sm_100", kernel_folder / "ptxsim")[spec]
+    registers = re.search(r"EIATTR_REGCOUNT.*?\.word\s+(0x\w+)", sass.nvdisasm(cubin), re.DOTALL)
+    _, row, verdict = resources.report([spec], cubin.parent)
+    numbers = int(registers[1], 16), 0, spec.shared_bytes, spec.tmem_columns
+    assert row.split() == [spec.name, *map(str, numbers)]
+    assert verdict == "CuTeDSL kernels that spill: none of 1"
+
+    frame = re.compile(rb"(\x04\x11\x08\x00....)\0{4}", re.DOTALL)
+    spilling = frame.sub(lambda match: match[1] + struct.pack("<I", 24), cubin.read_bytes())
+    (tmp_path / cubin.name).write_bytes(spilling)
+    _, row, verdict = resources.report([spec, SortSpec()], tmp_path)
+    assert (row.split()[2], verdict) == ("24", "CuTeDSL kernels that spill: 1 of 1")
+
+
+def test_loops_are_counted_without_their_waits_slow_paths():
+    listing = """
+        .L_tile:
+        MOV R0 ;
+        .L_columns:
+        LDTM.x32 R4 ;
+        .L_waited:
+        LDTM.x32 R36 ;
+        BRA `(.L_columns) ;
+        BRA `(.L_tile) ;
+        .L_stage:
+        UTCOMMA.4X ;
+        UTCOMMA.4X ;
+        BRA `(.L_stage) ;
+        EXIT ;
+        BRA `(.L_waited) ;
+    """
+    lines = [line.strip() for line in listing.splitlines()]
+    assert compare.instructions_per_step(lines) == 1.5
+    assert compare.instructions_per_tile(lines, 256) == 2 + 4 * 3
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not flashinfer_cases.is_installed(), reason=flashinfer_cases.NEEDS)
+def test_the_docs_hold_the_comparison_with_flashinfer(kernel_folder):
+    assert compare.table(kernel_folder / "ptxsim") in (ROOT / "docs/blackwell.md").read_text()

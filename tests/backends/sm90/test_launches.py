@@ -1,0 +1,66 @@
+"""The host side of the Hopper backend, on CPU tensors with kernels that only record their calls."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+
+import autotune
+from moe_gemm.jit.cache import KernelCache
+from tests.support.cases import Random, uniform, uniform_inputs
+from tests.support.toy import CARD
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    calls = []
+
+    def load(_, specs):
+        return [lambda *values, spec=spec: calls.append((spec, values)) for spec in specs]
+
+    monkeypatch.setattr(KernelCache, "load", load)
+    monkeypatch.setattr(autotune.Device, "of", lambda _: CARD)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: None)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr("moe_gemm.backends.launch.current_stream", lambda _: 77)
+    return calls
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_every_kernel_gets_its_arguments_and_the_stream(launched, deterministic):
+    uniform("cpu", deterministic=deterministic)(*uniform_inputs("cpu", 5))
+    names = [spec.name.split("_")[0] for spec, _ in launched]
+    assert names == ["sort", "fc1", "fc2", "combine"][: 3 + deterministic]
+    for spec, (*groups, grid, stream) in launched:
+        assert [len(group) for group in groups] == [len(kind._fields) for kind in spec.arguments]
+        assert (grid > 0, stream) == (True, 77)
+
+
+def test_a_fallback_from_our_kernels_is_announced(launched):
+    pytest.importorskip("triton")
+    too_many = Random("cpu", 1025, 16, 16)
+    with pytest.warns(UserWarning, match="falls back to the triton backend.*1024 local experts"):
+        assert too_many.layer().backend == "triton"
+    with pytest.warns(UserWarning, match="falls back to the torch backend.*1024 local experts"):
+        assert too_many.layer(precision="w4a4", input_scales=(1.0, 1.0)).backend == "torch"
+
+
+def test_a_warm_call_plans_nothing(launched):
+    layer = uniform("cpu")
+    layer(*uniform_inputs("cpu", 8))
+    stats = autotune.stats()
+    layer(*uniform_inputs("cpu", 5))
+    assert (autotune.stats(), len(launched)) == (stats, 6)
+
+
+def test_deleting_a_layer_frees_its_weights_at_once(launched):
+    gc.disable()
+    try:
+        layer = uniform("cpu")
+        layer(*uniform_inputs("cpu"))
+        weights = weakref.ref(layer._executor.weights)
+        del layer
+        assert weights() is None
+    finally:
+        gc.enable()

@@ -1,0 +1,108 @@
+"""The Triton kernels, run on the CPU through their pipelines."""
+
+import pytest
+import torch
+
+from moe_gemm.backends.triton.kernels.specs import SortSpec
+from tests.support.triton_cases import (
+    LINEAR_OPTIONS,
+    OPTIONS,
+    LayerCase,
+    LinearCase,
+    every_linear_tile,
+    every_tactic,
+    exact_products,
+)
+
+pytest.importorskip("triton")
+from tests.support.triton_interpreter import Interpreted
+
+
+def sampled(cases, step):
+    """The others are slow."""
+    slow = pytest.mark.slow
+    return [
+        pytest.param(c, id=str(c), marks=[slow] if i % step else []) for i, c in enumerate(cases)
+    ]
+
+
+@pytest.fixture(autouse=True)
+def no_stream(monkeypatch):
+    monkeypatch.setattr("moe_gemm.backends.launch.current_stream", lambda _: 0)
+
+
+def tensors_of(gemm):
+    return [gemm.data, gemm.global_scales, gemm.biases]
+
+
+def interpret(case, weights, call):
+    tensors = [*call[:5], *tensors_of(weights.fc1), *tensors_of(weights.fc2)]
+    kernels = [Interpreted(spec, case.arch, tensors) for spec in case.specs]
+    case.launcher(weights, kernels).launch(call, 0)
+
+
+def check_layer(case):
+    weights, call, check = case.prepare("cpu")
+    interpret(case, weights, call)
+    check()
+
+
+@pytest.mark.parametrize("case", sampled(every_tactic(lambda tile: (tile + 1, 0, 1)), 11))
+def test_every_tactic_matches(case):
+    check_layer(case)
+
+
+@pytest.mark.parametrize("case", OPTIONS, ids=str)
+def test_options_match(case):
+    check_layer(case)
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype"), [("sm_80", "float16"), ("sm_120", "bfloat16"), ("sm_100", "bfloat16")]
+)
+def test_other_architectures_match(arch, dtype):
+    check_layer(LayerCase(arch=arch, dtype=dtype, rows=(3, 5), sizes=(144, 48)))
+
+
+def test_a_sort_in_several_shares_and_blocks(monkeypatch):
+    monkeypatch.setattr(SortSpec, "block", 16)
+    monkeypatch.setattr(SortSpec, "clear_block", 512)
+    monkeypatch.setattr("moe_gemm.backends.triton.pipeline.SORT_CTAS", 15)
+    check_layer(LayerCase(rows=(33, 0, 1, 48, 15), sizes=(32, 16)))
+
+
+def test_nan_in_one_row_stays_there():
+    case = LayerCase(sizes=(32, 16), top_k=1)
+    weights, call, _ = case.prepare("cpu")
+    interpret(case, weights, call)
+    clean, token = call.out.clone(), int((call.ids == 2).nonzero()[0, 0])
+    call.x[token] = clean[token] = torch.nan
+    interpret(case, weights, call)
+    torch.testing.assert_close(call.out, clean, rtol=0, atol=0, equal_nan=True)
+
+
+def multiply(case, x, operands, monkeypatch):
+    tensors, new_empty = [x, *operands], torch.Tensor.new_empty
+
+    def poisoned(*arguments, **options):
+        tensors.append(new_empty(*arguments, **options).fill_(torch.nan))
+        return tensors[-1]
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+    kernels = [Interpreted(spec, case.arch, tensors) for spec in case.specs]
+    return case.tactic.bind(case.problem, kernels)(x, operands)
+
+
+@pytest.mark.parametrize(
+    "case",
+    sampled(every_linear_tile(), 11) + sampled([*LINEAR_OPTIONS, LinearCase(arch="sm_89")], 1),
+)
+def test_linear_matches(case, monkeypatch):
+    x, operands, check = case.prepare("cpu")
+    check(multiply(case, x, operands, monkeypatch))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_every_code_under_every_scale_is_exact(dtype, monkeypatch):
+    case, x, operands, expected = exact_products(dtype, "cpu")
+    assert torch.equal(multiply(case, x, operands, monkeypatch).double(), expected)

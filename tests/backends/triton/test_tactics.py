@@ -1,0 +1,93 @@
+"""Which Triton tactics are offered, with no GPU and no compiler."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from autotune import Device
+from moe_gemm import SwiGLU
+from moe_gemm.backends import registry as backends
+from moe_gemm.backends.triton import family as backend
+from moe_gemm.backends.triton.kernels import toolchain
+from moe_gemm.backends.triton.linear import triton_linears
+from moe_gemm.ops.linear import LinearProblem
+from moe_gemm.ops.moe import Problem
+from moe_gemm.tuning.workbench import scratch_bytes
+from tests.support.cases import run_python
+from tests.support.triton_cases import LayerCase
+
+PROBLEM = Problem(7168, 2048, 256, 64, 8, "bfloat16", SwiGLU())
+ADA = Device("sm_89", "Ada", 128)
+
+
+@pytest.fixture(autouse=True)
+def installed(monkeypatch):
+    def pretend(version):
+        monkeypatch.setattr(toolchain, "version", lambda: version)
+        toolchain.rejection.cache_clear()
+        backends.verdicts.cache_clear()
+
+    pretend("3.6.0")
+    yield pretend
+    pretend(None)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_100", "sm_120"])
+@pytest.mark.parametrize("precision", ["w4a16", "bf16"])
+def test_it_is_the_default_where_cutedsl_has_no_kernels(arch, precision):
+    layouts = backends.offered(
+        Device(arch, "GPU", 100), replace(PROBLEM, precision=precision), "auto"
+    )
+    assert layouts[0].backend == "triton"
+
+
+def test_rejections_give_the_reason(installed):
+    assert "w4a4" in backend.rejection(ADA, replace(PROBLEM, precision="w4a4"))
+    assert "sm_75" in backend.rejection(Device("sm_75", "Turing", 40), PROBLEM)
+    installed("3.5.1+git")
+    assert "3.6 or later" in backend.rejection(ADA, PROBLEM)
+    installed(None)
+    with pytest.raises(ValueError, match="Triton is not installed"):
+        backends.offered(ADA, PROBLEM, "triton")
+
+
+def test_the_token_tile_grows_with_the_batch():
+    def best(tokens):
+        def estimate(layout):
+            return sum(
+                min(
+                    tactic.estimate(PROBLEM, op, tokens, 128)
+                    for tactic in layout.tactics(PROBLEM, op)
+                )
+                for op in ("fc1", "fc2")
+            )
+
+        return min(backend.layouts(ADA, PROBLEM), key=estimate).token_tile
+
+    assert (best(4), best(32768)) == (16, 128)
+
+
+def test_only_a_skinny_linear_is_split():
+    def best(n, tokens):
+        problem = LinearProblem(n, 7168, "bfloat16", "bfloat16", "bfloat16")
+        return min(triton_linears(ADA), key=lambda t: t.estimate(problem, tokens, 128)).splits
+
+    assert best(64, 4) >= 16
+    assert best(4096, 8192) == 1
+
+
+def test_scratch_has_room_for_the_rows_where_sums_must_be_ordered(monkeypatch):
+    case = LayerCase(arch="sm_89")
+    weights, call, _ = case.prepare(torch.device("cpu"))
+    unordered = scratch_bytes(case.problem, weights, len(call.ids))
+    monkeypatch.setattr(Device, "of", lambda _: ADA)
+    assert unordered < scratch_bytes(case.problem, weights, len(call.ids)) == len(call.scratch)
+
+
+def test_listing_kernels_does_not_import_triton():
+    script = (
+        "import sys; from tests.support.triton_cases import LayerCase, LinearCase; "
+        "print(len(LayerCase().specs + LinearCase().specs), 'triton' in sys.modules)"
+    )
+    assert run_python("-c", script) == "4 False\n"

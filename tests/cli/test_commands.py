@@ -1,0 +1,214 @@
+import argparse
+import json
+
+import pytest
+import torch
+
+from bench_moe import cli as bench
+from moe_gemm import record_expert_counts
+from moe_gemm.backends.torch import moe as torch_backend
+from moe_gemm.cli import main as cli
+from moe_gemm.cli.flags import add_workload_flags, read_workload
+from moe_gemm.modules.router import Router
+from moe_gemm.ops import synthetic
+from moe_gemm.ops.presets import MODELS
+from moe_gemm.ops.reference import count_local
+
+SMALL = "--hidden_size 64 --intermediate_size 48 --num_experts 6 --top_k 2 --iters 2 -q"
+
+
+@pytest.fixture(autouse=True)
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
+def workload(flags):
+    parser = argparse.ArgumentParser()
+    add_workload_flags(parser)
+    return read_workload(parser.parse_args(flags.split()))
+
+
+def test_explain_as_json(capsys, monkeypatch):
+    monkeypatch.setenv("TRTLLM_CUTEDSL_FC2_N_TILE_SIZE", "128")
+    flags = "explain --model deepseek_r1 --parallel-mode DEP --world_size 4 --num-tokens 3000"
+    assert cli.main([*flags.split(), "--device", "H200", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert list(report) == ["layer", "fc1", "fc2"]
+    fc2 = report["fc2"]
+    assert all(text in fc2["key"] for text in ("H200", "local_experts=64", "tokens=4096"))
+    assert (fc2["choice"]["n_tile"], fc2["source"]) == (128, "default")
+    assert {tactic["token_tile"] for tactic in fc2["candidates"]} >= {8, 256}
+    assert all(tactic["reason"] for tactic in fc2["rejected"])
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_explain_every_preset(capsys, name):
+    assert (
+        cli.main(["explain", "--model", name, "--arch", "sm_90", "--num_tokens", "1", "999"]) == 0
+    )
+    source = "shipped" if name == "qwen3_30b" else "default"
+    assert capsys.readouterr().out.count(f"source: {source}") == 6
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--device Voodoo", "--device must name"),
+        ("--hidden_size 64", "also needs --intermediate_size"),
+        ("--model qwen3_30b --hidden_size 100", "multiple of 16"),
+        ("--model mixtral_8x7b --world_size 16", "only 8 experts"),
+        ("--model mixtral_8x7b --top_k 9", "--top_k"),
+    ],
+)
+def test_bad_flags_get_a_message(capsys, flags, message):
+    assert cli.main(["explain", *flags.split()]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_ranks_share_out_experts_or_channels():
+    shares = workload("--model qwen1.5_moe --parallel_mode TEP --world_size 8").shares()
+    assert [share.problem.local_experts for share in shares] == [8] * 4 + [7] * 4
+    assert [share.expert_offset for share in shares] == [0, 8, 16, 24, 32, 39, 46, 53]
+    shares = workload("--model gpt_oss_120b --parallel_mode ttp --world_size 8").shares()
+    assert [(s.rank, s.problem.intermediate) for s in shares] == [(0, 368), (4, 352)]
+
+
+@pytest.mark.parametrize("routing", synthetic.ROUTINGS)
+def test_routings(routing):
+    ids = synthetic.route(routing, 2048, 64, 4, seed=1)
+    assert torch.equal(ids, synthetic.route(routing, 2048, 64, 4, seed=1))
+    assert (ids.sort().values.diff() > 0).all()
+    hottest = ids.flatten().bincount().max() / 128
+    low, high = {"balanced": (1, 1), "random": (1.05, 1.5), "skewed": (3, 16)}[routing]
+    assert low <= hottest <= high
+
+
+def test_tuning_routing_gives_even_one_token_a_local_expert():
+    for seed in range(20):
+        ids = synthetic.busiest_rank_ids(1, 250, 8, 2, seed)
+        assert count_local(ids, 8)[0] >= 1
+
+
+def test_without_a_gpu_the_benchmark_runs_a_small_model_and_says_so(capsys, tmp_path):
+    flags = (
+        "--model deepseek_r1 --parallel_mode DEP --world_size 4 --phase decode prefill --iters 1"
+    )
+    assert bench.main([*flags.split(), "-o", str(tmp_path / "out.json")]) == 0
+    text = capsys.readouterr().out
+    assert all(s in text for s in ("No GPU", "scaled down", "Communication is left out"))
+    document = json.loads((tmp_path / "out.json").read_text())
+    assert document["environment"]["device"]["arch"] == "cpu"
+    assert [row["num_tokens"] for row in document["results"]] == [4, 16, 64, 256, 1024]
+    for row in document["results"]:
+        assert row["backend"] == "torch"
+        assert 0 < row["error"] < 0.006
+        assert row["layer_us"] == max(rank["layer_us"] for rank in row["ranks"])
+        assert sum(rank["local_rows"] for rank in row["ranks"]) == 8 * row["num_tokens"]
+
+
+@pytest.mark.filterwarnings("ignore:.*unused")
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--parallel_mode DTP --world_size 2 --routing skewed --dtype fp16",
+        "--parallel_mode TEP --world_size 6 --routing balanced --activation relu2",
+        "--precision w4a4 --compare autotune,default,n128,n256",
+    ],
+)
+def test_benchmark_options(capsys, flags):
+    assert bench.main(f"{SMALL} --num_tokens 1 20 {flags}".split()) == 0
+    assert capsys.readouterr().out.count("geometric mean") == (4 if "compare" in flags else 1)
+
+
+def test_the_benchmark_replays_recorded_counts(capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("MOE_GEMM_RECORD_DIR", str(tmp_path / "recorded"))
+    record_expert_counts(torch.tensor([[5, 6]] * 8), num_experts=8)
+    monkeypatch.delenv("MOE_GEMM_RECORD_DIR")
+    sizes = "--hidden_size 32 --intermediate_size 16 --num_experts 8 --top_k 2 --world_size 2"
+    flags = f"{sizes} --expert_counts {tmp_path}/recorded --iters 1 -q -o {tmp_path}/out.json"
+    assert bench.main(f"{flags} --num_tokens 7".split()) == 0
+    assert "recorded routing" in capsys.readouterr().out
+    (row,) = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert (row["rank"], row["local_rows"], row["active_experts"]) == (1, 14, 2)
+    assert bench.main(f"{flags} --num_tokens 7 64".split()) == 2
+    assert "about 64 tokens. It has E 8, k 2 at 8 tokens" in capsys.readouterr().err
+
+
+def test_the_gpt_oss_preset_has_the_keys_of_a_layer_with_biases(capsys):
+    assert cli.main(["explain", "--model", "gpt_oss_120b", "--num_tokens", "4", "--json"]) == 0
+    assert all(
+        "biased=true" in part["key"] for part in json.loads(capsys.readouterr().out).values()
+    )
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_presets_router_fits_its_model(name):
+    model = MODELS[name]
+    weight = torch.randn(model.num_experts, 16)
+    ids, _ = Router(weight, model.top_k, **vars(model.router))(torch.ones(1, 16))
+    assert len(ids.unique()) == model.top_k
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--model deepseek_r1 --world_size 2",
+        "--model nemotron3_nano --parallel_mode TTP --world_size 2 --dtype fp16",
+        "--model qwen3_30b --precision w4a4",
+        "--model gpt_oss_120b",
+    ],
+)
+def test_the_benchmark_times_the_block(capsys, tmp_path, flags):
+    flags = f"{flags} --block --num_tokens 1 20 --iters 1 -q -o {tmp_path}/out.json"
+    assert bench.main(flags.split()) == 0
+    assert "block us" in capsys.readouterr().out
+    for row in json.loads((tmp_path / "out.json").read_text())["results"]:
+        assert row["block_us"] > 0 and 0 < row["block_error"] < 0.006
+        assert (row["router_backend"], row["dispatch_us"]) == ("torch", None)
+
+
+def test_the_benchmark_notices_a_wrong_router(capsys, monkeypatch):
+    forward = Router.forward
+
+    def mispaired(self, x):
+        ids, weights = forward(self, x)
+        return ids, weights.flip(1)
+
+    monkeypatch.setattr(Router, "forward", mispaired)
+    assert bench.main(f"{SMALL} --num_tokens 20 --block".split()) == 1
+    assert "wrong result" in capsys.readouterr().err
+
+
+def test_a_peer_that_cannot_run_is_named_and_the_plot_is_drawn(tmp_path):
+    with pytest.warns(UserWarning, match="peer (humming|torch) is left out: it needs a GPU"):
+        flags = f"{SMALL} --num_tokens 20 1 --peers humming,torch --plot {tmp_path}/out.svg"
+        assert bench.main(flags.split()) == 0
+    assert "moe-gemm, autotune" in (tmp_path / "out.svg").read_text()
+
+
+def test_the_benchmark_prints_no_time_for_a_wrong_result(capsys, monkeypatch):
+    run = torch_backend.Loop.launch
+
+    def run_wrongly(self, call, device_index):
+        run(self, call._replace(weights=call.weights * 1.01), device_index)
+
+    monkeypatch.setattr(torch_backend.Loop, "launch", run_wrongly)
+    assert bench.main(f"{SMALL} --num_tokens 20".split()) == 1
+    captured = capsys.readouterr()
+    assert "wrong result" in captured.err
+    assert "layer us" not in captured.out
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--num_experts 1000000000", "does not fit"),
+        ("-o absent/out.json", "--output_file"),
+        ("--block --routing skewed", "cannot take --routing skewed"),
+        ("--block --model deepseek_r1", "share the 6 experts out evenly"),
+        ("--plot out.doc", "--plot must end in"),
+    ],
+)
+def test_the_benchmark_refuses_early(capsys, flags, message):
+    assert bench.main(f"{SMALL} {flags}".split()) == 2
+    assert message in capsys.readouterr().err

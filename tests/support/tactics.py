@@ -1,0 +1,31 @@
+"""Lists the tactics that are offered, and reads back what they leave in the scratch."""
+
+from itertools import cycle
+
+import torch
+
+from moe_gemm.backends.targets import TARGETS
+from moe_gemm.ops.moe import GEMMS
+from moe_gemm.tuning.accuracy import read_hidden
+
+
+def tactic_pairs(problem, arch="sm_90"):
+    """FC1 and FC2 pairs that hold every eligible tactic, and mix the N tiles."""
+    pairs = []
+    for layout in TARGETS[arch].layouts:
+        fc1, fc2 = (
+            [tactic for tactic in layout.tactics(problem, op) if not tactic.rejection(problem, op)]
+            for op in GEMMS
+        )
+        pairs += zip(cycle(fc1), reversed(fc2))
+    return pairs
+
+
+def hidden_by_slot(pipeline, call):
+    """FC1's output as `[T, k, I]`, with zeros for the routes that are not local."""
+    problem, local_ids = pipeline.problem, call.ids.flatten() - call.expert_offset
+    routes = ((local_ids >= 0) & (local_ids < problem.local_experts)).nonzero().flatten()
+    hidden = torch.zeros(len(local_ids), problem.intermediate, device=routes.device)
+    if len(routes):
+        hidden[routes] = read_hidden(problem, pipeline.weights, pipeline.fc1, call, routes).float()
+    return hidden.unflatten(0, call.ids.shape)

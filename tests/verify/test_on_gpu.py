@@ -1,0 +1,105 @@
+"""`moe-gemm doctor` and first contact, on a Hopper that is made out to be untried."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from moe_gemm import SwiGLU, TilePolicy
+from moe_gemm.backends.targets import PORTABLE, TARGETS
+from moe_gemm.cli import main as cli
+from moe_gemm.ops.moe import Problem
+from moe_gemm.verify import cases, first_contact, supervisor
+from tests.support.cases import Random
+from tests.support.planted_worker import plant
+
+pytestmark = pytest.mark.hopper
+HIDDEN, INTERMEDIATE = cases.SIZES[0]
+SCALES = (2.0**-10, 0.0078)
+
+
+@pytest.fixture(autouse=True)
+def untried(monkeypatch):
+    """With one layout and one size, so that there are few kernels."""
+    hopper = TARGETS["sm_90"]
+    monkeypatch.setitem(
+        TARGETS, "sm_90", replace(hopper, layouts=hopper.layouts[:1], has_run=False)
+    )
+    monkeypatch.setattr(cases, "SIZES", cases.SIZES[:1])
+
+
+def fc2_tactics():
+    problem = Problem(HIDDEN, INTERMEDIATE, 4, 4, 2, "bfloat16", SwiGLU())
+    return {t.n_tile: str(t) for t in TARGETS["sm_90"].layouts[0].tactics(problem, "fc2")}
+
+
+def build(**options):
+    case = Random("cuda", 4, HIDDEN, INTERMEDIATE)
+    return case, case.layer(backend="cutedsl", **options)
+
+
+def test_doctor_describes_the_gpu_and_verifies_its_tactics(capsys, monkeypatch):
+    status = cli.main(["doctor", "--verify", "--precision", "w4a4"])
+    report = capsys.readouterr().out
+    print(report)
+    assert (status, report.splitlines()[-1]) == (0, "Faults found: none")
+    assert torch.cuda.get_device_name(0) in report and "none found" not in report
+    assert report.count("ok, error 0.00") == 4 and "error 0.0000" not in report
+
+    # Its record spares the first layer the check.
+    monkeypatch.setattr(first_contact, "verify", None)
+    monkeypatch.setattr(first_contact, "_known", {})
+    assert build(precision="w4a4", input_scales=SCALES)[1].backend == "cutedsl"
+
+
+def test_first_contact_passes_sound_kernels(cache_dir):
+    case, layer = build()
+    case.check(layer, case.inputs(20))
+    (record,) = (cache_dir / "verified").glob("sm_90-*.json")
+    assert '"faults": []' in record.read_text()
+
+
+def test_first_contact_checks_triton_where_we_have_no_kernels(cache_dir, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setitem(TARGETS, "sm_90", PORTABLE)
+    every_pair, tried = cases._every_pair, []
+
+    def first_pairs(*arguments):
+        tried.append(every_pair(*arguments)[:2])
+        return tried[-1]
+
+    monkeypatch.setattr(cases, "_every_pair", first_pairs)
+    case = Random("cuda", 4, HIDDEN, INTERMEDIATE)
+    case.check(case.layer(backend="triton"), case.inputs(20))
+    assert {pair.fc1.backend for pairs in tried for pair in pairs} == {"triton"}
+    (record,) = (cache_dir / "verified").glob("sm_90-*.json")
+    assert '"faults": []' in record.read_text()
+
+
+def test_first_contact_retires_a_tactic_with_a_wrong_result(monkeypatch, tmp_path):
+    names = fc2_tactics()
+    plant(monkeypatch, {f"fc2 {names[128]}": "wrong"}, tmp_path / "log", on_gpu=True)
+    with pytest.warns(UserWarning, match=rf"not used: fc2 {names[128]} \(wrong result[^()]*\)\. "):
+        case, layer = build()
+    assert layer.explain(20, 2)["fc2"]["choice"]["name"] == names[256]
+    case.check(layer, case.inputs(20))
+    with pytest.warns(UserWarning), pytest.raises(ValueError, match="failed its check"):
+        build(policy=TilePolicy(fc2_n_tile=128))
+
+
+def test_doctor_outlives_a_bad_access_and_a_hang(capsys, monkeypatch, tmp_path):
+    names = fc2_tactics()
+    failures = {f"fc2 {names[128]}": "crash", f"fc2 {names[256]}": "hang"}
+    plant(monkeypatch, failures, tmp_path / "log", on_gpu=True)
+    monkeypatch.setattr(supervisor, "RUN_SECONDS", 3)
+    # One FC1 is enough, and each failure costs a process.
+    every_pair = cases._every_pair
+    monkeypatch.setattr(cases, "_every_pair", lambda *arguments: every_pair(*arguments)[:2])
+    status = cli.main(["doctor", "--verify", "--precision", "w4a16"])
+    report = capsys.readouterr().out
+    print(report)
+    faults = [line for line in report.splitlines() if line.startswith("FAULT fc2")]
+    assert (status, len(faults)) == (1, 2)
+    assert names[128] in faults[0] and "illegal" in faults[0].lower()
+    assert f"{names[256]}: no answer within 3 s" in faults[1]
+    assert float(torch.ones(4, device="cuda").sum()) == 4
