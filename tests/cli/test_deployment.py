@@ -15,7 +15,8 @@ SERVER = """
 import json, sys
 import torch
 import autotune
-from moe_gemm import FusedMoE, MoEBlock, Router, kernel_cache, quantize_nvfp4, record_expert_counts
+from moe_gemm import FusedMoE, MoEBlock, Router, quantize_nvfp4, record_expert_counts
+from moe_gemm.jit import cache as kernel_cache
 
 def matrices(*experts):
     shapes = (128, 256), (128, 256), (256, 128)

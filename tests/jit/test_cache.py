@@ -11,8 +11,8 @@ pytest.importorskip("cutlass")
 SCRIPT = """
 import sys
 from pathlib import Path
-from moe_gemm.kernel_cache import KernelCache, counts
-from moe_gemm.kernels.specs import CombineSpec, SortSpec
+from moe_gemm.jit.cache import KernelCache, counts
+from moe_gemm.backends.cutedsl.kernels.specs import CombineSpec, SortSpec
 
 kernels = KernelCache(Path(sys.argv[1]), "sm_90").load([SortSpec(), CombineSpec("float16")])
 print(sum(map(callable, kernels)), "loaded,", counts["compiled"], "compiled")
