@@ -1,5 +1,6 @@
 """Writes checkpoints from the formats' definitions, and loads them."""
 
+import hashlib
 import json
 from pathlib import Path
 
@@ -106,6 +107,11 @@ def by_expert_pairs(name):
 def read_all(folder):
     files = folder.glob("*.safetensors")
     return {name: t.clone() for file in files for name, t in load_file(file).items()}
+
+
+def digest(values):
+    """Equal for equal values, whatever their dtype or the sign of their zeros."""
+    return hashlib.sha256((values.float() + 0.0).contiguous().numpy()).hexdigest()[:16]
 
 
 def matrices_of(layer):

@@ -46,6 +46,18 @@ FAMILIES = {
         "layers_block_type": ["attention", "moe"],
     },
     "gpt_oss": {"num_local_experts": EXPERTS, "head_dim": 16, "num_hidden_layers": 1},
+    "deepseek_v4": {
+        "n_routed_experts": EXPERTS,
+        "moe_intermediate_size": INTERMEDIATE,
+        "num_hidden_layers": 1,
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "q_lora_rank": 32,
+        "o_lora_rank": 32,
+        "o_groups": 1,
+        "layer_types": ["sliding_attention"],
+        "mlp_layer_types": ["moe"],
+    },
 }
 
 
