@@ -1,0 +1,1 @@
+"""What the plug-ins of the serving engines share. It imports no engine."""
