@@ -9,8 +9,9 @@ from typing import Any
 from autotune.audit import Audit
 from autotune.decision import MAX_FINAL_ROUNDS, is_clearly_slower
 from autotune.findings import Finding
-from autotune.offline import by_shape, prepare, say
+from autotune.offline import by_shape, prepare
 from autotune.pool import Places, run_jobs
+from autotune.progress import Progress
 from autotune.runner import MismatchError, Runner
 from autotune.table_format import Row
 from autotune.tuner import Tuner
@@ -81,11 +82,11 @@ def time_rows(audit: Audit, places: Places, timeout: float) -> tuple[int, list[F
     jobs = run_jobs(
         Setup(audit.catalog, audit.path, _race), (r.key for r in runners), places, timeout
     )
-    with closing(jobs) as outcomes:
-        for done, outcome in enumerate(outcomes, 1):
+    with closing(jobs), Progress("timing", len(runners)) as progress:
+        for outcome in jobs:
             line = audit.contents.lines[outcome.key.label]
             result = outcome.failure or outcome.result
-            say(f"[{done}/{len(runners)}] {outcome.place}: line {line}: {result}", *outcome.notes)
+            progress.report(f"{outcome.place}: line {line}: {result}", *outcome.notes)
             if isinstance(result, Race):
                 findings += _judge(line, audit.rows[line], result)
             else:

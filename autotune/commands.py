@@ -2,9 +2,8 @@
 
 import argparse
 import math
-import sys
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,11 +11,13 @@ from typing import Any
 from autotune.audit import Audit
 from autotune.audit_timing import time_rows
 from autotune.catalog import Catalog, recorded_runners
+from autotune.command_line import add_command, run_command
 from autotune.findings import ERRORS, WARNINGS, Finding
 from autotune.keys import Key
 from autotune.merge import merge
-from autotune.offline import Campaign, counted, say
+from autotune.offline import Campaign
 from autotune.pool import Places, visible_places
+from autotune.progress import counted, say
 from autotune.provenance import provenance
 from autotune.repair import repair
 from autotune.runner import Runner
@@ -24,7 +25,6 @@ from autotune.table import locked
 from autotune.tuner import Tuner
 
 TIMEOUT_S = 120.0
-INTERRUPTED = 130
 _SHOWN_PER_WARNING = 10
 
 
@@ -36,23 +36,36 @@ def _check_output(path: Path) -> None:
             raise ValueError(f"{path} exists and is not a table: {cause}")
 
 
-def _campaign(catalog: Catalog, args: argparse.Namespace, places: Places) -> Campaign:
-    made_by = provenance(args.program, catalog.versions())
-    return Campaign(catalog, args.table, places, args.timeout, made_by, args.backends)
+def tune_table(
+    catalog: Catalog,
+    table: Path,
+    recorded: Sequence[Path] = (),
+    keys: Iterable[Key] = (),
+    *,
+    program: str,
+    timeout: float = TIMEOUT_S,
+    backends: tuple[str, ...] = (),
+) -> int:
+    """Tunes the recorded shapes and the keys into a table, and returns the exit status."""
+    _check_output(table)
+    tuner = Tuner(table)
+    runners = recorded_runners(catalog, recorded, tuner)
+    runners |= {key: catalog.rebuild(key, tuner) for key in keys}
+    if not runners:
+        raise ValueError(f"no recorded shape was found in {', '.join(map(str, recorded))}")
+    made_by = provenance(program, catalog.versions())
+    campaign = Campaign(catalog, table, visible_places(cpu=True), timeout, made_by, backends)
+    try:
+        return int(campaign.run(runners.values()) > 0)
+    except KeyboardInterrupt as interrupt:
+        interrupt.add_note(f"Finished rows are in {table}, and the same command resumes.")
+        raise
 
 
 def run_tune(catalog: Catalog, args: argparse.Namespace, more: Iterable[Key] = ()) -> int:
     """Tune recorded shapes into a table. Run it again to resume."""
-    _check_output(args.table)
-    tuner = Tuner(args.table)
-    runners = recorded_runners(catalog, args.recorded, tuner)
-    runners |= {key: catalog.rebuild(key, tuner) for key in more}
-    try:
-        failed = _campaign(catalog, args, visible_places(cpu=True)).run(runners.values())
-    except KeyboardInterrupt:
-        say(f"Interrupted. Finished rows are in {args.table}, and the same command resumes.")
-        return INTERRUPTED
-    return int(failed > 0)
+    options = {"program": args.program, "timeout": args.timeout, "backends": args.backends}
+    return tune_table(catalog, args.table, args.recorded, more, **options)
 
 
 def run_merge(catalog: Catalog, args: argparse.Namespace) -> int:
@@ -117,7 +130,9 @@ def run_audit(catalog: Catalog, args: argparse.Namespace) -> int:
     _report(audit, findings)
     failed = 0
     if args.fix:
-        failed = repair(audit, findings, _campaign(catalog, args, places))
+        made_by = provenance(args.program, catalog.versions())
+        campaign = Campaign(catalog, args.table, places, args.timeout, made_by)
+        failed = repair(audit, findings, campaign)
         say("After the fix:")
         audit = Audit(catalog, args.table)
         untouched = [f for f in findings if f.kind in ("not timed", "other routing")]
@@ -140,17 +155,9 @@ def _names(text: str) -> tuple[str, ...]:
     return tuple(name.strip() for name in text.split(","))
 
 
-def _add_command(
-    subparsers: Any, catalog: Catalog, name: str, run: Callable[[Catalog, argparse.Namespace], int]
-) -> argparse.ArgumentParser:
-    parser: argparse.ArgumentParser = subparsers.add_parser(
-        name, help=run.__doc__, description=run.__doc__, allow_abbrev=False
-    )
-    parser.set_defaults(run=partial(run, catalog), program=parser.prog.split()[0], backends=())
-    if run is not run_merge:
-        limit = f"after which a candidate counts as hung (default: {TIMEOUT_S:g})"
-        parser.add_argument("--timeout", type=_seconds, default=TIMEOUT_S, metavar="S", help=limit)
-    return parser
+def _add_timeout(parser: argparse.ArgumentParser) -> None:
+    limit = f"after which a candidate counts as hung (default: {TIMEOUT_S:g})"
+    parser.add_argument("--timeout", type=_seconds, default=TIMEOUT_S, metavar="S", help=limit)
 
 
 def _add_output(parser: argparse.ArgumentParser, default: str = "") -> None:
@@ -160,7 +167,8 @@ def _add_output(parser: argparse.ArgumentParser, default: str = "") -> None:
 
 def add_tune(subparsers: Any, catalog: Catalog, default_table: str = "") -> argparse.ArgumentParser:
     """A caller that describes a default table sets `args.table`, and may have more shapes."""
-    parser = _add_command(subparsers, catalog, "tune", run_tune)
+    parser = add_command(subparsers, "tune", partial(run_tune, catalog), run_tune.__doc__)
+    _add_timeout(parser)
     parser.add_argument(
         "recorded",
         nargs="*" if default_table else "+",
@@ -175,8 +183,9 @@ def add_tune(subparsers: Any, catalog: Catalog, default_table: str = "") -> argp
 
 
 def add_audit(subparsers: Any, catalog: Catalog) -> None:
-    """Adds the command."""
-    parser = _add_command(subparsers, catalog, "audit", run_audit)
+    """Adds `audit` to a command line."""
+    parser = add_command(subparsers, "audit", partial(run_audit, catalog), run_audit.__doc__)
+    _add_timeout(parser)
     parser.add_argument("table", type=Path, metavar="TABLE")
     parser.add_argument(
         "--against",
@@ -197,8 +206,8 @@ def add_audit(subparsers: Any, catalog: Catalog) -> None:
 
 
 def add_merge(subparsers: Any, catalog: Catalog) -> None:
-    """Adds the command."""
-    parser = _add_command(subparsers, catalog, "merge", run_merge)
+    """Adds `merge` to a command line."""
+    parser = add_command(subparsers, "merge", partial(run_merge, catalog), run_merge.__doc__)
     parser.add_argument("tables", nargs="+", type=Path, metavar="TABLE")
     _add_output(parser)
     parser.add_argument("--strict", action="store_true", help="exit with 1 if there are conflicts")
@@ -211,17 +220,3 @@ def main(catalog: Catalog, argv: Sequence[str] | None = None) -> int:
     for add in (add_tune, add_audit, add_merge):
         add(subparsers, catalog)
     return run_command(parser, argv)
-
-
-def run_command(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
-    """Calls the chosen command's `run`. Bad input gets one line, and exit status 2."""
-    args = parser.parse_args(argv)
-    try:
-        status: int = args.run(args)
-    except (ValueError, OSError) as error:
-        cause = str(error)
-        if isinstance(error, OSError) and error.filename and error.strerror:
-            cause = f"{error.filename}: {error.strerror}"
-        print(f"{parser.prog}: error: {cause}", file=sys.stderr)
-        return 2
-    return status

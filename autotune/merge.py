@@ -6,6 +6,7 @@ from pathlib import Path
 
 from autotune.catalog import Catalog, rebuild_exactly
 from autotune.csv_text import describe_faults, read_file
+from autotune.files import real_path
 from autotune.keys import Key
 from autotune.runner import eligible_tactic
 from autotune.table import locked
@@ -55,9 +56,11 @@ def _rank(catalog: Catalog, tuner: Tuner, row: Row) -> int:
 
 def merge(catalog: Catalog, paths: Sequence[Path], output: Path) -> tuple[int, list[Conflict]]:
     """Returns the number of rows and the conflicts. What the output holds is the last source."""
-    sources = {path.resolve(): (path, _whole(path, parse_table(read_file(path)))) for path in paths}
+    sources = {
+        real_path(path): (path, _whole(path, parse_table(read_file(path)))) for path in paths
+    }
     with locked(output) as file:
-        sources.setdefault(output.resolve(), (output, _whole(output, file.contents)))
+        sources.setdefault(real_path(output), (output, _whole(output, file.contents)))
         tuner = Tuner(output)
         best: dict[Key, Sourced] = {}
         conflicts = []
@@ -71,6 +74,8 @@ def merge(catalog: Catalog, paths: Sequence[Path], output: Path) -> tuple[int, l
                 if kept.row.tactic != dropped.row.tactic:
                     conflicts.append(Conflict(kept, dropped))
         newer = {frozenset(r.items()): r for _, c in sources.values() for r in c.newer.values()}
+        if not (best or newer):
+            raise ValueError(f"no row was found in {', '.join(map(str, paths))}")
         file.contents.rows.update({key: sourced.row for key, sourced in best.items()})
         file.contents.newer = dict(enumerate(newer.values()))
         file.write()

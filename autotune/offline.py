@@ -15,22 +15,13 @@ from autotune.catalog import Catalog, lookups
 from autotune.judge import Judge
 from autotune.keys import Key
 from autotune.pool import Outcome, Places, run_jobs
+from autotune.progress import Progress, counted, say
 from autotune.runner import Runner
 from autotune.state import tuning
 from autotune.table import open_table
 from autotune.table_format import Row
 from autotune.tuner import Tuner
 from autotune.worker import Setup
-
-
-def say(text: str, *notes: str) -> None:
-    """Prints at once, also into a pipe."""
-    print(text, *notes, sep="\n    ", flush=True)
-
-
-def counted(count: int, noun: str) -> str:
-    """Such as '1 row' and '2 rows'."""
-    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def _tune(runner: Runner[Any], tuner: Tuner, judge: Judge) -> None:
@@ -140,16 +131,14 @@ class Campaign:
         return kept
 
     def _tune_all(self, tuner: Tuner, pending: list[Runner[Any]]) -> dict[Key, str]:
-        # A part is tuned along with its whole, so no second device needs to take it.
-        covered = {part.key for runner in pending for part, _ in list(lookups(tuner, runner))[1:]}
-        jobs = {r.key: r for r in by_shape(pending) if r.key not in covered}
-        prepare(self.catalog, list(jobs.values()))
+        shares = _group_with_parts(tuner, by_shape(pending))
+        prepare(self.catalog, [runner for runner in pending if runner.key in shares])
         setup = Setup(self.catalog, self.table, _tune, self.backends, self.provenance)
-        failures = {}
-        with closing(run_jobs(setup, jobs, self.places, self.timeout)) as outcomes:
-            for done, outcome in enumerate(outcomes, 1):
+        outcomes, failures = run_jobs(setup, shares, self.places, self.timeout), {}
+        with closing(outcomes), Progress("tuning", len(pending)) as progress:
+            for outcome in outcomes:
                 failures[outcome.key] = outcome.failure or "its row could not be saved"
-                say(f"[{done}/{len(jobs)}] {self._describe(outcome)}", *outcome.notes)
+                progress.report(self._describe(outcome), *outcome.notes, steps=shares[outcome.key])
         return failures
 
     def _describe(self, outcome: Outcome) -> str:
@@ -159,6 +148,18 @@ class Campaign:
         gain = f", {row.speedup:.3f}x the default's speed" if row.speedup else ""
         result = f"{' '.join(row.tactic)} in {float(row.results['us']):.1f} us{gain}"
         return f"{outcome.place}: {result}: {outcome.key.without_device()}"
+
+
+def _group_with_parts(tuner: Tuner, runners: Sequence[Runner[Any]]) -> Counter[Key]:
+    """The keys that need a job, each with how many of the runners that job tunes.
+
+    A part is tuned along with its whole, so no second device needs to take it.
+    """
+    parts = {r.key: [part.key for part, _ in lookups(tuner, r)][1:] for r in runners}
+    covered = {key for keys in parts.values() for key in keys}
+    wholes = [key for key in parts if key not in covered]
+    whole_of = {part: whole for whole in reversed(wholes) for part in parts[whole]}
+    return Counter([*wholes, *(whole_of[key] for key in parts if key in covered)])
 
 
 def _needs_tuning(tuner: Tuner, runner: Runner[Any]) -> bool:

@@ -1,24 +1,20 @@
 """One worker per device. A worker that crashes or hangs is replaced, and its job goes on."""
 
-import multiprocessing
-import os
 import signal
 import time
 from collections import defaultdict, deque
 from collections.abc import Generator, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
-from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
+from multiprocessing.connection import wait
 from typing import Any
 
 import torch
 
 from autotune.keys import Device, Key
-from autotune.worker import Candidate, Job, Setup, serve
+from autotune.supervisor import Worker, WorkerEndedError
+from autotune.worker import Candidate, Job, Setup, main_module_of
 
 START_LIMIT_S = 300.0
-_EXIT_WAIT_S = 10.0
 
 Places = Mapping[torch.device, Device]
 """Where workers may run, and the kind of each."""
@@ -41,67 +37,54 @@ class Outcome:
     notes: list[str] = field(default_factory=list)
 
 
-def _death(process: BaseProcess) -> str:
-    process.join(_EXIT_WAIT_S)
-    status = process.exitcode or 0
-    cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+def _describe_crash(status: int | None) -> str:
+    cause = signal.strsignal(-status) if status and status < 0 else f"exit status {status}"
     return f"crashed ({cause})"
 
 
-class _Worker:
-    """One device's process, which starts with its first job."""
+class _Station:
+    """One device and its worker, which starts with the first job."""
 
     def __init__(self, setup: Setup, place: torch.device, timeout: float) -> None:
         self._setup, self._place, self._timeout = setup, place, timeout
-        self._process: BaseProcess | None = None
+        self._worker: Worker | None = None
         self._running: Candidate | None = None
-        self.pipe: Connection
         self.deadline = 0.0
         self.is_busy = False
+
+    @property
+    def worker(self) -> Worker:
+        if self._worker is None:
+            self._worker = Worker("autotune.worker:serve", capture=False)
+            self._worker.send(main_module_of(self._setup.catalog))
+            self._worker.send((self._setup, self._place))
+        return self._worker
 
     def begin(self, key: Key) -> None:
         self._job, self._outcome, self.is_busy = Job(key), Outcome(key, self._place), True
         self._attempt()
 
     def stop(self) -> None:
-        if self._process is not None:
-            self._process.kill()
-            self._process.join(_EXIT_WAIT_S)
-            self.pipe.close()
-            self._process = None
+        if self._worker is not None:
+            self._worker.close()
+            self._worker = None
 
     def advance(self) -> Outcome | None:
         """Takes one message, or notices a hang. Returns the outcome when the job is over."""
-        if self.pipe.poll():
-            self._receive()
-        elif time.monotonic() >= self.deadline:
-            self._recover(f"hung (no progress within --timeout, {self._timeout:g} s)")
+        try:
+            self._handle(*self.worker.receive(0))
+        except WorkerEndedError as ended:
+            self._recover(_describe_crash(ended.status))
+        except TimeoutError:
+            if time.monotonic() >= self.deadline:
+                self._recover(f"hung (no progress within --timeout, {self._timeout:g} s)")
         return None if self.is_busy else self._outcome
 
-    def _start(self) -> None:
-        # The server imports torch once and never starts CUDA, so a replacement is quick and clean.
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch"])
-        self.pipe, theirs = context.Pipe()
-        arguments = self._setup, self._place, dict(os.environ), theirs
-        process = context.Process(target=serve, args=arguments, daemon=True)
-        process.start()
-        self._process = process
-        theirs.close()
-
     def _attempt(self) -> None:
-        if self._process is None:
-            self._start()
+        self.worker.send(self._job)
         self._running, self.deadline = None, time.monotonic() + START_LIMIT_S
-        with suppress(OSError):  # if it has died, the next read says how
-            self.pipe.send(self._job)
 
-    def _receive(self) -> None:
-        assert self._process is not None
-        try:
-            kind, value = self.pipe.recv()
-        except (EOFError, OSError):
-            kind, value = "raised", _death(self._process)
+    def _handle(self, kind: str, value: Any) -> None:
         self.deadline = time.monotonic() + self._timeout
         match kind:
             case "running":
@@ -141,17 +124,17 @@ def run_jobs(
     queues: dict[Device, deque[Key]] = defaultdict(deque)
     for key in keys:
         queues[key.device].append(key)
-    workers = {_Worker(setup, place, timeout): queues[kind] for place, kind in places.items()}
+    stations = {_Station(setup, place, timeout): queues[kind] for place, kind in places.items()}
     try:
         while True:
-            for worker, queue in workers.items():
-                if queue and not worker.is_busy:
-                    worker.begin(queue.popleft())
-            if not (busy := [worker for worker in workers if worker.is_busy]):
+            for station, queue in stations.items():
+                if queue and not station.is_busy:
+                    station.begin(queue.popleft())
+            if not (busy := [station for station in stations if station.is_busy]):
                 return
-            patience = min(worker.deadline for worker in busy) - time.monotonic()
-            wait([worker.pipe for worker in busy], min(max(patience, 0), START_LIMIT_S))
-            yield from filter(None, (worker.advance() for worker in busy))
+            patience = min(station.deadline for station in busy) - time.monotonic()
+            wait([s.worker.fileno() for s in busy], min(max(patience, 0), START_LIMIT_S))
+            yield from filter(None, (station.advance() for station in busy))
     finally:
-        for worker in workers:
-            worker.stop()
+        for station in stations:
+            station.stop()

@@ -4,7 +4,8 @@ from collections.abc import Collection
 
 from autotune.audit import Audit
 from autotune.findings import FIXABLE, Finding
-from autotune.offline import Campaign, counted, say
+from autotune.offline import Campaign
+from autotune.progress import counted, say
 from autotune.table import locked
 
 

@@ -29,27 +29,36 @@ class MismatchError(Exception):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trial:
-    """A tactic bound to inputs of its own.
+class Timed:
+    """Work for a timer.
 
     Attributes:
         run: The work that is timed. On a GPU it is captured in a CUDA graph.
-        check: Runs the tactic into poisoned buffers and returns its error against the reference,
-            or raises `MismatchError`.
         reset: Called before every `run`, outside the timer.
-        flops: Of one `run`, for the table.
-        bytes_moved: The same.
-        routing: Says how data-dependent inputs were made, for the table.
         capturable: False if `run` syncs with the host. It is then timed with no graph.
     """
 
     run: Callable[[], object]
-    check: Callable[[], float]
     reset: Callable[[], object] = lambda: None
+    capturable: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial(Timed):
+    """A tactic bound to inputs of its own, which is checked before it is timed.
+
+    Attributes:
+        check: Runs the tactic into poisoned buffers and returns its error against the reference,
+            or raises `MismatchError`.
+        flops: The operations of one `run`, for the table.
+        bytes_moved: The bytes that one `run` moves, for the table.
+        routing: Says how data-dependent inputs were made, for the table.
+    """
+
+    check: Callable[[], float]
     flops: float = 0.0
     bytes_moved: float = 0.0
     routing: str = ""
-    capturable: bool = True
 
 
 class Runner(ABC, Generic[T]):

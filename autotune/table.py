@@ -9,24 +9,12 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
-from filelock import FileLock
-
 from autotune.csv_text import describe_faults, read_file
+from autotune.files import check_replaceable, describe_error, lock_beside, real_path, write_whole
 from autotune.keys import Key
 from autotune.table_format import FORMAT, Contents, Row, parse_table, render_table
 
 _LOCK_TIMEOUT_S = 60
-
-
-def _replace(path: Path, data: bytes) -> None:
-    """Readers see the old file or the new one. The caller holds the lock, so the name is free."""
-    partial = path.with_name(f".{path.name}.part")
-    partial.unlink(missing_ok=True)
-    with partial.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
 
 
 class LockedFile:
@@ -34,27 +22,28 @@ class LockedFile:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._data = read_file(path) if path.exists() else b""
+        self._data = read_file(path) if check_replaceable(path) else b""
         self.contents: Contents = parse_table(self._data)
 
     def keep_copy(self, why: str) -> Path:
         """Saves the file, as it was found, beside itself."""
         digest = hashlib.sha256(self._data).hexdigest()[:8]
         copy = self._path.with_name(f"{self._path.name}.{why}-{digest}")
-        _replace(copy, self._data)
+        write_whole(copy, self._data, access_like=self._path)
         return copy
 
     def write(self) -> None:
         """Saves `contents`, which leaves out the damaged lines."""
-        _replace(self._path, render_table(self.contents))
+        write_whole(self._path, render_table(self.contents))
 
 
 @contextmanager
 def locked(path: Path) -> Iterator[LockedFile]:
     """Raises `OSError` if the table cannot be read or written."""
-    path = path.resolve()
+    path = real_path(path)
+    check_replaceable(path)  # first, so that no lock file is made beside a device
     path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{path}.lock", timeout=_LOCK_TIMEOUT_S):
+    with lock_beside(path, _LOCK_TIMEOUT_S):
         yield LockedFile(path)
 
 
@@ -113,8 +102,8 @@ class Table:
             except OSError as error:
                 if not has_warned:
                     warnings.warn(
-                        f"cannot write {self.path} ({error}), so tuning results are kept "
-                        "for this process only.",
+                        f"cannot write {self.path} ({describe_error(error)}), so tuning results "
+                        "are kept for this process only.",
                         stacklevel=2,
                     )
 
@@ -141,6 +130,6 @@ _table_at = cache(Table)
 
 def open_table(path: str | os.PathLike[str]) -> Table:
     """The process's one view of a file, brought up to date."""
-    table = _table_at(Path(path).resolve())
+    table = _table_at(real_path(path))
     table.refresh()
     return table

@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from autotune.runner import Trial
+from autotune.runner import Timed, Trial
 
 Timer = Callable[[Sequence[Trial], int], list[list[float]]]
 """From trials and a number of rounds to each trial's samples, in microseconds."""
+Work = Timed | Callable[[], object]
+"""The timers here also take a plain function, if it needs no reset and can be captured."""
 
 WARMUP_ROUNDS = 2
 FLUSH_BYTES = 512 << 20
@@ -21,8 +23,13 @@ def _turns(trials: int, rounds: int) -> Iterator[int]:
         yield from ((first + index) % trials for index in range(trials))
 
 
-def time_on_host(trials: Sequence[Trial], rounds: int) -> list[list[float]]:
-    """By the wall clock."""
+def _as_timed(works: Sequence[Work]) -> list[Timed]:
+    return [work if isinstance(work, Timed) else Timed(run=work) for work in works]
+
+
+def time_on_host(works: Sequence[Work], rounds: int) -> list[list[float]]:
+    """Times by the wall clock."""
+    trials = _as_timed(works)
     samples: list[list[float]] = [[] for _ in trials]
     for index in _turns(len(trials), rounds):
         trials[index].reset()
@@ -44,8 +51,9 @@ def capture(run: Callable[[], object]) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def time_on_gpu(trials: Sequence[Trial], rounds: int, *, graphs: bool = True) -> list[list[float]]:
-    """Graph replays on the current device, each from a cold L2."""
+def time_on_gpu(works: Sequence[Work], rounds: int, *, graphs: bool = True) -> list[list[float]]:
+    """Times graph replays on the current device, each from a cold L2."""
+    trials = _as_timed(works)
     flush = torch.empty(FLUSH_BYTES // 4, dtype=torch.float32, device="cuda")
     for trial in trials:
         trial.reset()

@@ -1,19 +1,19 @@
 """The process in which candidates run. It says whose turn it is, so that a death has a culprit."""
 
 import gc
-import multiprocessing
-import os
-import signal
-import threading
+import pickle
+import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from multiprocessing import spawn
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import torch
+from typing_extensions import override
 
 from autotune.catalog import Catalog
 from autotune.decision import MAX_FINAL_ROUNDS
@@ -66,6 +66,7 @@ class WatchedJudge(Judge):
         """How a candidate ended an earlier attempt, if it did."""
         return self._job.failed.get((runner.key, tactic_name(tactic)))
 
+    @override
     def contenders(self, runner: Runner[T]) -> list[T]:
         """The default competes whatever its backend, so that no row is slower than it."""
         tactics = super().contenders(runner)
@@ -76,8 +77,8 @@ class WatchedJudge(Judge):
                     tactics.append(tactic)
         return [tactic for tactic in tactics if not self.failure(runner, tactic)]
 
+    @override
     def admit(self, runner: Runner[T], tactic: T) -> Entry[T]:
-        """See `Judge`."""
         with self._turn_of((runner.key, tactic_name(tactic))):
             entry = super().admit(runner, tactic)
             if self._job.one_by_one:
@@ -86,8 +87,8 @@ class WatchedJudge(Judge):
                 torch.cuda.synchronize()  # or its fault would show in the next one's turn
             return entry
 
+    @override
     def time(self, runner: Runner[Any], trials: Sequence[Trial], rounds: int) -> list[list[float]]:
-        """See `Judge`."""
         with self._turn_of(None):
             return super().time(runner, trials, rounds)
 
@@ -108,10 +109,14 @@ class WatchedJudge(Judge):
         self._pipe.send(("running", candidate))
 
 
-def _end_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+def main_module_of(catalog: Catalog) -> dict[str, Any]:
+    """Tells a worker how to import the running script, if the catalog's pickle refers to it."""
+    if b"__main__" not in pickle.dumps(catalog):
+        return {}
+    main = sys.modules["__main__"]
+    if main.__spec__:
+        return {"sys_argv": sys.argv, "init_main_from_name": main.__spec__.name}
+    return {"sys_argv": sys.argv, "init_main_from_path": main.__file__}
 
 
 def _do(setup: Setup, job: Job, pipe: Connection) -> object:
@@ -122,22 +127,17 @@ def _do(setup: Setup, job: Job, pipe: Connection) -> object:
     return setup.task(setup.catalog.rebuild(job.key, tuner), tuner, judge)
 
 
-def serve(setup: Setup, device: torch.device, environ: Mapping[str, str], pipe: Connection) -> None:
+def serve(pipe: Connection) -> None:
     """Does jobs until one raises: the CUDA context may be spoilt then."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    os.environ.clear()
-    os.environ.update(environ)
+    spawn.prepare(pipe.recv())
+    setup, device = pipe.recv()
     warnings.simplefilter("always", UserWarning)
     warnings.showwarning = lambda message, *_, **__: pipe.send(("note", str(message)))
     gc.freeze()  # so that the collection after each job skips torch's many objects
     if device.type == "cuda":
         torch.cuda.set_device(device)
     while True:
-        try:
-            job = pipe.recv()
-        except EOFError:
-            return
+        job = pipe.recv()
         try:
             pipe.send(("done", _do(setup, job, pipe)))
         except _RECOVERABLE as error:

@@ -3,14 +3,14 @@
 Fresh rows are kept, so an interrupted run resumes. Delete the table to tune everything again.
 """
 
-import argparse
 import re
 import sys
 
 import torch
 
 from autotune import Device
-from autotune.commands import TIMEOUT_S, run_tune
+from autotune.commands import tune_table
+from autotune.progress import showing_progress
 from moe_gemm.backends.targets import native_precision
 from moe_gemm.cli.deployment import block_runners
 from moe_gemm.ops.presets import MODELS, Workload
@@ -36,10 +36,8 @@ def main() -> int:
     keys = [runner.key for workload in workloads for runner in block_runners(workload, planner)]
     name = re.sub(r"\W+", "_", device.name.lower().removeprefix("nvidia "))
     table, program = SHIPPED_TABLES / f"{name}.csv", "python tools/make_tables.py"
-    args = argparse.Namespace(
-        table=table, recorded=[], timeout=TIMEOUT_S, backends=(), program=program
-    )
-    return run_tune(MoECatalog(), args, keys)
+    with showing_progress():
+        return tune_table(MoECatalog(), table, keys=keys, program=program)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import torch
 
 from autotune import Device, Key, Tuner, commands
 from autotune.catalog import recorded_runners
+from autotune.command_line import run_command
 from moe_gemm import __version__
 from moe_gemm._checks import alternatives
 from moe_gemm.backends import targets
@@ -227,4 +228,4 @@ def print_warnings_plainly() -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status."""
     print_warnings_plainly()
-    return commands.run_command(_parser(), argv)
+    return run_command(_parser(), argv)

@@ -5,6 +5,8 @@ import pytest
 from tests.support.scripted import Scripted, Whole, command, read_csv, row, shape, write_csv
 from tests.support.toy import CARD
 
+pytestmark = pytest.mark.usefixtures("forked_workers")
+
 SOUND = row(tokens=16)
 
 

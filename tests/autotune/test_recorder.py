@@ -90,7 +90,7 @@ PROCESSES = """
 import os, resource, sys
 from pathlib import Path
 from autotune import Tuner
-from tests.unit.toy import ToyRunner
+from tests.support.toy import ToyRunner
 
 folder = Path(sys.argv[1])
 tuner = Tuner(folder / "absent", record_dir=folder)

@@ -184,14 +184,14 @@ def test_a_table_past_the_limit_is_refused_quickly_and_left_alone(path, measure)
 def test_a_save_never_grows_a_table_past_the_limit(path, monkeypatch):
     monkeypatch.setattr("autotune.csv_text.MAX_LINES", 2)
     path.write_text(TABLE)
-    with pytest.warns(UserWarning, match="cannot write .* over the limit"):
+    with pytest.warns(UserWarning, match="cannot write .*over the limit"):
         tune(path, ToyRunner(tokens=16))
     assert path.read_text() == TABLE
 
 
 WRITERS = """
 import os, sys
-from tests.unit.toy import ToyRunner, tune
+from tests.support.toy import ToyRunner, tune
 
 children = []
 for writer in range(16):

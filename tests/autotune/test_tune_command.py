@@ -1,6 +1,5 @@
 """`tune` and `merge`, with real worker processes."""
 
-import multiprocessing
 import re
 import runpy
 import signal
@@ -21,7 +20,7 @@ def table(tmp_path):
 
 
 @pytest.fixture
-def tune(tmp_path, table, capsys):
+def tune(tmp_path, table, capsys, forked_workers):
     def run(shapes, *flags):
         status = command("tune", write_csv(tmp_path / "shapes.csv", shapes), "-o", table, *flags)
         return status, "".join(capsys.readouterr())
@@ -113,13 +112,13 @@ def test_shapes_are_spread_over_the_devices_of_their_kind(tune, table, monkeypat
     assert text.count("] cpu: ") == 1
 
 
-def test_an_interrupted_run_keeps_its_rows_and_resumes(tune, table, monkeypatch):
+def test_an_interrupted_run_keeps_its_rows_and_resumes(tune, table, monkeypatch, forked_workers):
     shapes = [shape(), shape(script="b50 hang")]
     with monkeypatch.context() as patch:
         patch.setattr(Campaign, "_describe", lambda *_: signal.default_int_handler(0, None))
         status, text = tune(shapes)
     assert (status, "the same command resumes" in text) == (130, True)
-    assert (len(read_csv(table)), multiprocessing.active_children()) == (1, [])
+    assert (len(read_csv(table)), [w.returncode for w in forked_workers]) == (1, [-9])
     status, text = tune([shape(), shape(n=1)])
     assert (status, "[1/1]" in text, len(read_csv(table))) == (0, True, 2)
 
