@@ -143,12 +143,14 @@ class Blueprint:
 
 
 def hand_over(layer: FusedMoE, module: torch.nn.Module) -> None:
-    """Frees the module's loaded weights, and makes the layer's storage its parameters instead.
-
-    An engine's load balancer moves an expert by overwriting its row in each parameter.
-    """
+    """Frees the module's loaded weights, and makes the layer's storage its parameters instead."""
     for name in expert_parameters(module):
         delattr(module, name)
+    expose_storage(layer, module)
+
+
+def expose_storage(layer: FusedMoE, module: torch.nn.Module) -> None:
+    """An engine's load balancer moves an expert by overwriting its row in each parameter."""
     for index, tensor in enumerate(layer.expert_tensors()):
         parameter = torch.nn.Parameter(tensor, requires_grad=False)
         module.register_parameter(f"moe_gemm_{index}", parameter)

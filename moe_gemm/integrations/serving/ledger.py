@@ -51,13 +51,13 @@ class Ledger:
         """Notes a layer that we will run, while the model is being built."""
         self._awaited += 1
 
-    def warm_up(self, layer: FusedMoE, weights: str, calls: Calls) -> None:
+    def warm_up(self, layer: FusedMoE, weights: str, *kinds: Calls) -> None:
         """Readies an expected layer, whose format is `weights`. The last logs the summary."""
-        layer.warmup(*calls[:3], expert_major=calls.expert_major)
+        for calls in kinds:
+            layer.warmup(*calls[:3], expert_major=calls.expert_major)
+            if (key := (repr(layer), weights, calls)) not in self._sizes:
+                self._sizes[key] = _tuned_sizes(layer, calls)
         self._taken[f"{weights} as {layer.precision} on the {layer.backend} backend"] += 1
-        kind = repr(layer), weights, calls
-        if kind not in self._sizes:
-            self._sizes[kind] = _tuned_sizes(layer, calls)
         self._awaited -= 1
         if not self._awaited:
             self._summarize()
