@@ -1,19 +1,25 @@
 """CSV as we write it, and as a spreadsheet saves it again."""
 
-import codecs
 import csv
 import errno
 import io
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import islice
 from pathlib import Path
+from typing import Any
+
+import webencodings
 
 MAX_LINES = 250_000
 MAX_BYTES = 128 << 20
 _DELIMITERS = ",;\t"
 _HEADER_WITHIN_LINES = 20
+_HEADER_SAMPLE = 200
+"""The characters that the delimiter is told from. The sniffer is slow on a long line."""
 _LINES_AT_ONCE = 256
 """Few enough to stay in the processor's cache, and not to wake the garbage collector."""
 _FAULTS_SHOWN = 5
@@ -21,7 +27,6 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "'")
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+([eE][-+]?\d+)?")
 _GROUPED_DECIMAL = re.compile(r"(\d{1,3}([,.'\s])\d{3}(?:\2\d{3})*)(?!\2)[.,](\d+)")
 """Such as 3,919.62 or 3.919,62, which the second mark makes unambiguous."""
-_LINE_END = re.compile(r"\r\n|\r|\n")
 
 Parser = Callable[[str], str]
 """From a cell to its one spelling. Its `ValueError` continues a sentence about the column."""
@@ -57,12 +62,13 @@ def describe_faults(path: Path, faults: Mapping[int, str]) -> str:
     return f"{path} has damaged lines:{''.join(lines)}{more}"
 
 
-def _split(line: str, delimiter: str) -> list[str]:
-    # Line by line, so that one stray quote cannot swallow the rows after it.
-    if '"' not in line:
-        return line.split(delimiter)
-    reader = csv.reader([line.strip(" ")], delimiter=delimiter, skipinitialspace=True, strict=True)
-    return next(reader)
+def _reader(lines: Iterable[str], delimiter: str) -> Any:
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    # A reader for each row, so that one stray quote cannot swallow the rows after it.
+    return next(_reader([line], delimiter), [])
 
 
 @dataclass
@@ -81,7 +87,7 @@ class Sheet:
 
     def record(self, line: int) -> dict[str, str]:
         """A line's cells that are not blank."""
-        cells = map(self._clean, _split(self.lines[line], self.delimiter))
+        cells = map(self._clean, _cells(self.lines[line], self.delimiter))
         return {name: cell for name, cell in zip(self.header, cells, strict=False) if cell}
 
     def parse(self, parsers: Mapping[str, Parser]) -> tuple[list[int], dict[str, list[str]]]:
@@ -114,7 +120,7 @@ class Sheet:
             try:
                 if "\ufffd" in line or "\0" in line:
                     raise csv.Error("it is not UTF-8 text")
-                cells = _split(line, self.delimiter)
+                cells = _cells(line, self.delimiter)
                 if len(cells) < width or (len(cells) > width and "".join(cells[width:]).strip()):
                     raise csv.Error(f"it has {len(cells)} cells, and the header has {width}")
                 if unnamed and (stray := "".join(cells[index] for index in unnamed).strip()):
@@ -149,12 +155,6 @@ class _Memo(dict[str, str]):
         return text
 
 
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    return data.decode("utf-8-sig", errors="replace")
-
-
 def _column_name(cell: str) -> str:
     return re.sub(r"[\s-]+", "_", cell.strip().removeprefix("'").lower())
 
@@ -163,11 +163,9 @@ def _find_header(lines: list[str], required: Collection[str]) -> tuple[int, str,
     """The first line that has all the required columns, or else the most."""
     best: tuple[int, str, list[str]] = 0, _DELIMITERS[0], []
     for index, line in enumerate(lines[:_HEADER_WITHIN_LINES]):
-        for delimiter in _DELIMITERS:
-            try:
-                names = [_column_name(cell) for cell in _split(line, delimiter)]
-            except csv.Error:
-                continue
+        with suppress(csv.Error):
+            delimiter = csv.Sniffer().sniff(line[:_HEADER_SAMPLE], _DELIMITERS).delimiter
+            names = [_column_name(cell) for cell in _cells(line, delimiter)]
             if len(set(names) & set(required)) > len(set(best[2]) & set(required)):
                 while not names[-1]:
                     names.pop()
@@ -175,12 +173,35 @@ def _find_header(lines: list[str], required: Collection[str]) -> tuple[int, str,
     return best
 
 
+def _row_length(lines: list[str], start: int, delimiter: str, width: int) -> int:
+    """The lines that a row takes: several if a quoted cell has line breaks, and the row fits."""
+    reader = _reader((lines[index] for index in range(start, len(lines))), delimiter)
+    with suppress(csv.Error):
+        cells = next(reader)
+        # Two stray quotes in one column would fit too, but enclose a whole row's delimiters.
+        if len(cells) >= width and all(cell.count(delimiter) < width - 1 for cell in cells):
+            return int(reader.line_num)
+    return 1
+
+
+def _rows_from(
+    lines: list[str], start: int, delimiter: str, width: int
+) -> Iterator[tuple[int, str]]:
+    """Yields each row's first line number and its text."""
+    numbered = enumerate(lines[start:], start + 1)
+    for number, line in numbered:
+        if line.count('"') % 2:
+            more = islice(numbered, _row_length(lines, number - 1, delimiter, width) - 1)
+            line = " ".join([line, *(text for _, text in more)])
+        yield number, line
+
+
 def read_sheet(data: bytes, required: Collection[str]) -> Sheet:
     """Finds the header, which has the required columns, and the lines that are not blank."""
-    text = _decode(data)
+    text, _ = webencodings.decode(data, "utf-8")
     if not text or text.isspace():
         return Sheet()
-    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    lines = [line.strip(" \n") for line in io.StringIO(text, newline=None)]
     index, delimiter, names = _find_header(lines, required)
     if absent := [name for name in required if name not in names]:
         if 2 * len(absent) < len(required):
@@ -190,14 +211,14 @@ def read_sheet(data: bytes, required: Collection[str]) -> Sheet:
         repeated = next(name for name in named if named.count(name) > 1)
         return Sheet(faults={index + 1: f"the header has the column {repeated} twice"})
     is_blank = re.compile(rf'(?:[\s{delimiter}]|"")*+').fullmatch
-    below = enumerate(lines[index + 1 :], index + 2)
+    below = _rows_from(lines, index + 1, delimiter, len(names))
     # Files that were joined end to end repeat the header.
     kept = {number: line for number, line in below if line != lines[index] and not is_blank(line)}
     return Sheet(names, delimiter, kept)
 
 
 def _inert(cell: str) -> str:
-    cell = _LINE_END.sub(" ", cell).strip()
+    cell = " ".join(cell.splitlines()).strip()
     return f"'{cell}" if cell.startswith(_FORMULA_STARTS) else cell
 
 

@@ -3,15 +3,18 @@
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 
 import torch
 
 Field = str | int | bool
 DEVICE_FIELDS = ("arch", "device", "sm_count")
 LEADING_FIELDS = ("op", *DEVICE_FIELDS)
-GROUPED_DIGITS = re.compile(r"\d{1,3}([,. '\u2019]\d{3})+")
-"""Such as 7,168 or 7.168, whose meaning depends on the spreadsheet's language."""
-_WHOLE_NUMBER = re.compile(r"(-?\d+)\.00?")
+_GROUPED_DIGITS = re.compile(r"\d{1,3}([,. '\u2019]\d{3})+")
+_SPACED_DIGITS = re.compile(r"\d{1,3}([ '\u2019]\d{3})+")
+"""Unlike a comma or a point, these marks mean thousands in every language."""
+_WHOLE_NUMBER = re.compile(r"(-?\d+)\.(?:00?|0{4,})")
+_SCIENTIFIC = re.compile(r"-?\d(?:\.(\d+))?[eE]\+?(\d\d?)")
 
 
 @dataclass(frozen=True)
@@ -45,11 +48,24 @@ def buckets_up_to(tokens: int) -> list[int]:
     return [1 << power for power in range(bucket(tokens).bit_length())]
 
 
+def is_ambiguous(text: str) -> bool:
+    """Whether the text looks like a number whose value is in doubt, such as 7.168 or 7.17E+03."""
+    if scientific := _SCIENTIFIC.fullmatch(text):
+        # A spreadsheet rounds to two decimals or more. Fewer are somebody's exact spelling.
+        return 2 <= len(scientific[1] or "") < int(scientific[2])
+    return _GROUPED_DIGITS.fullmatch(text) is not None
+
+
 def field_text(value: Field) -> str:
     """The one spelling of a value, whether it comes from a runner or from a file."""
     text = " ".join(str(value).split())
     if text.lower() in ("true", "false"):
         return text.lower()
+    if _SPACED_DIGITS.fullmatch(text):
+        return re.sub(r"\D", "", text)
+    if _SCIENTIFIC.fullmatch(text) and not is_ambiguous(text):
+        value = int(number := Decimal(text))
+        return str(value) if value == number else text
     whole = _WHOLE_NUMBER.fullmatch(text)
     return whole[1] if whole else text
 
@@ -58,7 +74,7 @@ def whole_number(text: str) -> str:
     """Parses a cell that must be a count."""
     text = field_text(text)
     if not (text.isascii() and text.isdigit()):
-        raise ValueError(f"is {text!r}; write a whole number with no separators")
+        raise ValueError(f"is {text!r}; write a whole number in full, with no separators")
     return text
 
 

@@ -9,7 +9,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
-from autotune.keys import GROUPED_DIGITS, LEADING_FIELDS, Device, Field, Key, bucket
+from autotune.keys import LEADING_FIELDS, Device, Field, Key, bucket, is_ambiguous
 from autotune.table_format import OWN_COLUMNS, Row
 
 
@@ -124,7 +124,7 @@ class Runner(ABC, Generic[T]):
                     f"{self.op}'s identity field {name!r} must be a lower-case identifier "
                     "that is not one of the table's own columns"
                 )
-            if not isinstance(value, Field) or GROUPED_DIGITS.fullmatch(str(value)):
+            if not isinstance(value, Field) or is_ambiguous(str(value)):
                 raise ValueError(
                     f"{self.op}'s identity field {name!r} must be an int, a bool or text that "
                     f"cannot be read as a number, got {value!r}"

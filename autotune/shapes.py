@@ -21,8 +21,10 @@ def has_columns(path: Path, columns: Collection[str]) -> bool:
 def recorded_files(paths: Iterable[Path]) -> Iterator[Path]:
     """A folder stands for the CSV files in it and below it, but not for tables or hidden files."""
     for path in paths:
-        if not path.exists():
-            raise ValueError(f"{path} does not exist")
+        try:
+            path.stat()
+        except FileNotFoundError:
+            raise ValueError(f"{path} does not exist") from None
         if not path.is_dir():
             yield path
             continue

@@ -1,7 +1,9 @@
 """Tuning results in a file that processes share."""
 
+import errno
 import hashlib
 import os
+import stat
 import threading
 import warnings
 from collections.abc import Iterator
@@ -122,6 +124,8 @@ class Table:
 
     def _file_version(self) -> object:
         status = self.path.stat()
+        if stat.S_ISFIFO(status.st_mode):  # reading it could wait for ever
+            raise OSError(errno.EINVAL, "Not a regular file")
         return status.st_ino, status.st_mtime_ns, status.st_size
 
 

@@ -7,11 +7,11 @@ from functools import cache, partial
 
 from autotune.csv_text import Parser, Sheet, check_size, read_sheet, write_lines
 from autotune.keys import (
-    GROUPED_DIGITS,
     LEADING_FIELDS,
     Key,
     field_label,
     field_text,
+    is_ambiguous,
     whole_number,
 )
 
@@ -102,7 +102,7 @@ def format_version(text: str, latest: int = FORMAT) -> str:
 
 def _key_field(name: str, text: str) -> str:
     text = field_text(_filled(text) if name in KEY_COLUMNS else text)
-    if name in ("sm_count", "tokens") or GROUPED_DIGITS.fullmatch(text):
+    if name in ("sm_count", "tokens") or is_ambiguous(text):
         whole_number(text)
     return field_label(name, text)
 

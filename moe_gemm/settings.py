@@ -1,9 +1,12 @@
 """The tile policy and the environment variables, read when a layer is built."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+
+import platformdirs
 
 from moe_gemm._checks import alternatives, check_choice, check_int
 
@@ -131,7 +134,7 @@ def _read_min_tokens(environ: Mapping[str, str], chosen: int | None) -> int:
 
 def _read_tables(environ: Mapping[str, str]) -> tuple[Path, ...]:
     names = (name.strip() for name in environ.get("MOE_GEMM_TABLES", "").split(os.pathsep))
-    tables = tuple(Path(name).expanduser() for name in names if name)
+    tables = tuple(_expand_home(name) for name in names if name)
     for table in tables:
         if not table.is_file():
             raise ValueError(
@@ -141,20 +144,27 @@ def _read_tables(environ: Mapping[str, str]) -> tuple[Path, ...]:
     return tables
 
 
-def _folder(name: str) -> Path:
+def _expand_home(name: str) -> Path:
     # Path.expanduser raises for a user with no home, as in many containers.
-    return Path(os.path.expanduser(name)).absolute()  # noqa: PTH111
+    return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 def read_record_dir(environ: Mapping[str, str] = os.environ) -> Path | None:
-    """It is not checked: a folder that cannot be written must not stop a server."""
+    """The folder is not checked: one that cannot be written must not stop a server."""
     name = environ.get("MOE_GEMM_RECORD_DIR", "").strip()
-    return _folder(name) if name else None
+    return _expand_home(name).absolute() if name else None
 
 
 def _read_cache_dir(environ: Mapping[str, str]) -> Path:
-    user_cache = environ.get("XDG_CACHE_HOME", "").strip() or "~/.cache"
-    return _folder(environ.get("MOE_GEMM_CACHE_DIR", "").strip() or f"{user_cache}/moe-gemm")
+    if not (name := environ.get("MOE_GEMM_CACHE_DIR", "").strip()):
+        try:
+            name = platformdirs.user_cache_dir("moe-gemm")
+        except RuntimeError:  # the user has no home
+            name = "~/.cache/moe-gemm"
+    folder = _expand_home(name)
+    if re.match("~[^/]", name) and str(folder).startswith("~"):
+        raise ValueError(f"MOE_GEMM_CACHE_DIR is {name!r}, and there is no such user")
+    return folder.absolute()
 
 
 def read_settings(

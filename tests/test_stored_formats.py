@@ -1,11 +1,28 @@
-"""Files that earlier builds wrote. They are never regenerated: every later build must read them."""
+"""Files that releases stored. They are never made again: every later version must read them."""
 
+import json
+import pickle
+import platform
+import shutil
 from pathlib import Path
 
+import pytest
+import torch
+
+from bench_moe import cli as bench
+from moe_gemm import NVFP4Tensor, SwiGLU
+from moe_gemm.backends.cutedsl.kernels.specs import CombineSpec
+from moe_gemm.backends.triton.kernels import specs as triton_specs
 from moe_gemm.cli import main as cli
+from moe_gemm.jit import cache as kernel_cache
+from moe_gemm.ops.moe import Problem
+from moe_gemm.settings import read_settings
 from moe_gemm.tuning.expert_counts import ExpertCounts
+from moe_gemm.verify import first_contact
+from tests.support.sample_modules import BUILDERS, output_of
 
 LOOP = Path(__file__).parent / "samples" / "loop"
+RELEASE = Path(__file__).parent / "samples" / "0.1.0"
 
 
 def test_a_stored_table_serves_its_recorded_shapes(capsys):
@@ -14,6 +31,79 @@ def test_a_stored_table_serves_its_recorded_shapes(capsys):
     assert "12 of 12 recorded shapes (100%)" in capsys.readouterr().out
 
 
+def test_a_table_for_a_gpu_is_served(monkeypatch, capsys, tmp_path):
+    monkeypatch.setenv("MOE_GEMM_TABLES", str(RELEASE / "h100.csv"))
+    monkeypatch.setattr("moe_gemm.settings.SHIPPED_TABLES", tmp_path)  # fresher rows would win
+    flags = "--model deepseek_r1 --world_size 4 --num_tokens 4 4096 --device H100 --json"
+    assert cli.main(["explain", *flags.split()]) == 0
+    reports = json.loads(capsys.readouterr().out)
+    assert [r[op]["source"] for r in reports for op in ("layer", "fc1", "fc2")] == ["table"] * 6
+    assert cli.main(["audit", str(RELEASE / "h100.csv"), "--no-timing"]) == 0
+
+
 def test_stored_expert_counts_are_read():
     batch = ExpertCounts([LOOP / "recorded"]).typical(num_experts=8, top_k=2, tokens=20)
     assert (batch.tokens, sum(batch.counts)) == (20, 40)
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_a_state_loads_gives_its_output_and_is_saved_again_alike(name):
+    stored, module = torch.load(RELEASE / "states" / f"{name}.pt"), BUILDERS[name]()
+    module.load_state_dict(stored["state"])
+    error = (output_of(module) - stored["output"]).float().norm() / stored["output"].float().norm()
+    assert error <= 0.006
+    saved = module.state_dict()
+    for key, tensor in stored["state"].items():
+        assert saved[key].dtype == tensor.dtype and torch.equal(saved[key].float(), tensor.float())
+
+
+@pytest.mark.parametrize(
+    ("name", "load"),
+    [("nvfp4.pickle", pickle.load), ("nvfp4.pt", lambda f: torch.load(f, weights_only=False))],
+    ids=["pickle", "torch.save"],
+)
+def test_a_pickled_tensor_has_its_values(name, load):
+    with (RELEASE / name).open("rb") as file:
+        tensor, values = load(file)
+    assert type(tensor) is NVFP4Tensor
+    assert torch.equal(tensor.dequantize(), values)
+    assert torch.equal(tensor[1:].dequantize(), values[1:])
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the objects hold x86-64 code")
+def test_a_kernel_object_is_sound_under_the_name_that_this_version_gives_it(tmp_path):
+    pytest.importorskip("cutlass")
+    cache = kernel_cache.KernelCache(tmp_path, "sm_90")
+    shutil.copytree(RELEASE / "kernels", tmp_path / "kernels")
+    for spec in (CombineSpec("float16"), triton_specs.CombineSpec("bfloat16")):
+        (stored,) = (tmp_path / "kernels").glob(f"{spec.name}-*")
+        renamed = stored.rename(stored.with_name(kernel_cache.file_name(spec, "sm_90")))
+        assert cache.find(spec) == renamed
+
+
+def test_a_record_of_the_first_use_check_names_its_fault(monkeypatch):
+    problem, settings = Problem(256, 128, 8, 8, 2, "bfloat16", SwiGLU(), "w4a4"), read_settings()
+    path = first_contact.record_path(problem, "sm_100", settings)
+    path.parent.mkdir()
+    shutil.copy(RELEASE / "verified.json", path)
+    report = first_contact._load_or_check(problem, torch.device("cpu"), "sm_100", settings)
+    assert report.faults == {
+        ("fc2", "n128_t128_x2"): "wrong result: relative error 0.5, above 0.006"
+    }
+
+
+def fields_of(value, prefix=""):
+    if isinstance(value, list):
+        return {field for item in value for field in fields_of(item, prefix)}
+    if not isinstance(value, dict) or prefix.endswith("versions"):
+        return {prefix}
+    return {field for key, item in value.items() for field in fields_of(item, f"{prefix}.{key}")}
+
+
+def test_the_benchmark_writes_every_field_that_a_reader_of_its_format_knows(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    path = tmp_path / "out.json"
+    assert bench.main(f"--model qwen3_30b --num_tokens 4 --iters 1 -q -o {path}".split()) == 0
+    stored, new = (json.loads(file.read_text()) for file in (RELEASE / "benchmark.json", path))
+    assert new["format"] == stored["format"]
+    assert fields_of(stored) - fields_of(new) == set()

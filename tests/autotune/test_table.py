@@ -45,6 +45,9 @@ def each_line(change):
         (2 * TABLE).encode(),
         TABLE.replace("\n", "\r").encode(),
         TABLE.replace(" ", "\N{NO-BREAK SPACE}").encode(),
+        f"{HEADER}\n1E+00,toy,sm_90,Test Card,1.32E+02,true,6.40E+01,8e0,toy,b,5E+01,r1".encode(),
+        TABLE.replace("64", "64.000000").encode(),
+        f'{HEADER},notes\r\n{ROW},"two lines,\r\nwith a ""quote"""\r\n'.encode(),
     ],
 )
 def test_format_1_is_read_however_a_spreadsheet_saved_it(path, data):
@@ -63,6 +66,7 @@ def test_format_1_is_read_however_a_spreadsheet_saved_it(path, data):
         (ROW.replace("64", '"7,168"'), "width is '7,168'"),
         (ROW.replace("64", "7.168"), "width is '7.168'"),
         (ROW.replace("64", "4.000"), "width is '4.000'"),
+        (ROW.replace("64", "7.17E+03"), r"width is '7.17E\+03'"),
         (ROW.replace(",8,", ",eight,"), "tokens is 'eight'"),
         (ROW.replace("Test", '"Test'), "unexpected end"),
         ("x" + ROW, "format is 'x1'"),
@@ -78,6 +82,19 @@ def test_a_damaged_row_is_a_warned_miss_and_is_never_lost(path, line, cause):
         tune(path)
     assert [copy.read_text() for copy in path.parent.glob("*.damaged-*")] == [text]
     assert (source(path), source(path, tokens=16)) == ("cache", "cache")
+
+
+@pytest.mark.parametrize("width", ["7 168", "7\N{NARROW NO-BREAK SPACE}168", "7'168", "7.168E+03"])
+def test_a_size_that_can_be_only_one_number_is_read(path, width):
+    path.write_text(TABLE.replace("64", width))
+    assert source(path, width=7168) == "cache"
+
+
+def test_two_stray_quotes_do_not_swallow_the_rows_between_them(path):
+    rows = [ROW.replace(",8,", f",{tokens},") for tokens in (8, 16, 32)]
+    path.write_text(f'{HEADER},notes\n{rows[0]},"open\n{rows[1]},\n{rows[2]},closed"\n')
+    with pytest.warns(UserWarning, match="line 2: unexpected end"):
+        assert [source(path, tokens=n) for n in (8, 16, 32)] == ["default", "cache", "cache"]
 
 
 def test_a_file_that_is_no_table_is_kept(path):

@@ -10,6 +10,7 @@ import torch
 from autotune import Device
 from autotune.offline import Campaign
 from tests.support.cases import ROOT, run_python
+from tests.support.disks import file_size_limit
 from tests.support.scripted import CPU, Scripted, Whole, command, read_csv, row, shape, write_csv
 from tests.support.toy import CARD
 
@@ -143,6 +144,29 @@ def test_a_file_that_is_no_table_is_never_the_output(tune, table):
     table.write_text("precious")
     status, text = tune([shape()])
     assert (status, "is not a table" in text, table.read_text()) == (2, True, "precious")
+
+
+def test_the_count_that_is_announced_is_the_one_that_is_reached(tune):
+    shapes = [shape(Whole("a100 b50", None)), shape(n=1), shape(n=7)]  # the second is a part
+    status, text = tune(shapes)
+    assert (status, re.findall(r"\[\d/\d\]", text)[1:]) == (0, ["[3/3]"])
+    assert text.startswith("3 shapes") and "Tuned 3 of 3 shapes" in text
+
+
+def test_nothing_to_tune_or_merge_is_no_success(tmp_path, table, capsys):
+    (folder := tmp_path / "recorded").mkdir()
+    (empty := tmp_path / "empty.csv").touch()
+    for name, path in (("tune", folder), ("tune", empty), ("merge", empty)):
+        assert command(name, path, "-o", table) == 2
+        assert f"was found in {path}" in capsys.readouterr().err
+    assert not table.exists()
+
+
+def test_a_row_that_cannot_be_saved_is_no_success(tmp_path, table, capsys, forked_workers):
+    shapes = write_csv(tmp_path / "shapes.csv", [shape()])
+    with file_size_limit(100):
+        status = command("tune", shapes, "-o", table)
+    assert (status, "File too large" in capsys.readouterr().out, table.exists()) == (1, True, False)
 
 
 def test_merge_prefers_fresh_then_earlier_and_reports_conflicts(tmp_path, table, capsys):

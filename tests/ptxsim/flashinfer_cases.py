@@ -27,9 +27,9 @@ from tests.support import reference
 from tests.support.cases import run_python
 
 VERSION = "0.7.2.post1"
-COMPILER_VERSION = "4.8.1"
+COMPILER_VERSIONS = ("4.8.0", "4.8.1")
 """Other versions of CuTeDSL give these kernels other parameter lists."""
-NEEDS = f"needs flashinfer-python {VERSION} and nvidia-cutlass-dsl {COMPILER_VERSION}"
+NEEDS = f"needs flashinfer-python {VERSION} and nvidia-cutlass-dsl {' or '.join(COMPILER_VERSIONS)}"
 TOKENS, TOP_K = 230, 2
 ROWS_PER_EXPERT = (37, 0, 300, 5)
 N, K = 512, 768
@@ -68,7 +68,7 @@ def is_installed() -> bool:
         found = metadata.version("flashinfer-python"), metadata.version("nvidia-cutlass-dsl")
     except metadata.PackageNotFoundError:
         return False
-    return found == (VERSION, COMPILER_VERSION)
+    return found[0] == VERSION and found[1] in COMPILER_VERSIONS
 
 
 def compile_variants(variants: Iterable[Variant], cache_dir: Path) -> dict[Variant, Compiled]:
