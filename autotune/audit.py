@@ -19,19 +19,19 @@ from autotune.tuner import Tuner
 
 
 def _gap(ours: str, theirs: str) -> float:
-    """From 0 for equal cells to 1."""
+    """Returns how far apart two cells are, from 0 to 1."""
     if ours.isdecimal() and theirs.isdecimal():
         return abs(int(ours) - int(theirs)) / max(int(ours), int(theirs), 1)
     return 1 - SequenceMatcher(None, ours.lower(), theirs.lower()).ratio()
 
 
 def _fields_apart(key: Key, other: Key) -> int:
-    """Another device is one difference."""
+    """Counts the fields that differ. Another device is one difference."""
     return len({"device" if name in DEVICE_FIELDS else name for name in key.differences(other)})
 
 
 def _with_parts(runner: Runner[Any]) -> Iterator[Key]:
-    """The keys that tuning this one may add: the parts of losing tactics have rows too."""
+    """Yields the keys that tuning this one may add. Losing tactics' parts have rows too."""
     yield runner.key
     for tactic in runner.eligible:
         for part in runner.parts(tactic):
@@ -52,7 +52,7 @@ class Audit:
         self.rows = {self.contents.lines[key.label]: row for key, row in self.contents.rows.items()}
 
     def runner_at(self, line: int) -> Runner[Any] | None:
-        """If the line has a sound key, whatever else is wrong with it."""
+        """Returns the line's runner if its key is sound, whatever else is wrong with it."""
         with suppress(ValueError):
             if line in self.contents.keyed:
                 key = row_at(self.contents.sheet, line).key
@@ -60,7 +60,7 @@ class Audit:
         return None
 
     def check_rows(self) -> Iterator[Finding]:
-        """What is wrong with a line whoever looks it up."""
+        """Yields the faults that a line has whoever looks it up."""
         contents = self.contents
         for line, first in contents.repeats.items():
             same = "another tactic" if line in contents.faults else "the same tactic"
@@ -95,7 +95,7 @@ class Audit:
             )
 
     def check_devices(self, expected: Collection[Device]) -> Iterator[Finding]:
-        """Rows for other devices than these, or if there are none, than most rows are for."""
+        """Finds rows for other devices than these, or by default than most rows are for."""
         devices = {line: row.key.device for line, row in self.rows.items()}
         counts = Counter(devices.values())
         expected = expected or [device for device, _ in counts.most_common(1)]
@@ -108,7 +108,7 @@ class Audit:
                 yield Finding("other device", first, text)
 
     def check_against(self, recorded: Collection[Runner[Any]]) -> tuple[int, list[Finding]]:
-        """How many of the shapes hit, with a finding for each miss and each unused row."""
+        """Returns how many of the shapes hit, with a finding for each miss and each unused row."""
         used = {key for runner in recorded for key in _with_parts(runner)}
         missed = [
             next((r.key for r, c in lookups(self.tuner, runner) if c.source == "default"), None)
@@ -144,7 +144,7 @@ class Audit:
         return Finding("miss", 0, f"{key}\n    The nearest row is line {line}: {differences}")
 
     def _nearest(self, key: Key, used: Collection[Key]) -> int:
-        """Of those with the fewest differences, the likeliest to have been meant for this key."""
+        """Returns the line that was likeliest meant for this key, among the least different."""
         apart = {line: _fields_apart(key, row.key) for line, row in self.rows.items()}
         fewest = min(apart.values())
 

@@ -27,7 +27,7 @@ class Race:
     routing: str
 
     def loses_to(self, rival: str) -> bool:
-        """Whether the row's tactic is slower by more than the noise."""
+        """Returns whether the row's tactic is slower by more than the noise."""
         samples = self.samples
         return rival in samples and is_clearly_slower(samples["current"], samples[rival])
 
@@ -36,7 +36,7 @@ class Race:
 
 
 def _race(runner: Runner[Any], tuner: Tuner, judge: WatchedJudge) -> Race | str:
-    """A worker's task. Text says how the row's tactic failed."""
+    """Races a row in a worker. Returns text if the row's tactic failed."""
     tactic = tuner.lookup(runner).tactic
     if failure := judge.failure(runner, tactic):
         return f"{tactic_name(tactic)} {failure}"
@@ -70,7 +70,7 @@ def _judge(line: int, row: Row, race: Race) -> Iterator[Finding]:
 
 
 def time_rows(audit: Audit, places: Places, timeout: float) -> tuple[int, list[Finding]]:
-    """How many rows were run, and what that showed. Rows that a call would not use are not."""
+    """Runs the rows that a call would use. Returns their number, and what that showed."""
     here = (
         audit.runner_at(n) for n, row in audit.rows.items() if row.key.device in places.values()
     )

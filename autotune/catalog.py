@@ -16,25 +16,25 @@ class Catalog(ABC):
     """Rebuilds runners. It is pickled for the workers, so its class must be importable."""
 
     timer: Timer | None = None
-    """In place of graph replay on a GPU, and of the wall clock on a CPU."""
+    """A timer to use in place of graph replay on a GPU, and of the wall clock on a CPU."""
 
     @abstractmethod
     def rebuild(self, key: Key, tuner: Tuner) -> Runner[Any]:
-        """The runner that has this key. Raises `ValueError`, naming the field, if there is none.
+        """Returns the key's runner. Raises `ValueError`, naming the field, if there is none.
 
         It must need no GPU and allocate nothing: trials make their own inputs, on the current
         device. A runner that has `parts` asks `tuner` to choose for them.
         """
 
     def prepare(self, runners: Sequence[Runner[Any]]) -> None:  # noqa: B027
-        """Slow work that trials need, such as compiling. It runs first, with no time limit."""
+        """Does slow work for the trials, such as compiling. It runs first, with no time limit."""
 
     def replay(self, path: Path) -> bool:
         """Takes a recorded file if it holds inputs for trials, not shapes, and says if it did."""
         return False
 
     def versions(self) -> Mapping[str, str]:
-        """Of the packages that the times depend on, beside torch, for a row's provenance."""
+        """Returns the versions that times depend on, beside torch's, for a row's provenance."""
         return {}
 
 
@@ -60,7 +60,7 @@ def rebuild_exactly(catalog: Catalog, key: Key, tuner: Tuner, *, as_shape: bool)
 def recorded_runners(
     catalog: Catalog, paths: Iterable[Path], tuner: Tuner
 ) -> dict[Key, Runner[Any]]:
-    """Of every shape in some files and folders. A bad one raises, with its file and line."""
+    """Returns a runner for each shape in some files and folders. A bad shape raises."""
     files = [path for path in recorded_files(paths) if not catalog.replay(path)]
     runners = {}
     for path in files:
@@ -75,7 +75,7 @@ def recorded_runners(
 
 
 def lookups(tuner: Tuner, runner: Runner[Any]) -> Iterator[tuple[Runner[Any], Choice[Any]]]:
-    """All that a call looks up: the runner, and then the parts of its choice."""
+    """Yields all that a call looks up: the runner, and then the parts of its choice."""
     choice = tuner.lookup(runner)
     yield runner, choice
     for part in runner.parts(choice.tactic):

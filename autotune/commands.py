@@ -29,7 +29,7 @@ _SHOWN_PER_WARNING = 10
 
 
 def _check_output(path: Path) -> None:
-    """Before the run, so that its results are not lost, and no other kind of file is replaced."""
+    """Refuses an output before the run, so that no result is lost and no other file replaced."""
     with locked(path) as file:
         if file.contents.faults and not file.contents.sheet.header:
             cause = next(iter(file.contents.faults.values()))
@@ -166,7 +166,7 @@ def _add_output(parser: argparse.ArgumentParser, default: str = "") -> None:
 
 
 def add_tune(subparsers: Any, catalog: Catalog, default_table: str = "") -> argparse.ArgumentParser:
-    """A caller that describes a default table sets `args.table`, and may have more shapes."""
+    """Adds `tune`. A caller that describes a default table must set `args.table` itself."""
     parser = add_command(subparsers, "tune", partial(run_tune, catalog), run_tune.__doc__)
     _add_timeout(parser)
     parser.add_argument(
@@ -214,7 +214,7 @@ def add_merge(subparsers: Any, catalog: Catalog) -> None:
 
 
 def main(catalog: Catalog, argv: Sequence[str] | None = None) -> int:
-    """A command line with `tune`, `audit` and `merge` for a catalog. Returns the exit status."""
+    """Runs `tune`, `audit` or `merge` for a catalog, and returns the exit status."""
     parser = argparse.ArgumentParser()
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for add in (add_tune, add_audit, add_merge):

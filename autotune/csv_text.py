@@ -21,15 +21,15 @@ _HEADER_WITHIN_LINES = 20
 _HEADER_SAMPLE = 200
 """The characters that the delimiter is told from. The sniffer is slow on a long line."""
 _LINES_AT_ONCE = 256
-"""Few enough to stay in the processor's cache, and not to wake the garbage collector."""
+"""So few stay in the processor's cache, and do not wake the garbage collector."""
 _FAULTS_SHOWN = 5
 _FORMULA_STARTS = ("=", "+", "-", "@", "'")
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+([eE][-+]?\d+)?")
 _GROUPED_DECIMAL = re.compile(r"(\d{1,3}([,.'\s])\d{3}(?:\2\d{3})*)(?!\2)[.,](\d+)")
-"""Such as 3,919.62 or 3.919,62, which the second mark makes unambiguous."""
+"""Matches 3,919.62 or 3.919,62, which the second mark makes unambiguous."""
 
 Parser = Callable[[str], str]
-"""From a cell to its one spelling. Its `ValueError` continues a sentence about the column."""
+"""Gives a cell its one spelling. Its `ValueError` continues a sentence about the column."""
 
 
 def _too_large() -> OSError:
@@ -56,7 +56,7 @@ def read_file(path: Path) -> bytes:
 
 
 def describe_faults(path: Path, faults: Mapping[int, str]) -> str:
-    """The file, and the line and cause of its first few faults."""
+    """Returns the file, and the line and cause of its first few faults."""
     lines = [f"\n  line {line}: {faults[line]}" for line in sorted(faults)[:_FAULTS_SHOWN]]
     more = f"\n  and {len(faults) - _FAULTS_SHOWN} more" * (len(faults) > _FAULTS_SHOWN)
     return f"{path} has damaged lines:{''.join(lines)}{more}"
@@ -82,16 +82,16 @@ class Sheet:
 
     @property
     def columns(self) -> list[str]:
-        """Those that have a name."""
+        """The columns that have a name."""
         return [name for name in self.header if name]
 
     def record(self, line: int) -> dict[str, str]:
-        """A line's cells that are not blank."""
+        """Returns a line's cells that are not blank."""
         cells = map(self._clean, _cells(self.lines[line], self.delimiter))
         return {name: cell for name, cell in zip(self.header, cells, strict=False) if cell}
 
     def parse(self, parsers: Mapping[str, Parser]) -> tuple[list[int], dict[str, list[str]]]:
-        """The numbers of the lines that fit the header, and some of their columns, parsed.
+        """Returns the numbers of the lines that fit the header, and some of their columns, parsed.
 
         Each distinct cell of a column is parsed once, which is what makes a large file quick. One
         that its parser refuses comes back blank, and is a fault of its line.
@@ -160,7 +160,7 @@ def _column_name(cell: str) -> str:
 
 
 def _find_header(lines: list[str], required: Collection[str]) -> tuple[int, str, list[str]]:
-    """The first line that has all the required columns, or else the most."""
+    """Returns the first line that has all the required columns, or else the most."""
     best: tuple[int, str, list[str]] = 0, _DELIMITERS[0], []
     for index, line in enumerate(lines[:_HEADER_WITHIN_LINES]):
         with suppress(csv.Error):
@@ -174,7 +174,7 @@ def _find_header(lines: list[str], required: Collection[str]) -> tuple[int, str,
 
 
 def _row_length(lines: list[str], start: int, delimiter: str, width: int) -> int:
-    """The lines that a row takes: several if a quoted cell has line breaks, and the row fits."""
+    """Counts a row's lines: several if a quoted cell has line breaks, and the row fits."""
     reader = _reader((lines[index] for index in range(start, len(lines))), delimiter)
     with suppress(csv.Error):
         cells = next(reader)
@@ -223,7 +223,7 @@ def _inert(cell: str) -> str:
 
 
 def write_lines(rows: Iterable[Iterable[str]]) -> bytes:
-    """One line per row. No cell can act as a formula."""
+    """Renders one line per row. No cell can act as a formula."""
     text, inert = io.StringIO(), cache(_inert)
     csv.writer(text, lineterminator="\n").writerows(map(inert, row) for row in rows)
     return text.getvalue().encode(errors="backslashreplace")

@@ -29,7 +29,7 @@ def is_clearly_slower(times: Sequence[float], rival_times: Sequence[float]) -> b
 
 
 def pick_winner(trials: Sequence[Trial], timer: Timer) -> tuple[int, float, float]:
-    """The winner's index, its time and the first trial's. Trials come in order of preference."""
+    """Of trials in order of preference, returns the winner, its time and the first's time."""
     screened = [median(times) for times in timer(trials, SCREENING_ROUNDS)]
     if len(trials) == 1:
         return 0, screened[0], screened[0]

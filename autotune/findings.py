@@ -5,7 +5,7 @@ from dataclasses import dataclass
 ERRORS = ("damaged", "duplicate", "bad key", "bad tactic", "slower", "wrong", "miss", "not timed")
 WARNINGS = ("stale", "other device", "later format", "unused", "beatable", "other routing")
 FIXABLE = ("damaged", "duplicate", "bad tactic", "slower", "wrong", "beatable")
-"""Their lines are dropped by a fix. Those of the other kinds may be of use to someone."""
+"""A fix drops the lines of these kinds. The other lines may be of use to someone."""
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ class Judge:
         self._timer = timer
 
     def contenders(self, runner: Runner[T]) -> list[T]:
-        """In order of preference, which begins with the default."""
+        """Returns the tactics to try in order of preference, which begins with the default."""
         default = runner.default()
         return [default, *(other for other in runner.search() if other != default)]
 
@@ -42,7 +42,7 @@ class Judge:
         return Entry(tactic, trial, trial.check())
 
     def entries(self, runner: Runner[T], tactics: Iterable[T]) -> list[Entry[T]]:
-        """Those that are right. Each of the others gets a warning."""
+        """Returns the candidates that are right. Each of the others gets a warning."""
         entries = []
         for tactic in tactics:
             try:
@@ -55,12 +55,12 @@ class Judge:
         return entries
 
     def time(self, runner: Runner[Any], trials: Sequence[Trial], rounds: int) -> list[list[float]]:
-        """See `Timer`."""
+        """Returns each trial's samples, in microseconds."""
         timer = self._timer or (time_on_gpu if runner.device.sm_count else time_on_host)
         return timer(trials, rounds)
 
     def pick(self, runner: Runner[T], entries: Sequence[Entry[T]]) -> tuple[Entry[T], float, float]:
-        """The winner, its time and the first entry's."""
+        """Returns the winner, its time and the first entry's."""
         if not entries:
             raise MismatchError(f"every tactic failed or gave a wrong result for {runner.key}")
         trials = [entry.trial for entry in entries]

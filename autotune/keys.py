@@ -34,7 +34,7 @@ class Device:
         return Device(f"sm_{card.major}{card.minor}", card.name, card.multi_processor_count)
 
     def describe(self) -> str:
-        """For messages."""
+        """Names the device for a message."""
         return f"{self.name} ({self.arch}, {self.sm_count} SMs)" if self.sm_count else self.name
 
 
@@ -44,12 +44,12 @@ def bucket(tokens: int) -> int:
 
 
 def buckets_up_to(tokens: int) -> list[int]:
-    """Those of all calls of up to so many tokens, in rising order."""
+    """Returns the buckets of all calls of up to so many tokens, in rising order."""
     return [1 << power for power in range(bucket(tokens).bit_length())]
 
 
 def is_ambiguous(text: str) -> bool:
-    """Whether the text looks like a number whose value is in doubt, such as 7.168 or 7.17E+03."""
+    """Returns whether the text is a number of doubtful value, such as 7.168 or 7.17E+03."""
     if scientific := _SCIENTIFIC.fullmatch(text):
         # A spreadsheet rounds to two decimals or more. Fewer are somebody's exact spelling.
         return 2 <= len(scientific[1] or "") < int(scientific[2])
@@ -57,7 +57,7 @@ def is_ambiguous(text: str) -> bool:
 
 
 def field_text(value: Field) -> str:
-    """The one spelling of a value, whether it comes from a runner or from a file."""
+    """Returns the one spelling of a value, whether it comes from a runner or from a file."""
     text = " ".join(str(value).split())
     if text.lower() in ("true", "false"):
         return text.lower()
@@ -79,7 +79,7 @@ def whole_number(text: str) -> str:
 
 
 def field_label(name: str, text: str) -> str:
-    """A field's share of `Key.label`. The separators count as spaces, which no text has."""
+    """Returns a field's share of `Key.label`. No field's text can hold the separators."""
     return f"{name}\x1f{text}\x1e" if text else ""
 
 
@@ -94,7 +94,7 @@ class Key:
     def __init__(self, fields: Mapping[str, Field]) -> None:
         self.fields = {name: text for name, value in fields.items() if (text := field_text(value))}
         self.label = "".join(field_label(*item) for item in sorted(self.fields.items()))
-        """Equal for equal keys. A table is indexed by it, and so loads without making keys."""
+        """Equal keys have equal labels, so a table is indexed with no need to make its keys."""
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Key) and self.label == other.label
@@ -114,7 +114,7 @@ class Key:
         return Device(self.text("arch"), self.text("device"), self.integer("sm_count"))
 
     def text(self, name: str, allowed: Collection[str] = ()) -> str:
-        """A field as it is spelt, which must be one of `allowed` if there are any."""
+        """Reads a field as it is spelt, which must be one of `allowed` if there are any."""
         if name not in self.fields:
             raise ValueError(f"{name} is blank")
         if allowed and self.fields[name] not in allowed:
@@ -122,20 +122,20 @@ class Key:
         return self.fields[name]
 
     def integer(self, name: str) -> int:
-        """An int field."""
+        """Reads an int field."""
         if not re.fullmatch(r"-?[0-9]+", text := self.text(name)):
             raise ValueError(f"{name} is {text!r}, not a whole number")
         return int(text)
 
     def flag(self, name: str) -> bool:
-        """A bool field."""
+        """Reads a bool field."""
         return self.text(name, ("true", "false")) == "true"
 
     def differences(self, other: "Key") -> list[str]:
-        """The names of the fields that differ."""
+        """Returns the names of the fields that differ."""
         names = {**self.fields, **other.fields}
         return [name for name in names if self.fields.get(name) != other.fields.get(name)]
 
     def without_device(self) -> "Key":
-        """What the same call's keys on all devices have in common."""
+        """Returns what the same call's keys on all devices have in common."""
         return Key({n: text for n, text in self.fields.items() if n not in DEVICE_FIELDS})

@@ -45,7 +45,7 @@ def _whole(path: Path, contents: Contents) -> Contents:
 
 
 def _rank(catalog: Catalog, tuner: Tuner, row: Row) -> int:
-    """As a lookup ranks them: fresh, then stale, then unusable."""
+    """Ranks a row as a lookup does: fresh, then stale, then unusable."""
     try:
         runner = rebuild_exactly(catalog, row.key, tuner, as_shape=False)
         eligible_tactic(runner, row)

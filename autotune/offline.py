@@ -25,7 +25,7 @@ from autotune.worker import Setup
 
 
 def _tune(runner: Runner[Any], tuner: Tuner, judge: Judge) -> None:
-    """A worker's task. Each row is saved as it is found, so a run can be resumed."""
+    """Tunes in a worker. Each row is saved as it is found, so a run can be resumed."""
     with tuning():
         choice = tuner.choose(runner)
     if choice.needs_tuning:
@@ -35,7 +35,7 @@ def _tune(runner: Runner[Any], tuner: Tuner, judge: Judge) -> None:
 
 
 def prepare(catalog: Catalog, runners: Sequence[Runner[Any]]) -> None:
-    """One candidate that does not compile must not end the run: its trial will name it."""
+    """Prepares the trials. A candidate that does not compile is left for its trial to name."""
     try:
         catalog.prepare(runners)
     except RuntimeError as error:
@@ -43,7 +43,7 @@ def prepare(catalog: Catalog, runners: Sequence[Runner[Any]]) -> None:
 
 
 def by_shape(runners: Iterable[Runner[Any]]) -> list[Runner[Any]]:
-    """Like shapes in a row, so that a worker can keep its weights from one to the next."""
+    """Sorts like shapes together, so that a worker can keep its weights from one to the next."""
     return sorted(runners, key=lambda r: (_shape(r.key), r.tokens))
 
 
@@ -151,7 +151,7 @@ class Campaign:
 
 
 def _group_with_parts(tuner: Tuner, runners: Sequence[Runner[Any]]) -> Counter[Key]:
-    """The keys that need a job, each with how many of the runners that job tunes.
+    """Returns the keys that need a job, each with how many of the runners that job tunes.
 
     A part is tuned along with its whole, so no second device needs to take it.
     """

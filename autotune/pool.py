@@ -21,7 +21,7 @@ Places = Mapping[torch.device, Device]
 
 
 def visible_places(*, cpu: bool) -> Places:
-    """Every visible GPU, and the CPU if it is wanted."""
+    """Returns every visible GPU, and the CPU if it is wanted."""
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     return {place: Device.of(place) for place in gpus + [torch.device("cpu")] * cpu}
 

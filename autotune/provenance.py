@@ -13,7 +13,7 @@ _COMMAND_WIDTH = 300
 
 
 def driver_version() -> str | None:
-    """As `nvidia-smi` gives it, if it does."""
+    """Returns the GPU driver's version from `nvidia-smi`, or None."""
     query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
     try:
         answer = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True)
@@ -29,7 +29,7 @@ def _driver() -> dict[str, str]:
 
 
 def provenance(program: str, versions: Mapping[str, str]) -> str:
-    """The driver, the versions and this process's command line."""
+    """Returns the driver, the versions and this process's command line."""
     known = {**_driver(), "torch": torch.__version__, **versions}
     command = " ".join([program, *map(shlex.quote, sys.argv[1:])])
     command = textwrap.shorten(command, _COMMAND_WIDTH, placeholder=" ...")

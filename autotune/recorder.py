@@ -35,7 +35,7 @@ waiting: dict[_File, list[tuple[str, ...]]] = {}
 
 
 def is_capturing() -> bool:
-    """Whether this thread is capturing a CUDA graph."""
+    """Returns whether this thread is capturing a CUDA graph."""
     try:
         return torch.cuda.is_current_stream_capturing()
     except RuntimeError:  # torch has no CUDA, or the machine has no driver
@@ -43,7 +43,7 @@ def is_capturing() -> bool:
 
 
 def _append(path: Path, header: bytes, lines: bytes) -> None:
-    """All of the lines or none."""
+    """Appends all of the lines or none."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("ab", buffering=0) as file:
         size = file.tell()
@@ -92,7 +92,7 @@ def flush() -> None:
 
 
 def retry() -> None:
-    """Like `flush`, but leaves a failing disk alone for a while."""
+    """Flushes, but leaves a failing disk alone for a while."""
     if time.monotonic() >= _recorder.retry_at:
         flush()
 
@@ -105,7 +105,7 @@ def append(folder: Path, kind: str, record: Mapping[str, str]) -> None:
 
 
 def record_shape(folder: Path, key: Key) -> None:
-    """Once per process."""
+    """Records a key, unless this process already has."""
     with _recorder.lock:
         if (folder, key) not in _recorder.seen:
             _recorder.seen.add((folder, key))

@@ -21,7 +21,7 @@ def _drop(audit: Audit, lines: Collection[int]) -> None:
 
 
 def repair(audit: Audit, findings: Collection[Finding], campaign: Campaign) -> int:
-    """Also retunes stale rows. Returns how many keys could not be tuned."""
+    """Drops faulty rows, and retunes them and stale ones. Returns how many keys failed."""
     faulty = {finding.line for finding in findings if finding.kind in FIXABLE}
     stale = {finding.line for finding in findings if finding.kind == "stale"}
     runners = filter(None, map(audit.runner_at, sorted(faulty | stale)))

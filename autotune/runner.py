@@ -72,7 +72,7 @@ class Runner(ABC, Generic[T]):
     build: str
     """The kernels' revision. Change it when their speed changes: older rows are then stale."""
     identity_defaults: Mapping[str, Field] = MappingProxyType({})
-    """For a field that was added later, the value that older rows stand for."""
+    """For each field that was added later, this gives the value that older rows stand for."""
 
     def __init__(self, device: Device, tokens: int) -> None:
         self.device = device
@@ -80,33 +80,33 @@ class Runner(ABC, Generic[T]):
 
     @abstractmethod
     def identity(self) -> Mapping[str, Field]:
-        """All that decides which candidates are eligible, or how fast they run."""
+        """Returns all that decides which candidates are eligible, or how fast they run."""
 
     @abstractmethod
     def candidates(self) -> Sequence[T]:
-        """Every tactic, eligible or not, the most promising first."""
+        """Returns every tactic, eligible or not, the most promising first."""
 
     @abstractmethod
     def trial(self, tactic: T) -> Trial:
         """Sets a tactic up for checking and timing. Called only while tuning."""
 
     def rejection(self, tactic: T) -> str | None:
-        """Why a candidate is not eligible, or None."""
+        """Returns why a candidate is not eligible, or None."""
         return None
 
     def default(self) -> T:
-        """What runs on a miss."""
+        """Returns what runs on a miss."""
         if not self.eligible:
             reasons = "; ".join(f"{t}: {self.rejection(t)}" for t in self.candidates())
             raise ValueError(f"no tactic of {self.op} is eligible ({reasons})")
         return self.eligible[0]
 
     def search(self) -> Sequence[T]:
-        """The eligible candidates that are worth timing."""
+        """Returns the eligible candidates that are worth timing."""
         return self.eligible
 
     def parts(self, tactic: T) -> Sequence["Runner[Any]"]:
-        """The runners whose choices complete a tactic. A call that runs it looks them up too."""
+        """Returns the runners whose choices complete a tactic, which a call looks up too."""
         return ()
 
     @cached_property
@@ -116,7 +116,7 @@ class Runner(ABC, Generic[T]):
 
     @cached_property
     def key(self) -> Key:
-        """The only place where a key is made, for reading and for writing."""
+        """The runner's key. It is made only here, for reading and for writing."""
         identity = dict(self.identity())
         for name, value in identity.items():
             if name in OWN_COLUMNS or not (name.isidentifier() and name == name.lower()):
@@ -138,7 +138,7 @@ class Runner(ABC, Generic[T]):
 
 
 def eligible_tactic(runner: Runner[T], row: Row) -> T:
-    """The tactic that a row names. Raises `LookupError`, with the reason, if it cannot run."""
+    """Returns a row's tactic. Raises `LookupError`, with the reason, if it cannot run."""
     for tactic in runner.eligible:
         if (tactic.backend, str(tactic)) == row.tactic:
             return tactic

@@ -34,7 +34,7 @@ def recorded_files(paths: Iterable[Path]) -> Iterator[Path]:
 
 
 def read_shapes(path: Path) -> dict[Key, int]:
-    """Each key with its first line. Raises `ValueError` if any line is damaged or ambiguous."""
+    """Returns each key's first line. Raises `ValueError` if a line is damaged or ambiguous."""
     sheet = read_sheet(read_file(path), KEY_COLUMNS)
     latest = FORMAT if "tactic" in sheet.columns else SHAPES_FORMAT
     labels, _ = parse_keys(sheet, {"format": partial(format_version, latest=latest)})

@@ -11,7 +11,7 @@ counts = Counter({"hits": 0, "stale_hits": 0, "misses": 0, "tuned": 0, "skipped"
 
 @contextmanager
 def tuning() -> Iterator[None]:
-    """The only place where anything is timed. It applies to the calling thread alone."""
+    """Allows timing, which happens nowhere else. It applies to the calling thread alone."""
     token = _tuning.set(True)
     try:
         yield
@@ -20,7 +20,7 @@ def tuning() -> Iterator[None]:
 
 
 def is_tuning() -> bool:
-    """Whether the caller is inside `tuning()`."""
+    """Returns whether the caller is inside `tuning()`."""
     return _tuning.get()
 
 

@@ -64,7 +64,7 @@ class Table:
         return self._unsaved.get(key) or self._rows.get(key)
 
     def rows_like(self, key: Key) -> list[Row]:
-        """Those that differ from a key in the device alone."""
+        """Returns the rows that differ from a key in the device alone."""
         wanted = key.without_device()
         near = {row.key: row for row in self._rows.having(wanted)} | self._unsaved
         return [row for k, row in near.items() if k != key and k.without_device() == wanted]
@@ -133,7 +133,7 @@ _table_at = cache(Table)
 
 
 def open_table(path: str | os.PathLike[str]) -> Table:
-    """The process's one view of a file, brought up to date."""
+    """Returns the process's one view of a file, brought up to date."""
     table = _table_at(real_path(path))
     table.refresh()
     return table

@@ -51,14 +51,14 @@ class Row:
 
     @property
     def speedup(self) -> float | None:
-        """Over the default, if the row has its time."""
+        """The speed-up over the default, if the row has the default's time."""
         try:
             return float(_time(self.results.get("default_us", ""))) / float(self.results["us"])
         except ValueError:
             return None
 
     def record(self) -> dict[str, str]:
-        """The row's cells."""
+        """Returns the row's cells."""
         version = FORMAT if "provenance" in self.results else 1
         return {"format": str(version), **self.key.fields, **self.results}
 
@@ -69,7 +69,7 @@ class Row:
 
 
 def record_key(record: Mapping[str, str]) -> Key:
-    """The key among a line's cells."""
+    """Returns the key among a line's cells."""
     return Key({name: text for name, text in record.items() if name not in _BESIDE_THE_KEY})
 
 
@@ -146,7 +146,7 @@ class Rows(MutableMapping[Key, Row]):
         return len(self._by_label)
 
     def having(self, part: Key) -> list[Row]:
-        """Those whose keys have all of these fields. No other line is made into a row."""
+        """Returns the rows whose keys have all these fields, and makes no other line a row."""
         labels = list(self._by_label)
         for field_of_part in part.fields.items():
             text = field_label(*field_of_part)
@@ -154,7 +154,7 @@ class Rows(MutableMapping[Key, Row]):
         return list(map(self._row, labels))
 
     def columns(self, extra: Iterable[Mapping[str, str]]) -> dict[str, list[str]]:
-        """The cells of all rows and of some extra records. Lines are not made into rows for it."""
+        """Returns the cells of all rows and of some extra records, making no line a row."""
         entries, sheet = self._by_label.values(), self._sheet
         unmade = {line: sheet.lines[line] for line in entries if isinstance(line, int)}
         parsers: dict[str, Parser] = {
@@ -169,7 +169,7 @@ class Rows(MutableMapping[Key, Row]):
 
 
 def row_at(sheet: Sheet, line: int) -> Row:
-    """Of a line that fits the header."""
+    """Makes the row of a line that fits the header."""
     record = sheet.record(line)
     results = {name: record[name] for name in _BESIDE_THE_KEY[1:] if name in record}
     return Row(record_key(record), results)
@@ -184,7 +184,7 @@ class Contents:
     keyed: dict[int, str]
     """The `Key.label` of each line that fits the header, damaged or not."""
     lines: dict[str, int]
-    """By `Key.label`, the line that each row was read from."""
+    """The line that each row was read from, by `Key.label`."""
     repeats: dict[int, int] = field(default_factory=dict)
     """For each line whose key an earlier one has, that earlier line."""
     newer: dict[int, dict[str, str]] = field(default_factory=dict)
@@ -192,7 +192,7 @@ class Contents:
 
     @property
     def faults(self) -> dict[int, str]:
-        """Of the lines that give no row."""
+        """The fault of each line that gives no row."""
         return self.sheet.faults
 
 

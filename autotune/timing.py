@@ -8,13 +8,13 @@ import torch
 from autotune.runner import Timed, Trial
 
 Timer = Callable[[Sequence[Trial], int], list[list[float]]]
-"""From trials and a number of rounds to each trial's samples, in microseconds."""
+"""Takes trials and a number of rounds, and returns each trial's samples in microseconds."""
 Work = Timed | Callable[[], object]
 """The timers here also take a plain function, if it needs no reset and can be captured."""
 
 WARMUP_ROUNDS = 2
 FLUSH_BYTES = 512 << 20
-"""Many times any L2. Reading it also keeps the GPU busy while the host queues the next sample."""
+"""This far exceeds any L2, and keeps the GPU busy while the host queues the next sample."""
 
 
 def _turns(trials: int, rounds: int) -> Iterator[int]:

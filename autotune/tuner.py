@@ -74,7 +74,7 @@ class Tuner:
         self._too_large: set[Key] = set()
 
     def lookup(self, runner: Runner[T]) -> Choice[T]:
-        """The first fresh row whose tactic is eligible, else the first stale, else the default."""
+        """Takes the first fresh row that is eligible, else the first stale, else the default."""
         found, notes = [], []
         for source, table in self._sources:
             if (row := table.get(runner.key)) is None:
@@ -90,7 +90,7 @@ class Tuner:
         return replace(best, notes=tuple(notes))
 
     def choose(self, runner: Runner[T]) -> Choice[T]:
-        """Like `lookup`, but inside `tuning()` a miss or a stale row is tuned first."""
+        """Looks the runner up. Inside `tuning()`, a miss or a stale row is tuned first."""
         choice = self.lookup(runner)
         if is_tuning() and choice.needs_tuning and runner.key not in self._too_large:
             self._cache.refresh()

@@ -27,7 +27,7 @@ _RECOVERABLE = (MismatchError, torch.OutOfMemoryError)
 
 
 def tactic_name(tactic: Tactic) -> str:
-    """With its backend, which makes it unique."""
+    """Names a tactic with its backend, which makes the name unique."""
     return f"{tactic.backend} {tactic}"
 
 
@@ -37,7 +37,7 @@ class Job:
 
     key: Key
     failed: dict[Candidate, str] = field(default_factory=dict)
-    """Those that crashed or hung, and how."""
+    """The candidates that crashed or hung, and how."""
     one_by_one: bool = False
     """Time each candidate alone first, since one of them died while all were interleaved."""
 
@@ -63,7 +63,7 @@ class WatchedJudge(Judge):
         self._running: Candidate | None = None
 
     def failure(self, runner: Runner[T], tactic: T) -> str | None:
-        """How a candidate ended an earlier attempt, if it did."""
+        """Returns how a candidate ended an earlier attempt, if it did."""
         return self._job.failed.get((runner.key, tactic_name(tactic)))
 
     @override

@@ -61,7 +61,7 @@ class TileRule:
     allows_n256: bool = True
 
     def rejection(self, n_tile: int | None) -> str | None:
-        """Why a tile is ruled out, or None."""
+        """Returns why a tile is ruled out, or None."""
         if self.pin.n_tile:
             return None if n_tile == self.pin.n_tile else f"pinned by {self.pin}"
         if n_tile == 256 and not self.allows_n256:
@@ -86,15 +86,15 @@ class Settings:
 
     @property
     def pins(self) -> list[Pin]:
-        """Those that are set."""
+        """The pins that are set."""
         return [pin for pin in (self.fc1_pin, self.fc2_pin) if pin.n_tile]
 
     def without_rows(self) -> "Settings":
-        """Under which every lookup misses. They are not for tuning, which has nowhere to save."""
+        """Returns settings under which every lookup misses, and tuning has nowhere to save."""
         return replace(self, tables=(), shipped_tables=(), cache_table=Path(os.devnull))
 
     def rules(self, tokens: int) -> dict[str, TileRule]:
-        """For `fc1` and `fc2`, from the real token count."""
+        """Returns the rules of `fc1` and `fc2`, which depend on the real token count."""
         return {
             "fc1": TileRule(self.fc1_pin),
             "fc2": TileRule(self.fc2_pin, tokens >= self.fc2_n256_min_tokens),
@@ -170,7 +170,7 @@ def _read_cache_dir(environ: Mapping[str, str]) -> Path:
 def read_settings(
     policy: TilePolicy | None = None, environ: Mapping[str, str] = os.environ
 ) -> Settings:
-    """Every variable is validated, also one that the policy overrides."""
+    """Reads and validates every variable, also one that the policy overrides."""
     if policy is None:
         policy = TilePolicy()
     if not isinstance(policy, TilePolicy):
