@@ -12,7 +12,7 @@ from autotune import Trial, tuning
 from autotune.timing import capture
 from bench_moe.measure import Inputs, is_captured, timer_for
 from moe_gemm import FusedMoE, ReLU2
-from moe_gemm.formats.storage import values_of
+from moe_gemm.formats.base import values_of
 from moe_gemm.modules.block import MoEBlock
 from moe_gemm.modules.parallel import ParallelMoE
 from moe_gemm.modules.router import Router

@@ -22,7 +22,7 @@ from bench_moe.ranks import ARMS, check_memory
 from bench_moe.roofline import Roofline, measure_roofline
 from bench_moe.sweep import Sweep
 from moe_gemm.backends import registry as backends
-from moe_gemm.backends.targets import native_precision
+from moe_gemm.backends.cutedsl.kernels.toolchain import compiler_versions
 from moe_gemm.cli.flags import add_flag, add_workload_flags, positive_int, read_workload
 from moe_gemm.cli.main import print_warnings_plainly
 from moe_gemm.formats.nvfp4 import BLOCK
@@ -151,7 +151,7 @@ def _environment(sweep: Sweep, roofline: Roofline | None) -> dict[str, Any]:
             "moe_gemm": moe_gemm.__version__,
             "torch": torch.__version__,
             "cuda": torch.version.cuda,
-            **kernel_cache.compiler_versions(),
+            **compiler_versions(),
         },
         "roofline": asdict(roofline) if roofline else None,
         "kernels_compiled": kernel_cache.counts["compiled"],
@@ -177,8 +177,9 @@ def _read_sweep(args: argparse.Namespace) -> Sweep:
         )
     device = processes.choose_device(process)
     workload = workload if device.type == "cuda" else _shrink(workload, args)
-    if args.precision == "auto":
-        workload = replace(workload, precision=native_precision(autotune.Device.of(device).arch))
+    workload = replace(
+        workload, precision=read_workload(args, autotune.Device.of(device).arch).precision
+    )
     if args.block:
         if args.routing != "random":
             raise ValueError(f"--block has a router, so cannot take --routing {args.routing}")

@@ -11,7 +11,7 @@ import autotune
 from autotune.timing import time_on_gpu
 from moe_gemm import Linear, quantize_nvfp4
 from moe_gemm.cli.flags import add_flag, positive_int
-from moe_gemm.formats.storage import Matrix, values_of
+from moe_gemm.formats.base import Matrix, values_of
 from moe_gemm.tuning.accuracy import check_output
 
 SHAPES = ((64, 7168), (256, 7168), (1024, 7168), (2048, 7168), (7168, 2048))

@@ -169,7 +169,7 @@ def measure_rank(
 
     timer = timer_for(first)
     samples = timer([entry.trial for entry in entries.values()], rounds)
-    call = call._replace(x=x.bfloat16() if first.precision == "bf16" else x)
+    call = call._replace(x=x.to(getattr(torch, share.problem.x_dtype)))
     gemms = {
         (arm, op): _gemm_trial(launches, op, x.device)
         for arm, layer in layers.items()

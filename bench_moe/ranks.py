@@ -7,7 +7,7 @@ import torch
 
 from autotune.timing import FLUSH_BYTES
 from moe_gemm import FusedMoE, NVFP4Tensor, TilePolicy
-from moe_gemm.backends.scratch import plan_scratch
+from moe_gemm.backends.scratch import bfloat16_hidden_bytes, plan_scratch
 from moe_gemm.formats.storage import RowMajorWeights
 from moe_gemm.ops.moe import Problem
 from moe_gemm.ops.reference import Expert
@@ -37,7 +37,7 @@ def _calibrate(
     """W4A4's input scales, from tokens like the benchmark's and FC1's outputs on them."""
     x = torch.randn(CALIBRATION_TOKENS, problem.hidden, generator=generator, device=weights.device)
     some = range(min(weights.experts, CALIBRATION_EXPERTS))
-    hidden = torch.stack([Expert(weights, e, problem.activation, x.dtype).fc1(x) for e in some])
+    hidden = torch.stack([Expert(problem, weights, e, x.dtype).fc1(x) for e in some])
     fc1, fc2 = (global_scale_for(HEADROOM * float(values.abs().max())) for values in (x, hidden))
     return fc1, fc2
 
@@ -54,7 +54,7 @@ def build_experts(problem: Problem, backend: str, device: torch.device, seed: in
     del drawn, gate, up
     original = RowMajorWeights(matrices, device, biases)
     matrices = dict(original.row_major())
-    scales = _calibrate(problem, original, generator) if problem.precision == "w4a4" else None
+    scales = _calibrate(problem, original, generator) if problem.inputs.is_calibrated else None
     layer = FusedMoE(
         matrices.get("gate"),
         matrices["up"],
@@ -79,9 +79,10 @@ def arm_settings(arm: str) -> Settings:
 
 def check_memory(name: str, problem: Problem, tokens: int, device: torch.device) -> None:
     """Raises `ValueError` if a rank and the benchmark's own copies cannot fit."""
-    weights = problem.local_experts * problem.weights_per_expert * problem.bytes_per_weight
+    weights = problem.local_experts * problem.weights_per_expert * problem.format.bytes_per_weight
     # x, the outputs, the float64 reference with its difference, and the scratch of two calls.
-    activations = 24 * tokens * problem.hidden + 2 * plan_scratch(problem, tokens).size
+    scratch = plan_scratch(problem, tokens, bfloat16_hidden_bytes(problem, tokens)).size
+    activations = 24 * tokens * problem.hidden + 2 * scratch
     needed = 2 * weights + 12 * problem.weights_per_expert + activations
     if device.type == "cuda":
         needed += FLUSH_BYTES

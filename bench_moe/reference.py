@@ -7,7 +7,6 @@ import torch
 from bench_moe.measure import Inputs
 from bench_moe.ranks import Experts
 from moe_gemm import FusedMoE
-from moe_gemm.backends.cutedsl.pipeline import CutePipeline
 from moe_gemm.backends.launch import Call
 from moe_gemm.formats.storage import PackedWeights
 from moe_gemm.ops.presets import Share
@@ -23,9 +22,8 @@ def _in_two_steps(
     x, ids, _ = inputs
     scratch = x.new_full((layer.workspace_bytes(*ids.shape),), POISON, dtype=torch.uint8)
     call = Call(*inputs, layer(*inputs, workspace=scratch), scratch, share.expert_offset)
-    launcher = layer._executor._pipeline(len(x), ids.shape[1], x.dtype)
-    assert isinstance(launcher, CutePipeline)
-    reference.check(call, launcher.fc1)
+    launcher = layer._executor.launcher(len(x), ids.shape[1], x.dtype)
+    reference.check(call, launcher)
     return reference._last[1] if reference._last else torch.zeros_like(x, dtype=torch.float32)
 
 
@@ -46,7 +44,6 @@ def expected_outputs(
         }
     # The torch backend shows no FC1 output. In float32 like it, the reference picks the same codes.
     dtype = torch.float32 if scales else torch.float64
-    activation = share.problem.activation
     return dict.fromkeys(
-        layers, run_experts(experts.original, activation, x, local_ids, weights, scales, dtype)
+        layers, run_experts(share.problem, experts.original, x, local_ids, weights, scales, dtype)
     )

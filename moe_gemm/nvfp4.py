@@ -1,5 +1,9 @@
-"""Where a pickled `NVFP4Tensor` of release 2ab7912 looks for its constructor."""
+"""Where an `NVFP4Tensor` that release 2ab7912 pickled looks for its constructor."""
 
-from moe_gemm.formats.nvfp4 import NVFP4Tensor, _from_bytes
+import torch
 
-__all__ = ["NVFP4Tensor", "_from_bytes"]
+from moe_gemm.formats.nvfp4 import NVFP4Tensor
+
+
+def _from_bytes(codes: torch.Tensor, scale_bytes: torch.Tensor, scale: torch.Tensor) -> NVFP4Tensor:
+    return NVFP4Tensor(codes, scale_bytes.view(torch.float8_e4m3fn), scale)

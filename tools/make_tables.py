@@ -11,8 +11,9 @@ import torch
 from autotune import Device
 from autotune.commands import tune_table
 from autotune.progress import showing_progress
-from moe_gemm.backends.targets import native_precision
+from moe_gemm.backends.registry import auto_precision
 from moe_gemm.cli.deployment import block_runners
+from moe_gemm.formats.nvfp4 import NVFP4
 from moe_gemm.ops.presets import MODELS, Workload
 from moe_gemm.settings import SHIPPED_TABLES, read_settings
 from moe_gemm.tuning.catalog import MoECatalog
@@ -27,7 +28,7 @@ def main() -> int:
     device = Device.of(torch.device("cuda", 0))
     # With no variables, so that a pin in the environment cannot get into the keys.
     planner = Planner(read_settings(environ={}), device)
-    precision = native_precision(device.arch)
+    precision = auto_precision(NVFP4, device.arch, has_input_scales=True)
     workloads = [
         Workload(name, MODELS[name], "DEP", ranks, (MAX_TOKENS,), "bfloat16", precision, False)
         for name, sizes in RANKS.items()

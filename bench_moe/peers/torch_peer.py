@@ -8,7 +8,8 @@ from torch.nn import functional
 
 from bench_moe.peers import Variants
 from moe_gemm import ReLU2
-from moe_gemm.formats.storage import Weights, values_of
+from moe_gemm.formats.base import values_of
+from moe_gemm.formats.storage import Weights
 from moe_gemm.ops.moe import Problem
 
 

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import TypeVar
 
-from moe_gemm.backends.cutedsl.kernels.specs import GemmKernel
+from moe_gemm.backends.base import GemmKernel
+from moe_gemm.formats.geometry import cdiv
 from moe_gemm.ops.moe import Problem
 from moe_gemm.ops.synthetic import TUNING_SKEW
 
@@ -45,17 +46,17 @@ def steady_us(
 ) -> float:
     """The time of `fc1` or `fc2` once it has started. `tile_time` takes a tile's rows and K."""
     n, k = problem.matrix(op)
-    blocks = -(-n // spec.n_tile)
+    blocks = cdiv(n, spec.n_tile)
     active = tiles = busy_us = 0.0
     for rows, probability in _row_distribution(tokens * problem.top_k / problem.num_experts):
         experts = probability * problem.local_experts
-        expert_tiles = -(-rows // spec.token_tile)
+        expert_tiles = cdiv(rows, spec.token_tile)
         active += experts
         tiles += experts * expert_tiles * blocks
-        busy_us += experts * expert_tiles * blocks * tile_time(spec, -(-rows // expert_tiles), k)
+        busy_us += experts * expert_tiles * blocks * tile_time(spec, cdiv(rows, expert_tiles), k)
     # The rank that sets the pace has an active expert, even if the average rank has none.
     crowding = max(1 / active, 1.0)
-    memory_us = crowding * active * n * k * problem.bytes_per_weight / memory_bytes_per_us
+    memory_us = crowding * active * n * k * problem.format.bytes_per_weight / memory_bytes_per_us
     tile_us = busy_us / tiles
     # FC2 fills the SMs that FC1's last wave leaves idle; nothing fills FC2's.
     tail_us = tile_us * (0.15 if op == "fc1" else 0.5)

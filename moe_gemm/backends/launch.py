@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moe_gemm.formats.nvfp4 import InputScales, NVFP4Tensor
-from moe_gemm.jit.cache import Kernel
+from moe_gemm.formats.base import Matrix
+from moe_gemm.formats.nvfp4 import InputScales
+from moe_gemm.jit.spec import Kernel
 
 VECTOR_BYTES = 16
 
@@ -14,7 +15,7 @@ VECTOR_BYTES = 16
 class Call(NamedTuple):
     """One call's tensors, dense and aligned as the kernels need them. W4A4 also has scales."""
 
-    x: torch.Tensor | NVFP4Tensor
+    x: Matrix
     ids: torch.Tensor
     weights: torch.Tensor
     out: torch.Tensor

@@ -1,4 +1,4 @@
-"""The layer's backends, and which of their layouts may compete."""
+"""The kernel families, and which of their tilings may compete."""
 
 from collections.abc import Mapping
 from functools import lru_cache
@@ -6,70 +6,105 @@ from functools import lru_cache
 import torch
 
 from autotune import Device
-from moe_gemm.backends.base import Backend, GemmTactic, Launcher, Tiling
-from moe_gemm.backends.cutedsl import family as cutedsl_backend
-from moe_gemm.backends.targets import TARGETS, target_for
-from moe_gemm.backends.torch import moe as torch_backend
+from moe_gemm.backends.base import Family, GemmTactic, Launcher, RouteTactic, Tiling
+from moe_gemm.backends.sm90.family import Sm90Family
+from moe_gemm.backends.sm100.family import Sm100Family
+from moe_gemm.backends.torch.family import TorchFamily
 from moe_gemm.backends.torch.moe import LOOP
-from moe_gemm.backends.triton import family as triton_backend
-from moe_gemm.formats.storage import Biases, Matrices, PackedWeights, RowMajorWeights, Weights
+from moe_gemm.backends.triton.family import TritonFamily
+from moe_gemm.formats.base import Biases, Matrices, WeightFormat
+from moe_gemm.formats.precisions import PRECISIONS
+from moe_gemm.formats.storage import PackedWeights, RowMajorWeights, Weights
 from moe_gemm.jit.cache import KernelCache
+from moe_gemm.jit.spec import KernelSpec
 from moe_gemm.ops.moe import GEMMS, Problem
+from moe_gemm.ops.route import RouteProblem
 
-BACKENDS: Mapping[str, Backend] = {
-    "cutedsl": cutedsl_backend,
-    "triton": triton_backend,
-    "torch": torch_backend,
+FAMILIES: dict[str, Family] = {
+    family.name: family for family in (Sm90Family(), Sm100Family(), TritonFamily(), TorchFamily())
 }
 """In order of preference: the default tactic is of the first that is eligible."""
-CHOICES = ("auto", "cutedsl", "triton", "torch")
+BACKENDS = tuple(dict.fromkeys(family.backend for family in FAMILIES.values()))
+CHOICES = ("auto", *BACKENDS)
+TOOLCHAINS = tuple(dict.fromkeys(f.toolchain for f in FAMILIES.values() if f.toolchain))
+
+
+def home_family(arch: str, problem: Problem) -> Family:
+    """The first family that serves a layer on an architecture."""
+    return next(family for family in FAMILIES.values() if family.serves(arch, problem))
+
+
+def family_on(arch: str, backend: str) -> Family | None:
+    """A backend's family for an architecture, if it has one."""
+    own = (family for family in FAMILIES.values() if family.backend == backend)
+    return next((family for family in own if family.runs_on(arch)), None)
+
+
+def rejection(backend: str, device: Device, problem: Problem) -> str | None:
+    """Why a backend cannot run a layer at all, or None."""
+    if family := family_on(device.arch, backend):
+        return family.rejection(device, problem)
+    own = (family for family in FAMILIES.values() if family.backend == backend)
+    return "; ".join(family.rejection(device, problem) or "" for family in own)
+
+
+def auto_precision(weights: WeightFormat, arch: str, *, has_input_scales: bool) -> str:
+    """The precision that `auto` stands for."""
+    *faster, plain = weights.auto_precisions
+    for name in faster:
+        is_possible = has_input_scales or not PRECISIONS[name].inputs.is_calibrated
+        if is_possible and any(family.is_made_for(arch, name) for family in FAMILIES.values()):
+            return name
+    return plain
 
 
 @lru_cache(maxsize=256)
 def verdicts(device: Device, problem: Problem, wanted: str) -> Mapping[Tiling, str | None]:
-    """Every layout, with why it cannot run whatever the pins, or None."""
+    """Every tiling, with why it cannot run whatever the pins, or None."""
     found: dict[Tiling, str | None] = {}
-    for name, backend in BACKENDS.items():
-        reason = backend.rejection(device, problem)
-        if wanted not in ("auto", name):
+    for family in FAMILIES.values():
+        reason = family.rejection(device, problem)
+        if wanted not in ("auto", family.backend):
             reason = f"the layer was built with backend={wanted!r}"
-        found |= dict.fromkeys(backend.layouts(device, problem), reason)
-    others = (layout for layout, reason in found.items() if reason is None and layout != LOOP)
-    if device.sm_count and any(_has_tactics(layout, problem) for layout in others):
+        found |= dict.fromkeys(family.tilings(device, problem), reason)
+    others = (tiling for tiling, reason in found.items() if reason is None and tiling != LOOP)
+    if device.sm_count and any(_has_tactics(tiling, problem) for tiling in others):
         found[LOOP] = found[LOOP] or "it cannot be captured in a CUDA graph, and others can"
     return found
 
 
-def _has_tactics(layout: Tiling, problem: Problem) -> bool:
+def _has_tactics(tiling: Tiling, problem: Problem) -> bool:
     return all(
-        any(tactic.rejection(problem, op) is None for tactic in layout.tactics(problem, op))
+        any(tactic.rejection(problem, op) is None for tactic in tiling.tactics(problem, op))
         for op in GEMMS
     )
 
 
+@lru_cache(maxsize=256)
 def offered(device: Device, problem: Problem, wanted: str) -> list[Tiling]:
-    """The layouts that can run, by backend. Raises `ValueError` if the wanted one has none."""
-    layouts = [
-        layout
-        for layout, reason in verdicts(device, problem, wanted).items()
-        if reason is None and _has_tactics(layout, problem)
+    """The tilings that can run, by backend. Raises `ValueError` if the wanted one has none."""
+    tilings = [
+        tiling
+        for tiling, reason in verdicts(device, problem, wanted).items()
+        if reason is None and _has_tactics(tiling, problem)
     ]
-    if not layouts:
-        reason = BACKENDS[wanted].rejection(device, problem) or "none of its tactics fits"
+    if not tilings:
+        reason = rejection(wanted, device, problem) or "none of its tactics fits"
         raise ValueError(f"backend {wanted!r} cannot run this layer: {reason}")
-    return layouts
+    return tilings
 
 
 def fallback_notice(device: Device, problem: Problem) -> str | None:
-    """Under `auto`, if a GPU runs a layer on less than its user would expect."""
+    """Under `auto`, what a GPU runs a layer on and why, if that is less than a user expects."""
     default = offered(device, problem, "auto")[0]
-    reasons = {name: backend.rejection(device, problem) for name, backend in BACKENDS.items()}
+    reasons = {backend: rejection(backend, device, problem) for backend in BACKENDS}
     why = " ".join(f"The {n} backend is not eligible: {r}." for n, r in reasons.items() if r)
     if device.sm_count and default == LOOP:
         return f"the torch backend, which is slow and cannot be captured in a CUDA graph. {why}"
-    # Elsewhere Triton is what this GPU is meant to run.
-    has_ours = device.arch == "sm_90" or (device.arch in TARGETS and problem.precision != "bf16")
-    if has_ours and default.backend != "cutedsl":
+    # Where the first backend has nothing for such weights, the GPU is meant to run the next.
+    first = family_on(device.arch, BACKENDS[0])
+    has_format = first and any(weights == problem.weights for weights, _ in first.packings)
+    if has_format and default.backend != BACKENDS[0]:
         return f"the {default.backend} backend, which is slower. {why}"
     return None
 
@@ -77,11 +112,25 @@ def fallback_notice(device: Device, problem: Problem) -> str | None:
 def place_weights(
     matrices: Matrices, biases: Biases, device: torch.device, problem: Problem, wanted: str
 ) -> Weights:
-    """Copies the weights to a device, in the layout that the backends there read."""
+    """Copies the weights to a device, in the packing that the families there read."""
     card = Device.of(device)
     if offered(card, problem, wanted) == [LOOP]:
         return RowMajorWeights(matrices, device, biases)
-    return PackedWeights(matrices, device, target_for(card.arch, problem.precision).packing, biases)
+    packing = home_family(card.arch, problem).packings[problem.weights, problem.precision]
+    return PackedWeights(matrices, device, packing, biases)
+
+
+def scratch_bytes(device: Device, problem: Problem, wanted: str, tokens: int) -> int:
+    """The most that any backend which may run a call needs."""
+    backends = {tiling.backend for tiling in offered(device, problem, wanted)}
+    families = filter(None, (family_on(device.arch, backend) for backend in backends))
+    sizes = (family.scratch_bytes(device.arch, problem, tokens) for family in families)
+    return max(sizes) if tokens else 0
+
+
+def layer_kernels(problem: Problem, fc1: GemmTactic, fc2: GemmTactic) -> list[KernelSpec]:
+    """All that a call with two tactics may launch."""
+    return FAMILIES[fc1.family].kernels(problem, fc1, fc2)
 
 
 def build_launcher(
@@ -92,7 +141,16 @@ def build_launcher(
     fc1: GemmTactic,
     fc2: GemmTactic,
 ) -> Launcher:
-    """Compiles what is missing."""
-    backend = BACKENDS[fc1.backend]
-    kernels = cache.load(backend.kernels(problem, fc1, fc2))
-    return backend.launcher(problem, weights, (fc1, fc2), kernels, sm_count)
+    """Binds two tactics to the weights, and compiles what is missing."""
+    kernels = cache.load(layer_kernels(problem, fc1, fc2))
+    return FAMILIES[fc1.family].launcher(problem, weights, (fc1, fc2), kernels, sm_count)
+
+
+def route_verdicts(arch: str, problem: RouteProblem) -> dict[str, tuple[RouteTactic, str | None]]:
+    """By backend, its way to route and why that cannot run, or None."""
+    found: dict[str, tuple[RouteTactic, str | None]] = {}
+    for family in FAMILIES.values():
+        if tactic := family.route_tactic():
+            absent = None if family_on(arch, family.backend) else f"it has no kernels for {arch}"
+            found[family.backend] = tactic, absent or tactic.rejection(problem)
+    return found

@@ -1,17 +1,15 @@
 """Where one call's scratch lies. It depends on no tactic, so its size is known before tuning."""
 
+from itertools import accumulate
 from typing import NamedTuple
 
-from moe_gemm.backends.cutedsl.kernels import specs
-from moe_gemm.backends.sm100.tactics import TILINGS
 from moe_gemm.formats.geometry import (
     CHUNK_K,
     CHUNK_ROW_BYTES,
-    IMAGE_SCALE_BYTES,
-    MMA_ROWS,
+    COUNTER_BYTES,
     ROW_GROUP,
-    SCALE_BLOCK,
-    STAGE_STEPS,
+    TILE_ENTRY_BYTES,
+    cdiv,
 )
 from moe_gemm.ops.moe import Problem
 
@@ -37,7 +35,7 @@ class ScratchMap(NamedTuple):
 
 def aligned(value: int) -> int:
     """Rounds an address or a size up."""
-    return -(-value // ALIGNMENT) * ALIGNMENT
+    return (value + ALIGNMENT - 1) & -ALIGNMENT
 
 
 def max_tiles(problem: Problem, tokens: int, token_tile: int) -> int:
@@ -46,41 +44,44 @@ def max_tiles(problem: Problem, tokens: int, token_tile: int) -> int:
     return (routes + min(routes, problem.local_experts) * (token_tile - 1)) // token_tile
 
 
-def _hidden_bytes(problem: Problem, tokens: int, rows: int, native_fp4: bool) -> int:
-    chunks = -(-problem.intermediate // CHUNK_K)
-    if not native_fp4:
-        return chunks * rows * CHUNK_ROW_BYTES
-    token_tiles = [layout.token_tile for layout in TILINGS]
-    parts = max(max_tiles(problem, tokens, tile) * -(-tile // MMA_ROWS) for tile in token_tiles)
-    return -(-chunks // STAGE_STEPS) * (parts * IMAGE_SCALE_BYTES + rows * CHUNK_ROW_BYTES)
+def max_rows(problem: Problem, tokens: int) -> int:
+    """The most sorted rows that any routing can need, with each expert's padding."""
+    return max_tiles(problem, tokens, ROW_GROUP) * ROW_GROUP
+
+
+def bfloat16_hidden_bytes(problem: Problem, tokens: int) -> int:
+    """The size of FC1's output in 16 bits, in whole chunks."""
+    return cdiv(problem.intermediate, CHUNK_K) * max_rows(problem, tokens) * CHUNK_ROW_BYTES
 
 
 def plan_scratch(
-    problem: Problem, tokens: int, native_fp4: bool = False, *, ordered: bool = False
+    problem: Problem,
+    tokens: int,
+    hidden_bytes: int,
+    x_bytes: tuple[int, int, int] = (0, 0, 0),
+    *,
+    ordered: bool = False,
 ) -> ScratchMap:
-    """Room for the worst routing, in which every route is local.
+    """Makes room for the worst routing, in which every route is local.
 
-    `ordered` makes room for ordered sums although the problem does not ask for them.
+    Args:
+        problem: The layer's.
+        tokens: The rows of x.
+        hidden_bytes: The size of FC1's output.
+        x_bytes: Those of a quantised x's codes, of its scales, and of its decoded values.
+        ordered: Make room for ordered sums although the problem does not ask for them.
     """
-    tiles = max_tiles(problem, tokens, ROW_GROUP)
-    rows = tiles * ROW_GROUP
-    quantized = tokens * -(-problem.hidden // CHUNK_K) * CHUNK_K * problem.w4a4
+    rows = max_rows(problem, tokens)
     sizes = (
-        specs.COUNTER_BYTES,
-        tiles * specs.TILE_ENTRY_BYTES,
-        tiles * 4,
+        COUNTER_BYTES,
+        rows // ROW_GROUP * TILE_ENTRY_BYTES,
+        rows // ROW_GROUP * 4,
         rows * 4,
         rows * 4,
         tokens * problem.top_k * 4,
-        quantized // 2,
-        quantized // SCALE_BLOCK,
-        0 if native_fp4 else quantized * 2,
-        _hidden_bytes(problem, tokens, rows, native_fp4),
+        *x_bytes,
+        hidden_bytes,
         rows * problem.hidden * 2 if ordered or problem.ordered else 0,
     )
-    ends, end = [], 0
-    for size in sizes:
-        end += aligned(size)
-        ends.append(end)
-    ends[-1] += ALIGNMENT
-    return ScratchMap(*ends)
+    *starts, end = accumulate(map(aligned, sizes))
+    return ScratchMap._make([*starts, end + ALIGNMENT])

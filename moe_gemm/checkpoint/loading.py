@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from autotune import Device
-from moe_gemm.backends.targets import native_precision
+from moe_gemm.backends.registry import auto_precision
 from moe_gemm.checkpoint.config import Config
 from moe_gemm.checkpoint.experts import Experts, find_prefix, group_by_layer
 from moe_gemm.checkpoint.files import CheckpointError, Files
 from moe_gemm.checkpoint.projection import Projection
 from moe_gemm.checkpoint.shares import Rank, nvfp4_bytes
-from moe_gemm.formats.nvfp4 import BLOCK, NVFP4Tensor
-from moe_gemm.formats.storage import Matrix, copy_matrix
+from moe_gemm.formats.base import Matrix, copy_matrix
+from moe_gemm.formats.nvfp4 import BLOCK, NVFP4, NVFP4Tensor
 
 if TYPE_CHECKING:
     from moe_gemm.modules.fused_moe import FusedMoE
@@ -82,7 +82,10 @@ def _needs_input_scales(experts: Experts, device: torch.device, options: dict[st
     """A dead calibration scale must not stop a layer that would never use it."""
     precision = options.get("precision", "auto")
     if precision == "auto":
-        return experts.has_input_scales and native_precision(Device.of(device).arch) == "w4a4"
+        return (
+            auto_precision(NVFP4, Device.of(device).arch, has_input_scales=experts.has_input_scales)
+            == "w4a4"
+        )
     return bool(precision == "w4a4")
 
 

@@ -8,11 +8,13 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from moe_gemm.backends.targets import BLACKWELL, HOPPER
 from moe_gemm.checkpoint.shares import Rank, nvfp4_bytes
 from moe_gemm.checkpoint.survey import LayerSummary, Survey
 from moe_gemm.cli.flags import add_flag, positive_int
-from moe_gemm.formats.storage import PLAIN, Packing
+from moe_gemm.formats.bf16 import BF16_ROWS
+from moe_gemm.formats.nvfp4_fragments import NVFP4_FRAGMENTS
+from moe_gemm.formats.nvfp4_images import NVFP4_IMAGES
+from moe_gemm.formats.packing import Packing
 
 _FLOAT_BYTES, _BF16_BYTES = 4, 2
 
@@ -81,28 +83,28 @@ def _print_memory(layers: list[LayerSummary], ep_size: int, tp_size: int) -> Non
 
 
 def _describe_memory(layers: list[LayerSummary], rank: Rank) -> str:
-    def total(packing: Packing | None, *, quantize: bool = False) -> str:
-        packings = (PLAIN if layer.is_plain and not quantize else packing for layer in layers)
+    def total(packing: Packing[Any] | None, *, quantize: bool = False) -> str:
+        packings = (BF16_ROWS if layer.is_plain and not quantize else packing for layer in layers)
         return _size(sum(map(partial(_layer_bytes, rank), layers, packings)))
 
     parts = [total(None)]
     if not all(layer.is_plain for layer in layers):
-        hopper, blackwell = total(HOPPER.packing), total(BLACKWELL.packing)
+        hopper, blackwell = total(NVFP4_FRAGMENTS), total(NVFP4_IMAGES)
         parts.append(f"padded, {hopper} on Hopper and {blackwell} on Blackwell")
     if any(layer.is_plain for layer in layers):
         parts.append(f"with quantize=True, {total(None, quantize=True)}")
     return "; ".join(parts)
 
 
-def _layer_bytes(rank: Rank, layer: LayerSummary, packing: Packing | None) -> int:
+def _layer_bytes(rank: Rank, layer: LayerSummary, packing: Packing[Any] | None) -> int:
     experts, channels = len(rank.experts(layer.experts)), len(rank.channels(layer.intermediate))
     bias_sizes = {"gate": channels, "up": channels, "down": 0 if rank.tp_rank else layer.hidden}
     biases = _FLOAT_BYTES * sum(bias_sizes[kind] for kind in layer.bias_kinds)
-    if packing is PLAIN:
+    if packing is BF16_ROWS:
         return experts * (_BF16_BYTES * len(layer.kinds) * channels * layer.hidden + biases)
     gemms = [((len(layer.kinds) - 1) * channels, layer.hidden), (layer.hidden, channels)]
     weights = sum(
-        math.prod(packing.shape(rows, width)) if packing else nvfp4_bytes(rows * width)
+        math.prod(packing.shapes(1, rows, width)[0]) if packing else nvfp4_bytes(rows * width)
         for rows, width in gemms
     )
     return experts * (weights + _FLOAT_BYTES * len(layer.kinds) + biases)

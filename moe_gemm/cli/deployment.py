@@ -6,7 +6,6 @@ from typing import Any
 
 from autotune import Runner
 from autotune.keys import buckets_up_to
-from moe_gemm.jit.cache import KernelCache
 from moe_gemm.ops.linear import LinearProblem
 from moe_gemm.ops.moe import Problem
 from moe_gemm.ops.presets import MODELS, Workload
@@ -48,10 +47,9 @@ def dense_problems(workload: Workload) -> list[LinearProblem]:
 def block_runners(workload: Workload, planner: Planner) -> Iterator[Runner[Any]]:
     """The layer's, and those of the dense products round it."""
     yield from layer_runners(workload, planner)
-    cache = KernelCache(planner.settings.cache_dir, planner.device.arch)
     for problem in dense_problems(workload):
         for tokens in buckets_up_to(max(workload.token_counts)):
-            yield LinearRunner(problem, planner.device, tokens, planner.tuner, cache)
+            yield planner.linear_runner(problem, tokens)
 
 
 def likely_routers(runners: Iterable[Runner[Any]]) -> Iterator[tuple[int, Routing]]:

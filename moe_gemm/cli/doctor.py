@@ -15,14 +15,17 @@ from autotune import Device
 from autotune.provenance import driver_version
 from moe_gemm import __version__
 from moe_gemm.backends.cutedsl.kernels.specs import SortSpec
-from moe_gemm.backends.targets import HOPPER, TARGETS, target_for
+from moe_gemm.backends.cutedsl.kernels.toolchain import compiler_versions
+from moe_gemm.backends.registry import family_on, home_family
 from moe_gemm.backends.triton.kernels import toolchain
 from moe_gemm.cli.flags import add_flag
-from moe_gemm.jit.cache import KernelCache, compiler_versions, fingerprint
+from moe_gemm.formats.precisions import PRECISIONS
+from moe_gemm.formats.registry import FORMATS
+from moe_gemm.jit.cache import KernelCache
+from moe_gemm.ops.activations import ACTIVATIONS
 from moe_gemm.ops.moe import Problem
-from moe_gemm.ops.presets import ACTIVATIONS
 from moe_gemm.settings import Settings, read_settings
-from moe_gemm.verify.cases import checked_layouts, rounds_for
+from moe_gemm.verify.cases import checked_tilings, rounds_for
 from moe_gemm.verify.first_contact import build_id, record_path, save_record
 from moe_gemm.verify.supervisor import Report, verify
 
@@ -44,7 +47,7 @@ class Finding(NamedTuple):
 
 
 def _packages() -> Iterator[Finding]:
-    yield Finding("moe-gemm", f"{__version__}, build {build_id()}, kernels {fingerprint()}")
+    yield Finding("moe-gemm", f"{__version__}, build {build_id()}")
     yield Finding("Python", f"{platform.python_version()} on {sys.platform} {platform.machine()}")
     yield Finding("torch", f"{torch.__version__}, CUDA {torch.version.cuda or 'none'}")
     versions = compiler_versions()
@@ -71,11 +74,12 @@ def _gpus(cards: list[Device]) -> Iterator[Finding]:
     if not cards:
         yield Finding("GPU", "none visible, so layers run on the torch backend")
     for index, card in enumerate(cards):
-        if (target := TARGETS.get(card.arch)) is None:
+        if (family := family_on(card.arch, "cutedsl")) is None:
             state = "no CuTeDSL kernels"
         else:
-            tested = "tested on this architecture" if target.has_run else "only simulated so far"
-            state = f"CuTeDSL kernels for {', '.join(target.precisions)}; {tested}"
+            tested = "tested on this architecture" if family.has_run else "only simulated so far"
+            precisions = dict.fromkeys(precision for _, precision in family.packings)
+            state = f"CuTeDSL kernels for {', '.join(precisions)}; {tested}"
         yield Finding(f"GPU {index}", f"{card.name}, {card.arch}, {card.sm_count} SMs: {state}")
 
 
@@ -112,16 +116,21 @@ def _verify(args: argparse.Namespace, card: Device, settings: Settings) -> Itera
     """What it finds replaces the record of the check that a first layer makes."""
     cache = KernelCache(settings.cache_dir, card.arch)
     options = Problem(0, 0, 0, 0, 0, "", ACTIVATIONS[args.activation], biased=args.biases)
-    precisions = [args.precision] if args.precision else HOPPER.precisions
-    asked = (replace(options, precision=precision) for precision in precisions)
-    problems = [problem for problem in asked if checked_layouts(problem, card.arch)]
+    precisions = [args.precision] if args.precision else list(PRECISIONS)
+    asked = (
+        replace(options, precision=precision, weights=name)
+        for precision in precisions
+        for name, weights in FORMATS.items()
+        if precision in weights.precisions
+    )
+    problems = [problem for problem in asked if checked_tilings(problem, card.arch)]
     if not problems:
         yield Finding("verify", f"{card.arch} has no {' or '.join(precisions)} kernels", True)
     for problem in problems:
-        precision, target = problem.precision, target_for(card.arch, problem.precision)
+        precision = f"{problem.weights} as {problem.precision}"
         yield Finding("verify", f"{precision}, {args.activation}{', biases' * args.biases}")
         report = verify(rounds_for(problem, card.arch), 0, cache)
-        if report.obstacle is None and not target.has_run:
+        if report.obstacle is None and not home_family(card.arch, problem).has_run:
             save_record(record_path(problem, card.arch, settings), report.faults)
         yield from _tactics(report)
         if report.obstacle is not None:
@@ -136,7 +145,7 @@ def _findings(args: argparse.Namespace) -> Iterator[Finding]:
     except RuntimeError as error:  # A GPU is counted even if its driver is too old to open it.
         cards = []
         yield Finding("GPU", f"torch cannot open it: {str(error).splitlines()[0]}", True)
-    has_kernels = bool(cards) and cards[0].arch in TARGETS
+    has_kernels = bool(cards) and family_on(cards[0].arch, "cutedsl") is not None
     yield from _gpus(cards)
     yield _compiler(cards[0].arch if has_kernels else "sm_90")
     try:
@@ -168,6 +177,6 @@ def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
     )
     command.set_defaults(run=doctor)
     add_flag(command, "verify", action="store_true", help="also check every tactic on GPU 0")
-    add_flag(command, "precision", choices=HOPPER.precisions, help="for --verify; default: all")
+    add_flag(command, "precision", choices=PRECISIONS, help="for --verify; default: all")
     add_flag(command, "activation", choices=ACTIVATIONS, default="swiglu", help="for --verify")
     add_flag(command, "biases", action="store_true", help="for --verify: the kernels with biases")

@@ -4,8 +4,13 @@ import argparse
 from dataclasses import replace
 from typing import Any
 
-from moe_gemm.formats.nvfp4 import BLOCK
-from moe_gemm.ops.presets import ACTIVATIONS, MODELS, PARALLEL_MODES, PHASES, Model, Workload
+from moe_gemm._checks import alternatives
+from moe_gemm.backends.registry import auto_precision
+from moe_gemm.formats.base import WeightFormat
+from moe_gemm.formats.precisions import PRECISIONS
+from moe_gemm.formats.registry import FORMATS
+from moe_gemm.ops.activations import ACTIVATIONS
+from moe_gemm.ops.presets import MODELS, PARALLEL_MODES, PHASES, Model, Workload
 
 _SIZES = ("hidden_size", "intermediate_size", "num_experts", "top_k")
 _DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16"}
@@ -49,11 +54,26 @@ def add_workload_flags(parser: argparse.ArgumentParser) -> None:
         choices=list(_DTYPE_ALIASES.values()),
         default="bfloat16",
     )
-    add_flag(group, "precision", choices=("auto", "w4a16", "w4a4", "bf16"), default="auto")
+    add_flag(group, "weights", choices=FORMATS, help="default: nvfp4, or what --precision needs")
+    add_flag(group, "precision", choices=("auto", *PRECISIONS), default="auto")
     add_flag(group, "deterministic", action="store_true", help="sum in a fixed order")
 
 
-def read_workload(args: argparse.Namespace) -> Workload:
+def _read_format(args: argparse.Namespace, arch: str) -> tuple[WeightFormat, str]:
+    """The weights' format, and the precision that the flags stand for on an architecture."""
+    fitting = (w for w in FORMATS.values() if args.precision in ("auto", *w.precisions))
+    weights = FORMATS[args.weights] if args.weights else next(fitting)
+    if args.precision == "auto":
+        return weights, auto_precision(weights, arch, has_input_scales=True)
+    if args.precision not in weights.precisions:
+        raise ValueError(
+            f"--precision must be {alternatives(weights.precisions)} with --weights "
+            f"{weights.name}, got {args.precision}"
+        )
+    return weights, args.precision
+
+
+def read_workload(args: argparse.Namespace, arch: str = "cpu") -> Workload:
     """Raises `ValueError` for flags that do not go together."""
     sizes = {size: value for size in _SIZES if (value := getattr(args, size)) is not None}
     if args.model is None and sizes:
@@ -65,9 +85,10 @@ def read_workload(args: argparse.Namespace) -> Workload:
         model = replace(MODELS[name], **sizes)
     if args.activation:
         model = replace(model, activation=ACTIVATIONS[args.activation])
+    weights, precision = _read_format(args, arch)
     for size in _SIZES[:2]:
-        if getattr(model, size) % BLOCK:
-            raise ValueError(f"--{size} must be a multiple of {BLOCK}, got {getattr(model, size)}")
+        if (value := getattr(model, size)) % weights.size_multiple:
+            raise ValueError(f"--{size} must be a multiple of {weights.size_multiple}, got {value}")
     if model.top_k > model.num_experts:
         raise ValueError(f"--top_k must be at most {model.num_experts} experts, got {model.top_k}")
     counts = args.num_tokens or [count for phase in args.phase or PHASES for count in PHASES[phase]]
@@ -78,8 +99,9 @@ def read_workload(args: argparse.Namespace) -> Workload:
         args.world_size,
         tuple(dict.fromkeys(counts)),
         args.dtype,
-        "w4a16" if args.precision == "auto" else args.precision,
+        precision,
         args.deterministic,
+        weights.name,
     )
     workload.shares()
     return workload

@@ -5,7 +5,6 @@ import json
 import textwrap
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +15,13 @@ from autotune.catalog import recorded_runners
 from autotune.command_line import run_command
 from moe_gemm import __version__
 from moe_gemm._checks import alternatives
-from moe_gemm.backends import targets
-from moe_gemm.backends.cutedsl import route as route_kernel
+from moe_gemm.backends import registry
 from moe_gemm.cli import check, deployment, doctor, resources
 from moe_gemm.cli.flags import add_flag, add_workload_flags, read_workload
-from moe_gemm.jit.cache import KernelCache
 from moe_gemm.jit.spec import KernelSpec
 from moe_gemm.ops.moe import Problem
 from moe_gemm.ops.presets import Workload
+from moe_gemm.ops.route import RouteProblem
 from moe_gemm.settings import read_settings
 from moe_gemm.tuning.catalog import MoECatalog, kernels_by_arch
 from moe_gemm.tuning.moe import LayerRunner
@@ -58,10 +56,7 @@ def _find_device(arch: str | None, name: str | None) -> Device:
 
 
 def _plan(args: argparse.Namespace, device: Device) -> tuple[Workload, Planner]:
-    workload = read_workload(args)
-    if args.precision == "auto":
-        workload = replace(workload, precision=targets.native_precision(device.arch))
-    return workload, Planner(read_settings(), device)
+    return read_workload(args, device.arch), Planner(read_settings(), device)
 
 
 def _names_a_model(args: argparse.Namespace) -> bool:
@@ -120,9 +115,10 @@ def _workload_kernels(workload: Workload, planner: Planner, block: bool) -> Iter
     # Another card of the architecture finds no row in the tables, and runs or tunes other kernels.
     for each in (planner, Planner(planner.settings.without_rows(), device)):
         yield from kernels_by_arch(runners(workload, each), tuning=True)[device.arch]
-    rule, experts = model.router, model.num_experts
-    if block and route_kernel.rejection(device, rule, experts, model.top_k) is None:
-        yield route_kernel.spec_of(rule, experts)
+    if block:
+        yield from _route_kernels(
+            RouteProblem(model.router, model.num_experts, model.top_k), device.arch
+        )
     for problem in deployment.problems(workload):
         yield from _first_use_kernels(problem, device.arch)
 
@@ -140,12 +136,16 @@ def _table_kernels(tables: list[Path], planner: Planner) -> Iterator[KernelSpec]
     for problem in {r.context.problem for r in own if isinstance(r, LayerRunner)}:
         yield from _first_use_kernels(problem, arch)
     for experts, rule in deployment.likely_routers(own):
-        if route_kernel.rejection(planner.device, rule, experts, top_k=1) is None:
-            yield route_kernel.spec_of(rule, experts)
+        yield from _route_kernels(RouteProblem(rule, experts, top_k=1), arch)
+
+
+def _route_kernels(problem: RouteProblem, arch: str) -> Iterator[KernelSpec]:
+    for tactic, reason in registry.route_verdicts(arch, problem).values():
+        yield from () if reason else tactic.kernels(problem)
 
 
 def _first_use_kernels(problem: Problem, arch: str) -> Iterable[KernelSpec]:
-    has_run = targets.target_for(arch, problem.precision).has_run
+    has_run = registry.home_family(arch, problem).has_run
     return () if has_run else kernels_of(rounds_for(problem, arch))
 
 
@@ -158,7 +158,7 @@ def compile_kernels(args: argparse.Namespace) -> int:
     if has_workload:
         specs |= dict.fromkeys(_workload_kernels(workload, planner, args.block))
         subjects.append(str(workload))
-    cache = KernelCache(planner.settings.cache_dir, planner.device.arch)
+    cache = planner.kernels
     if args.keep_ptx:
         args.keep_ptx.mkdir(parents=True, exist_ok=True)
     wanted = list(specs) if args.keep_ptx else cache.missing(specs)

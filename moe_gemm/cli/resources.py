@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from moe_gemm.backends.triton.kernels.specs import TritonSpec
 from moe_gemm.jit.spec import KernelSpec
 
 # Attributes of a cubin's `.nv.info` section, under the names that nvdisasm gives them.
@@ -60,7 +59,6 @@ def report(specs: Iterable[KernelSpec], folder: Path) -> Iterator[str]:
         yield "  ".join([f"{spec.name:<{width}}", *cells])
     spills: dict[str, list[bool]] = {}
     for spec, usage in usages.items():
-        compiler = "Triton" if isinstance(spec, TritonSpec) else "CuTeDSL"
-        spills.setdefault(compiler, []).append(usage.stack_bytes > 0)
+        spills.setdefault(spec.toolchain.title, []).append(usage.stack_bytes > 0)
     for compiler, verdicts in spills.items():
         yield f"{compiler} kernels that spill: {sum(verdicts) or 'none'} of {len(verdicts)}"

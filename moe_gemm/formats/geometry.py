@@ -1,5 +1,9 @@
 """The sizes that packings and kernels agree on. Compile workers import it, so it needs no torch."""
 
+from typing import Any, TypeVar
+
+Number = TypeVar("Number", bound=Any)
+
 ROW_GROUP = 8
 """Each expert's sorted rows start at a multiple of this."""
 CHUNK_K = 64
@@ -29,3 +33,14 @@ MMA_ROWS = 128
 """Per CTA: the lanes of tensor memory."""
 STRIP = 32
 """The weight rows that an epilogue thread handles together. Gated: 16 of gate, then 16 of up."""
+
+# The sort's tables, at the start of every call's scratch.
+COUNTER_BYTES = 512
+TILE_ENTRY_BYTES = 16
+"""One token tile's entry: its expert, and that expert's first row, row count and first tile."""
+
+
+def cdiv(numerator: Number, denominator: int) -> Number:
+    """Divides, and rounds up."""
+    quotient: Number = -(-numerator // denominator)
+    return quotient

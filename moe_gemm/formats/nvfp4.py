@@ -1,22 +1,34 @@
 """The NVFP4 format: 4-bit e2m1 codes, an e4m3 scale per 16 of them, and a scale per matrix."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+from typing_extensions import override
 
 from moe_gemm._checks import check_tensor
+from moe_gemm.formats import e2m1
+from moe_gemm.formats.base import (
+    Allocator,
+    Matrix,
+    QuantizedTensor,
+    WeightFormat,
+    check_quantizable,
+    random_bytes,
+)
+from moe_gemm.formats.e2m1 import MAX_CODE
 
 BLOCK = 16
-MAX_CODE = 6.0
 MAX_BLOCK_SCALE = 448.0
 MAX_SCALE_BYTE = 0x7E
-_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_SIGN_BIT = 8
+_LEAST_RANDOM_SCALE_BYTE = 0x68
+_RMS_OF_RANDOM_VALUES = 667.0
 
 
 @dataclass(frozen=True, eq=False)
-class NVFP4Tensor:
+class NVFP4Tensor(QuantizedTensor):
     """Matrices whose values are `code * block_scale * global_scale`.
 
     Attributes:
@@ -43,42 +55,14 @@ class NVFP4Tensor:
         )
         check_tensor("global_scale", self.global_scale, (torch.float32,), (*matrices,), self.device)
 
-    def __reduce__(self) -> tuple[object, ...]:
-        # torch pickles a float8 tensor, but only `torch.load` can read it back.
-        return _from_bytes, (self.codes, self.block_scales.view(torch.uint8), self.global_scale)
-
     @property
+    @override
     def shape(self) -> torch.Size:
-        """The logical shape, `[..., N, K]`."""
         return torch.Size((*self.codes.shape[:-1], 2 * self.codes.shape[-1]))
 
-    @property
-    def device(self) -> torch.device:
-        """Where all three tensors are."""
-        return self.codes.device
-
-    def __getitem__(self, index: int | slice) -> "NVFP4Tensor":
-        """Selects matrices along the first dimension."""
-        if self.codes.ndim == 2:
-            raise IndexError("a single NVFP4 matrix cannot be indexed")
-        return NVFP4Tensor(self.codes[index], self.block_scales[index], self.global_scale[index])
-
-    def to(self, device: torch.device | str) -> "NVFP4Tensor":
-        """The same values on a device."""
-        device = torch.device(device)
-        return NVFP4Tensor(
-            self.codes.to(device), self.block_scales.to(device), self.global_scale.to(device)
-        )
-
+    @override
     def dequantize(self) -> torch.Tensor:
-        """The values, in float32."""
-        # Worked out on the device, since a copy from the host could not be captured in a graph.
-        code = torch.arange(_SIGN_BIT, dtype=torch.float32, device=self.device)
-        magnitudes = torch.maximum(code / 2, torch.maximum(code - 2, 2 * code - 8))
-        values = torch.cat([magnitudes, -magnitudes])
-        byte_values = torch.cartesian_prod(values, values).flip(1)
-        decoded = torch.nn.functional.embedding(self.codes.int(), byte_values)
-        blocks = decoded.reshape(*self.block_scales.shape, BLOCK)
+        blocks = e2m1.decode(self.codes).reshape(*self.block_scales.shape, BLOCK)
         blocks *= self.block_scales.float()[..., None]
         return blocks.reshape(self.shape).mul_(self.global_scale[..., None, None])
 
@@ -98,10 +82,6 @@ class InputScales(NamedTuple):
         return InputScales(float(values[0]), float(values[1]), values[0].to(device))
 
 
-def _from_bytes(codes: torch.Tensor, scale_bytes: torch.Tensor, scale: torch.Tensor) -> NVFP4Tensor:
-    return NVFP4Tensor(codes, scale_bytes.view(torch.float8_e4m3fn), scale)
-
-
 def check_scales(name: str, tensor: NVFP4Tensor) -> None:
     """Refuses scales that no quantiser writes. This reads the data, so it waits for the device."""
     scale_bytes = tensor.block_scales.view(torch.uint8)
@@ -117,16 +97,6 @@ def check_scales(name: str, tensor: NVFP4Tensor) -> None:
         raise ValueError(f"{name}.global_scale must be finite, got {value} at {index}")
 
 
-def _nearest_codes(values: torch.Tensor) -> torch.Tensor:
-    magnitudes = values.abs()
-    codes = values.signbit().to(torch.uint8) * _SIGN_BIT
-    for code in range(1, len(_MAGNITUDES)):
-        midpoint = (_MAGNITUDES[code - 1] + _MAGNITUDES[code]) / 2
-        # A tie goes to the even code.
-        codes += magnitudes > midpoint if code % 2 else magnitudes >= midpoint
-    return codes
-
-
 def quantize_with_scale(tensor: torch.Tensor, global_scale: torch.Tensor) -> NVFP4Tensor:
     """Quantises under a given global scale. Values beyond its range clip; NaN stays NaN."""
     blocks = tensor.float().unflatten(-1, (tensor.shape[-1] // BLOCK, BLOCK))
@@ -135,22 +105,13 @@ def quantize_with_scale(tensor: torch.Tensor, global_scale: torch.Tensor) -> NVF
     scales = encode * blocks.abs().amax(-1, keepdim=True) / torch.full_like(encode, MAX_CODE)
     scales = scales.clamp(max=MAX_BLOCK_SCALE).to(torch.float8_e4m3fn)
     rounded = scales.float()
-    codes = _nearest_codes(torch.where(rounded > 0, blocks * encode / rounded, 0.0)).flatten(-2)
-    return NVFP4Tensor(codes[..., 0::2] | (codes[..., 1::2] << 4), scales[..., 0], global_scale)
+    codes = e2m1.encode(torch.where(rounded > 0, blocks * encode / rounded, 0.0).flatten(-2))
+    return NVFP4Tensor(codes, scales[..., 0], global_scale)
 
 
 def quantize_nvfp4(tensor: torch.Tensor) -> NVFP4Tensor:
     """Quantises `[..., N, K]` with one global scale per matrix, rounding to nearest even."""
-    check_tensor("tensor", tensor, (torch.float32, torch.bfloat16, torch.float16, torch.float64))
-    if tensor.ndim < 2 or tensor.shape[-1] % BLOCK or tensor.numel() == 0:
-        raise ValueError(
-            f"tensor must be [..., N, K], not empty, with K a multiple of {BLOCK}, "
-            f"got shape {list(tensor.shape)}"
-        )
-    tensor = tensor.detach()
-    largest = torch.maximum(tensor.amax((-2, -1)), -tensor.amin((-2, -1))).float()
-    if not largest.isfinite().all():
-        raise ValueError("tensor must be finite in float32, got NaN or infinity")
+    largest, tensor = check_quantizable(tensor, BLOCK), tensor.detach()
     # The floor keeps the reciprocal finite.
     scale = (largest / (MAX_CODE * MAX_BLOCK_SCALE)).clamp(min=torch.finfo(torch.float32).tiny)
     scale = torch.where(largest > 0, scale, 1.0)
@@ -163,3 +124,52 @@ def quantize_nvfp4(tensor: torch.Tensor) -> NVFP4Tensor:
         torch.stack([part.block_scales for part in parts]).view(rows),
         scale,
     )
+
+
+class NVFP4Format(WeightFormat):
+    """A matrix is an `NVFP4Tensor`."""
+
+    name, title, holder = "nvfp4", "NVFP4", "an NVFP4Tensor (see quantize_nvfp4)"
+    part_names = NVFP4Tensor.__match_args__
+    bytes_per_weight = 1 / 2 + 1 / BLOCK
+    precisions = ("w4a16", "w4a4")
+    auto_precisions = ("w4a4", "w4a16")
+
+    @override
+    def holds(self, matrix: object) -> bool:
+        return isinstance(matrix, NVFP4Tensor)
+
+    @override
+    def from_parts(self, parts: Iterable[torch.Tensor]) -> NVFP4Tensor:
+        return NVFP4Tensor(*parts)
+
+    @override
+    def blank(self, shape: tuple[int, ...], allocate: Allocator) -> NVFP4Tensor:
+        *rows, width = shape
+        return NVFP4Tensor(
+            allocate((*rows, width // 2), dtype=torch.uint8),
+            allocate((*rows, width // BLOCK), dtype=torch.float8_e4m3fn),
+            allocate(tuple(shape[:-2]), dtype=torch.float32),
+        )
+
+    @override
+    def quantize(self, tensor: torch.Tensor) -> NVFP4Tensor:
+        return quantize_nvfp4(tensor)
+
+    @override
+    def validate(self, name: str, matrix: Matrix) -> None:
+        assert isinstance(matrix, NVFP4Tensor)
+        check_scales(name, matrix)
+
+    @override
+    def random(self, shape: tuple[int, int, int], generator: torch.Generator) -> NVFP4Tensor:
+        experts, rows, width = shape
+        spread = 0.75 + 0.5 * torch.rand(experts, generator=generator, device=generator.device)
+        codes = random_bytes(0, 256, (experts, rows, width // 2), generator)
+        scale_range = _LEAST_RANDOM_SCALE_BYTE, MAX_SCALE_BYTE + 1
+        scales = random_bytes(*scale_range, (experts, rows, width // BLOCK), generator)
+        global_scale = spread.float() / (_RMS_OF_RANDOM_VALUES * math.sqrt(width))
+        return NVFP4Tensor(codes, scales.view(torch.float8_e4m3fn), global_scale)
+
+
+NVFP4 = NVFP4Format()

@@ -1,25 +1,24 @@
 """Converts between row-major NVFP4 and the order in which Hopper's threads consume it.
 
-docs/architecture.md describes the layout; `kernels.sm90.decode` reads it.
+docs/architecture.md describes the layout; Hopper's and Triton's decoders read it.
 """
 
 from functools import cache
 
 import torch
 from torch.nn.functional import pad
+from typing_extensions import override
 
-from moe_gemm.backends.cutedsl.placement import RowPlaces
 from moe_gemm.formats.geometry import (
     CHUNK_K,
     PANEL_ROWS,
     PANEL_UNITS,
-    ROW_GROUP,
     UNIT_BYTES,
     UNIT_CODE_BYTES,
-    UNIT_ROWS,
+    cdiv,
 )
 from moe_gemm.formats.nvfp4 import BLOCK, MAX_SCALE_BYTE
-from moe_gemm.formats.storage import Packing
+from moe_gemm.formats.nvfp4_packing import NVFP4Packing
 
 # Where bits 0 to 3 of a code go within a 16-bit half, for each of a word's four pairs.
 _CODE_BITS = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (14, 10, 11, 13))
@@ -31,11 +30,6 @@ _SCALE_EXPONENT_BIAS = 21
 _CODE_ORDER = (0, 4, 1, 3, 7, 5, 6, 2)
 # The same row axes; then chunk, word, step within the word.
 _SCALE_ORDER = (0, 4, 1, 3, 5, 6, 2)
-
-
-def packed_shape(rows: int, width: int) -> tuple[int, ...]:
-    """Of one `[rows, width]` matrix: panels, chunks, units and bytes."""
-    return -(-rows // PANEL_ROWS), -(-width // CHUNK_K), PANEL_UNITS, UNIT_BYTES
 
 
 @cache
@@ -59,68 +53,60 @@ def _split(matrix: torch.Tensor, panels: int, chunks: int, *chunk_axes: int) -> 
     return matrix.view(panels, PANEL_UNITS, 2, 8, chunks, *chunk_axes)
 
 
-def pack(codes: torch.Tensor, scale_bytes: torch.Tensor) -> torch.Tensor:
-    """Packs one matrix, padded with zeros. Codes under a zero scale become zero."""
-    rows, blocks = scale_bytes.shape
-    panels, chunks, *_ = packed_shape(rows, blocks * BLOCK)
-    spread, encode, _ = _tables(codes.device)
-    padding = (0, chunks * CHUNK_K // BLOCK - blocks, 0, panels * PANEL_ROWS - rows)
-    # The packed form has no zero scale.
-    codes = codes.reshape(rows, blocks, BLOCK // 2) * (scale_bytes != 0)[..., None]
-    pairs = _split(pad(codes, (0, 0, *padding)), panels, chunks, 4, 2, 4).permute(_CODE_ORDER)
-    code_words = spread[0][pairs[..., 0, 0].int()]
-    for pair in range(1, 4):
-        code_words |= spread[pair][pairs[..., pair // 2, pair % 2].int()]
-
-    scales = _split(encode[pad(scale_bytes, padding).int()], panels, chunks, 2, 2)
-    wide = scales.permute(_SCALE_ORDER).flatten(-2) << scales.new_tensor(_SCALE_ROTATIONS)
-    scale_words = (wide | wide >> 32).sum(-1).int()
-    words = [part.reshape(panels, chunks, PANEL_UNITS, -1) for part in (code_words, scale_words)]
-    return torch.cat(words, -1).view(torch.uint8)
-
-
 def _restore(tensor: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
     rows = tensor.shape[0] * PANEL_ROWS
     return tensor.permute([order.index(axis) for axis in range(len(order))]).reshape(rows, -1)
 
 
-def unpack(packed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The row-major codes and scale bytes of one matrix, padding included."""
-    units = packed.shape[:3]
-    words = packed.view(torch.int32)
-    code_words = words[..., : UNIT_CODE_BYTES // 4].reshape(*units, 8, 4, 4)
-    pairs = []
-    for places in _CODE_BITS:
-        nibbles = torch.zeros_like(code_words)
-        for bit, place in enumerate(places):
-            nibbles |= (code_words >> place & 0x10001) << bit
-        pairs.append((nibbles | nibbles >> 12).to(torch.uint8))
-    codes = _restore(torch.stack(pairs, -1).unflatten(-1, (2, 2)), _CODE_ORDER)
+class NVFP4Fragments(NVFP4Packing):
+    """A panel is chunks of units. Codes under a zero scale become zero."""
 
-    scale_words = words[..., UNIT_CODE_BYTES // 4 :].reshape(*units, 8, 2, 1).long() & 0xFFFFFFFF
-    doubled = scale_words | scale_words << 32
-    # Shifts by numbers: a copy from the host could not be captured in a graph.
-    scale_bytes = torch.cat([doubled >> bits for bits in _SCALE_ROTATIONS], -1) & 0xFF
-    scales = _tables(packed.device)[2][scale_bytes]
-    return codes, _restore(scales.unflatten(-1, (2, 2)), _SCALE_ORDER)
+    @override
+    def panel_shape(self, width: int) -> tuple[int, ...]:
+        return cdiv(width, CHUNK_K), PANEL_UNITS, UNIT_BYTES
+
+    @override
+    def pack_panels(self, codes: torch.Tensor, scale_bytes: torch.Tensor) -> torch.Tensor:
+        rows, blocks = scale_bytes.shape
+        panels, chunks = rows // PANEL_ROWS, cdiv(blocks * BLOCK, CHUNK_K)
+        spread, encode, _ = _tables(codes.device)
+        padding = (0, chunks * CHUNK_K // BLOCK - blocks)
+        # The packed form has no zero scale.
+        codes = codes.reshape(rows, blocks, BLOCK // 2) * (scale_bytes != 0)[..., None]
+        pairs = _split(pad(codes, (0, 0, *padding)), panels, chunks, 4, 2, 4).permute(_CODE_ORDER)
+        code_words = spread[0][pairs[..., 0, 0].int()]
+        for pair in range(1, 4):
+            code_words |= spread[pair][pairs[..., pair // 2, pair % 2].int()]
+
+        scales = _split(encode[pad(scale_bytes, padding).int()], panels, chunks, 2, 2)
+        wide = scales.permute(_SCALE_ORDER).flatten(-2) << scales.new_tensor(_SCALE_ROTATIONS)
+        scale_words = (wide | wide >> 32).sum(-1).int()
+        words = [
+            part.reshape(panels, chunks, PANEL_UNITS, -1) for part in (code_words, scale_words)
+        ]
+        return torch.cat(words, -1).view(torch.uint8)
+
+    @override
+    def unpack_panels(self, packed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        units = packed.shape[:3]
+        words = packed.view(torch.int32)
+        code_words = words[..., : UNIT_CODE_BYTES // 4].reshape(*units, 8, 4, 4)
+        pairs = []
+        for places in _CODE_BITS:
+            nibbles = torch.zeros_like(code_words)
+            for bit, place in enumerate(places):
+                nibbles |= (code_words >> place & 0x10001) << bit
+            pairs.append((nibbles | nibbles >> 12).to(torch.uint8))
+        codes = _restore(torch.stack(pairs, -1).unflatten(-1, (2, 2)), _CODE_ORDER)
+
+        scale_words = (
+            words[..., UNIT_CODE_BYTES // 4 :].reshape(*units, 8, 2, 1).long() & 0xFFFFFFFF
+        )
+        doubled = scale_words | scale_words << 32
+        # Shifts by numbers: a copy from the host could not be captured in a graph.
+        scale_bytes = torch.cat([doubled >> bits for bits in _SCALE_ROTATIONS], -1) & 0xFF
+        scales = _tables(packed.device)[2][scale_bytes]
+        return codes, _restore(scales.unflatten(-1, (2, 2)), _SCALE_ORDER)
 
 
-def read_hidden(buffer: torch.Tensor, places: RowPlaces, width: int) -> torch.Tensor:
-    """See `Packing`. A tile is chunks of row groups, each with a channel's 8 rows together."""
-    channel, chunks = torch.arange(width, device=buffer.device), -(-width // CHUNK_K)
-    group, row = places.row // ROW_GROUP, places.row % ROW_GROUP
-    starts = (places.first_row * chunks + group * ROW_GROUP) * CHUNK_K + row
-    along = (
-        channel // CHUNK_K * CHUNK_K * places.padded_rows[:, None] + channel % CHUNK_K * ROW_GROUP
-    )
-    return buffer.view(torch.bfloat16)[starts[:, None] + along]
-
-
-PACKING = Packing(
-    native_fp4=False,
-    gate_run=UNIT_ROWS // 2,
-    shape=packed_shape,
-    pack=pack,
-    unpack=unpack,
-    read_hidden=read_hidden,
-)
+NVFP4_FRAGMENTS = NVFP4Fragments()

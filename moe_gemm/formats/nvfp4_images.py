@@ -1,12 +1,12 @@
 """Converts between row-major NVFP4 and the images that Blackwell's stages hold.
 
-docs/blackwell.md describes them; `kernels.sm100.images` has the same offsets for the device.
+docs/blackwell.md describes them; `sm100.kernels.images` has the same offsets for the device.
 """
 
 import torch
 from torch.nn.functional import pad
+from typing_extensions import override
 
-from moe_gemm.backends.cutedsl.placement import RowPlaces
 from moe_gemm.formats.geometry import (
     CHUNK_K,
     CHUNK_ROW_BYTES,
@@ -17,19 +17,15 @@ from moe_gemm.formats.geometry import (
     ROW_GROUP,
     STAGE_STEPS,
     STRIP,
+    cdiv,
 )
-from moe_gemm.formats.nvfp4 import BLOCK, NVFP4Tensor
-from moe_gemm.formats.storage import Packing
+from moe_gemm.formats.nvfp4 import BLOCK
+from moe_gemm.formats.nvfp4_packing import NVFP4Packing
 
 STAGE_K = STAGE_STEPS * CHUNK_K
 
 
-def packed_shape(rows: int, width: int) -> tuple[int, ...]:
-    """Of one `[rows, width]` matrix: panels, stages and bytes."""
-    return -(-rows // PANEL_ROWS), -(-width // STAGE_K), PANEL_IMAGE_BYTES
-
-
-def _offsets(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+def image_offsets(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     """For each row of an image, where its code bytes and its scales lie."""
     row = torch.arange(MMA_ROWS, device=device)[:, None]
     byte, block = (torch.arange(n, device=device) for n in (CHUNK_ROW_BYTES, STAGE_K // BLOCK))
@@ -37,46 +33,32 @@ def _offsets(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     return codes, block // 4 * 512 + row % 32 * 16 + row // 32 * 4 + block % 4
 
 
-def pack(codes: torch.Tensor, scale_bytes: torch.Tensor) -> torch.Tensor:
-    """Packs one matrix, padded with zeros."""
-    panels, stages, _ = shape = packed_shape(len(codes), 2 * codes.shape[1])
-    packed = codes.new_empty(shape)
-    for matrix, offsets in zip((codes, scale_bytes), _offsets(codes.device), strict=True):
-        rows, width = matrix.shape
-        padded = pad(matrix, (0, stages * offsets.shape[1] - width, 0, panels * PANEL_ROWS - rows))
-        packed[..., offsets] = padded.reshape(panels, PANEL_ROWS, stages, -1).transpose(1, 2)
-    return packed
+class NVFP4Images(NVFP4Packing):
+    """A panel is one image for each stage."""
+
+    gate_run = STRIP // 2
+
+    @override
+    def panel_shape(self, width: int) -> tuple[int, ...]:
+        return cdiv(width, STAGE_K), PANEL_IMAGE_BYTES
+
+    @override
+    def pack_panels(self, codes: torch.Tensor, scale_bytes: torch.Tensor) -> torch.Tensor:
+        panels, stages, _ = shape = len(codes) // PANEL_ROWS, *self.panel_shape(2 * codes.shape[1])
+        packed = codes.new_empty(shape)
+        for matrix, offsets in zip((codes, scale_bytes), image_offsets(codes.device), strict=True):
+            width = matrix.shape[1]
+            padded = pad(matrix, (0, stages * offsets.shape[1] - width))
+            packed[..., offsets] = padded.reshape(panels, PANEL_ROWS, stages, -1).transpose(1, 2)
+        return packed
+
+    @override
+    def unpack_panels(self, packed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        codes, scale_bytes = (
+            packed[..., offsets].transpose(1, 2).reshape(len(packed) * PANEL_ROWS, -1)
+            for offsets in image_offsets(packed.device)
+        )
+        return codes, scale_bytes
 
 
-def unpack(packed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The row-major codes and scale bytes of one matrix, padding included."""
-    codes, scale_bytes = (
-        packed[..., offsets].transpose(1, 2).reshape(len(packed) * PANEL_ROWS, -1)
-        for offsets in _offsets(packed.device)
-    )
-    return codes, scale_bytes
-
-
-def read_hidden(buffer: torch.Tensor, places: RowPlaces, width: int) -> torch.Tensor:
-    """See `Packing`."""
-    stages = -(-width // STAGE_K)
-    before = places.part * IMAGE_SCALE_BYTES + places.first_row * CHUNK_ROW_BYTES
-    size = IMAGE_SCALE_BYTES + places.padded_rows * CHUNK_ROW_BYTES
-    images = before[:, None] * stages + size[:, None] * torch.arange(stages, device=buffer.device)
-    codes, scale_bytes = (
-        buffer[(images[..., None] + offsets[places.row, None]).flatten(1)]
-        for offsets in _offsets(buffer.device)
-    )
-    scales = scale_bytes[:, : width // BLOCK].view(torch.float8_e4m3fn)
-    one = torch.ones((), dtype=torch.float32, device=buffer.device)
-    return NVFP4Tensor(codes[:, : width // 2], scales, one).dequantize()
-
-
-PACKING = Packing(
-    native_fp4=True,
-    gate_run=STRIP // 2,
-    shape=packed_shape,
-    pack=pack,
-    unpack=unpack,
-    read_hidden=read_hidden,
-)
+NVFP4_IMAGES = NVFP4Images()

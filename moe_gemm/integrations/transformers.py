@@ -15,7 +15,7 @@ from moe_gemm.checkpoint.files import CheckpointError, Files, some_of
 from moe_gemm.checkpoint.loading import build_layer, resolve_device, stays_plain
 from moe_gemm.checkpoint.shares import Rank
 from moe_gemm.modules.fused_moe import FusedMoE
-from moe_gemm.ops.activations import Activation, ReLU2
+from moe_gemm.ops.activations import Activation
 
 _EXPERT_TENSORS = {
     f"{leaf}{suffix}"
@@ -144,9 +144,9 @@ def _check_replaceable(module: Any, name: str, experts: Experts, chosen: Activat
 def _computes(module: Any, activation: Activation) -> bool:
     values = torch.linspace(-40, 40, 161, dtype=torch.float64, device="cpu")
     gate, up = torch.meshgrid(values, values, indexing="ij")
-    if module.has_gate == isinstance(activation, ReLU2):
+    if module.has_gate != activation.gated:
         return False
-    if isinstance(activation, ReLU2):
+    if not activation.gated:
         return torch.allclose(module.act_fn(up), activation(up))
     both = torch.stack([gate, up], -2 if module.is_concatenated else -1).flatten(-2)
     return torch.allclose(module._apply_gate(both), activation(gate, up), atol=1e-4)

@@ -4,37 +4,26 @@ import hashlib
 import logging
 import os
 import pickle
-import platform
 import subprocess
 import sys
 import tempfile
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
-from moe_gemm.backends.cutedsl.kernels.specs import ENTRY_POINT
-from moe_gemm.backends.triton.kernels import toolchain
-from moe_gemm.backends.triton.kernels.binary import Binary
-from moe_gemm.backends.triton.kernels.specs import TritonSpec
-from moe_gemm.jit.spec import KernelSpec
+from moe_gemm.jit.spec import Kernel, KernelSpec, Toolchain
 
 FORMAT = 1
 """A file is an object followed by its SHA-256. The format is part of the name's hash."""
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_COMPILER_PACKAGES = (
-    "nvidia-cutlass-dsl",
-    "nvidia-cutlass-dsl-libs-cu12",
-    "nvidia-cutlass-dsl-libs-cu13",
-    "apache-tvm-ffi",
-)
+_GEOMETRY = Path(__file__).parents[1] / "formats" / "geometry.py"
 MAX_WORKERS = 32
 
-Kernel = Callable[..., None]
 log = logging.getLogger(__name__)
 counts: Counter[str] = Counter()
 """How many kernels this process has `compiled` and `loaded`."""
@@ -42,45 +31,25 @@ _loaded: dict[tuple[KernelSpec, str], Kernel] = {}
 _lock = threading.RLock()
 
 
-def compiler_versions() -> dict[str, str]:
-    """The installed packages that shape the machine code."""
-    versions = {}
-    for package in _COMPILER_PACKAGES:
-        try:
-            versions[package] = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            continue
-    return versions
-
-
-def _hash_of(package: str, *versions: object) -> str:
-    digest = hashlib.sha256(repr((FORMAT, *versions)).encode())
-    root = Path(__file__).parents[1]
-    for path in (
-        *sorted(root.glob(f"backends/{package}/kernels/*.py")),
-        root / "formats/geometry.py",
-    ):
+@cache
+def _fingerprint(toolchain: Toolchain, module: str) -> str:
+    found = find_spec(module)
+    assert found is not None and found.origin is not None
+    folders = dict.fromkeys([Path(found.origin).parent, toolchain.shared_source])
+    digest = hashlib.sha256(repr((FORMAT, toolchain.versions())).encode())
+    for path in (_GEOMETRY, *(path for folder in folders for path in sorted(folder.rglob("*.py")))):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 
 
-@cache
-def fingerprint() -> str:
-    """A hash of the CuTeDSL kernels' source, with its compile options, and of the compiler."""
-    return _hash_of("[cs]*", platform.machine(), compiler_versions())
-
-
-@cache
-def triton_fingerprint() -> str:
-    """The same for the Triton kernels, which hold no host code."""
-    return _hash_of("triton", toolchain.version())
+def fingerprint(spec: KernelSpec) -> str:
+    """A hash of all the source that a kernel may use, with its compile options and compiler."""
+    return _fingerprint(spec.toolchain, spec.module)
 
 
 def file_name(spec: KernelSpec, arch: str) -> str:
-    """Of a kernel's object."""
-    if isinstance(spec, TritonSpec):
-        return f"{spec.name}-{arch}-{triton_fingerprint()}.bin"
-    return f"{spec.name}-{arch}-{fingerprint()}.o"
+    """The name of a kernel's object."""
+    return f"{spec.name}-{arch}-{fingerprint(spec)}.{spec.toolchain.suffix}"
 
 
 def save_object(path: Path, code: bytes) -> None:
@@ -121,7 +90,7 @@ def child_environment() -> dict[str, str]:
     return {**os.environ, "PYTHONPATH": search_path}
 
 
-def _run_worker(compiler: str, package: str, job: bytes, arch: str) -> None:
+def _run_worker(toolchain: Toolchain, job: bytes, arch: str) -> None:
     # A fresh interpreter, not multiprocessing, which would run the caller's script again.
     # Unless it is told the architecture, the DSL starts the CUDA driver to look for a GPU.
     variables = {"CUTE_DSL_ARCH": f"{arch}a", "CUDA_VISIBLE_DEVICES": ""}
@@ -132,7 +101,7 @@ def _run_worker(compiler: str, package: str, job: bytes, arch: str) -> None:
         if not name.startswith("TRITON_") or name.endswith("_PATH")
     }
     result = subprocess.run(
-        [sys.executable, "-P", "-m", f"moe_gemm.backends.{package}.kernels.build"],
+        [sys.executable, "-P", "-m", toolchain.worker],
         input=job,
         capture_output=True,
         env=inherited | variables,
@@ -140,15 +109,15 @@ def _run_worker(compiler: str, package: str, job: bytes, arch: str) -> None:
     )
     if result.returncode:
         raise RuntimeError(
-            f"the {compiler} compiler failed for {arch} (exit status {result.returncode}):\n"
+            f"the {toolchain.title} compiler failed for {arch} (exit status {result.returncode}):\n"
             + result.stderr.decode(errors="replace")[-4000:]
         )
 
 
 def _compile_share(specs: list[KernelSpec], arch: str, folder: Path, ptx_dir: Path | None) -> None:
-    for compiler, package in (("CuTeDSL", "cutedsl"), ("Triton", "triton")):
-        if own := [spec for spec in specs if isinstance(spec, TritonSpec) == (package == "triton")]:
-            _run_worker(compiler, package, pickle.dumps((own, arch, folder, ptx_dir)), arch)
+    for toolchain in dict.fromkeys(spec.toolchain for spec in specs):
+        own = [spec for spec in specs if spec.toolchain is toolchain]
+        _run_worker(toolchain, pickle.dumps((own, arch, folder, ptx_dir)), arch)
 
 
 class KernelCache:
@@ -204,17 +173,7 @@ class KernelCache:
                 "was moe_gemm or a compiler changed while this process ran?"
             )
         counts["loaded"] += 1
-        # These imports take up to a second, and only GPU work needs them.
-        if isinstance(spec, TritonSpec):
-            from moe_gemm.backends.triton.kernels.launch import TritonKernel  # noqa: PLC0415
-
-            return TritonKernel(spec, Binary.from_bytes(path.read_bytes()[:-_DIGEST_BYTES]))
-        from cutlass import cute  # noqa: PLC0415
-
-        kernel: Kernel = getattr(
-            cute.runtime.load_module(str(path), enable_tvm_ffi=True), ENTRY_POINT
-        )
-        return kernel
+        return spec.toolchain.load(spec, path, path.read_bytes()[:-_DIGEST_BYTES])
 
     def _writable_folder(self) -> Path:
         folder = self.folders[-1]

@@ -1,13 +1,42 @@
-"""What the kernel cache needs to know of a kernel."""
+"""What the kernel cache needs to know of a kernel, and of its compiler. It needs no torch."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import ClassVar, Protocol
+
+Kernel = Callable[..., None]
+"""A loaded kernel. Calling it launches it."""
+
+
+class Toolchain(ABC):
+    """A compiler, and the loader of what it builds."""
+
+    title: ClassVar[str]
+    suffix: ClassVar[str]
+    """That of its objects' files."""
+    worker: ClassVar[str]
+    """The module that compiles a batch of specs when it is run as a program."""
+    shared_source: ClassVar[Path]
+    """The folder of device code that all its kernels may use."""
+
+    @abstractmethod
+    def versions(self) -> Mapping[str, str]:
+        """All that shapes the machine code, apart from our source."""
+
+    @abstractmethod
+    def load(self, spec: "KernelSpec", path: Path, code: bytes) -> Kernel:
+        """Loads an object, given both as its file and as its bytes."""
 
 
 class KernelSpec(Protocol):
     """All that is fixed when a kernel is compiled. Shapes and token counts are not."""
 
-    module: ClassVar[str]
-    """Holds `launch(spec, *arguments, grid, stream)`."""
+    toolchain: ClassVar[Toolchain]
+
+    @property
+    def module(self) -> str:
+        """The module that holds the kernel. Its whole folder counts as the kernel's source."""
 
     @property
     def name(self) -> str:

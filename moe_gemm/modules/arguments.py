@@ -3,43 +3,52 @@
 import math
 import numbers
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from autotune import Device
-from moe_gemm._checks import ACTIVATION_DTYPES, FLOAT_DTYPES, ID_DTYPES, check_choice, check_tensor
-from moe_gemm.backends.targets import native_precision
-from moe_gemm.formats.nvfp4 import BLOCK, NVFP4Tensor, check_scales
-from moe_gemm.formats.storage import Biases, Matrices, Matrix
-from moe_gemm.ops.activations import Activation, ReLU2
+from moe_gemm._checks import (
+    ACTIVATION_DTYPES,
+    FLOAT_DTYPES,
+    ID_DTYPES,
+    alternatives,
+    check_choice,
+    check_tensor,
+)
+from moe_gemm.backends.registry import auto_precision
+from moe_gemm.formats.base import Biases, Matrices, Matrix, QuantizedTensor, WeightFormat
+from moe_gemm.formats.precisions import PRECISIONS
+from moe_gemm.formats.registry import FORMATS, format_of
+from moe_gemm.ops.activations import Activation
 
 
-def check_matrix(name: str, matrix: object) -> Matrix:
-    """Of the experts."""
-    if isinstance(matrix, NVFP4Tensor):
-        check_scales(name, matrix)
-    elif not isinstance(matrix, torch.Tensor) or matrix.dtype != torch.bfloat16:
-        got = matrix.dtype if isinstance(matrix, torch.Tensor) else type(matrix).__name__
-        raise TypeError(
-            f"{name} must be an NVFP4Tensor (see quantize_nvfp4) or a bfloat16 tensor, got {got}"
-        )
-    return matrix
+def check_matrix(name: str, matrix: Any, weights: WeightFormat | None = None) -> Matrix:
+    """Checks that a matrix is in a format, by default any, and has values that it allows."""
+    if weights is None or not weights.holds(matrix):
+        own = format_of(name, matrix)
+        if weights is not None:
+            raise TypeError(f"{name} must be {weights.title} like up, got {own.title} weights")
+        weights = own
+    checked: Matrix = matrix
+    weights.validate(name, checked)
+    return checked
 
 
-def check_matrices(gate: object, up: object, down: object, activation: object) -> Matrices:
+def check_matrices(gate: object, up: object, down: object, activation: Activation) -> Matrices:
     """Returns the matrices by name."""
-    if not isinstance(activation, Activation):
-        raise TypeError(f"activation must be SwiGLU(), GeGLU() or ReLU2(), got {activation!r}")
-    if gate is None and not isinstance(activation, ReLU2):
+    if gate is None and activation.gated:
         raise ValueError(f"gate is None, but activation {activation} needs one; ReLU2() does not")
-    if gate is not None and isinstance(activation, ReLU2):
-        raise ValueError("gate must be None with activation ReLU2(), which is not gated")
+    if gate is not None and not activation.gated:
+        raise ValueError(f"gate must be None with activation {activation}, which is not gated")
     given = {"up": up, "down": down} if gate is None else {"up": up, "down": down, "gate": gate}
-    matrices = {name: check_matrix(name, matrix) for name, matrix in given.items()}
-    shape, device = list(matrices["up"].shape), matrices["up"].device
-    if len(shape) != 3 or 0 in shape or shape[1] % BLOCK:
+    weights = format_of("up", up)
+    matrices = {name: check_matrix(name, matrix, weights) for name, matrix in given.items()}
+
+    shape, device, block = list(matrices["up"].shape), matrices["up"].device, weights.size_multiple
+    if len(shape) != 3 or 0 in shape or shape[1] % block or shape[2] % block:
         raise ValueError(
-            f"up must be [L, I, H], not empty, with I and H multiples of {BLOCK}, got {shape}"
+            f"up must be [L, I, H], not empty, with I and H multiples of {block}, got {shape}"
         )
     for name, matrix in matrices.items():
         expected = [shape[0], shape[2], shape[1]] if name == "down" else shape
@@ -49,27 +58,27 @@ def check_matrices(gate: object, up: object, down: object, activation: object) -
             )
         if matrix.device != device:
             raise ValueError(f"{name} must be on {device} like up, got {matrix.device}")
-        if isinstance(matrix, NVFP4Tensor) != isinstance(up, NVFP4Tensor):
-            kind = "an NVFP4Tensor" if isinstance(up, NVFP4Tensor) else "a bfloat16 tensor"
-            raise TypeError(f"{name} must be {kind} like up, got {type(matrix).__name__}")
     return matrices
 
 
-def check_precision(precision: str, up: Matrix, has_input_scales: bool) -> str:
-    """Returns the one that `auto` stands for."""
-    check_choice("precision", precision, ("auto", "w4a16", "w4a4", "bf16"))
-    is_plain = isinstance(up, torch.Tensor)
-    if precision != "auto" and is_plain != (precision == "bf16"):
-        wanted, got = ("NVFP4", "bfloat16") if is_plain else ("bfloat16", "NVFP4")
-        raise ValueError(f"precision {precision!r} needs {wanted} weights, got {got} ones")
-    if is_plain:
-        if has_input_scales:
-            raise ValueError("input_scales must be None with bfloat16 weights")
-        return "bf16"
-    if precision == "w4a4" and not has_input_scales:
-        raise ValueError("precision 'w4a4' needs input_scales=(fc1, fc2), got None")
+def check_precision(
+    precision: str, weights: WeightFormat, device: torch.device, has_input_scales: bool
+) -> str:
+    """Returns the precision, or the one that `auto` stands for."""
+    check_choice("precision", precision, ("auto", *PRECISIONS))
+    if precision not in ("auto", *weights.precisions):
+        titles = dict.fromkeys(w.title for w in FORMATS.values() if precision in w.precisions)
+        raise ValueError(
+            f"precision {precision!r} needs {alternatives(titles)} weights, "
+            f"got {weights.title} ones"
+        )
+    calibrated = [name for name in weights.precisions if PRECISIONS[name].inputs.is_calibrated]
+    if has_input_scales and not calibrated:
+        raise ValueError(f"input_scales must be None with {weights.title} weights")
+    if precision in calibrated and not has_input_scales:
+        raise ValueError(f"precision {precision!r} needs input_scales=(fc1, fc2), got None")
     if precision == "auto":
-        return native_precision(Device.of(up.device).arch) if has_input_scales else "w4a16"
+        return auto_precision(weights, Device.of(device).arch, has_input_scales=has_input_scales)
     return precision
 
 
@@ -112,19 +121,19 @@ def check_input_scales(input_scales: object) -> tuple[float, float] | None:
 
 
 def check_inputs(
-    x: torch.Tensor | NVFP4Tensor,
+    x: Matrix,
     ids: torch.Tensor,
     weights: torch.Tensor,
     hidden: int,
     device: torch.device,
 ) -> torch.dtype:
     """Checks a call's three inputs, without reading their data. Returns the output's dtype."""
-    if isinstance(x, NVFP4Tensor):
-        check_tensor("x.codes", x.codes, (torch.uint8,), device=device)
-        dtype = torch.bfloat16
-    else:
+    if isinstance(x, torch.Tensor) or not isinstance(x, QuantizedTensor):
         check_tensor("x", x, ACTIVATION_DTYPES, device=device)
         dtype = x.dtype
+    else:
+        check_tensor("x.codes", x.codes, (x.codes.dtype,), device=device)
+        dtype = torch.bfloat16
     check_tensor("topk_ids", ids, ID_DTYPES, device=device)
     x_shape, ids_shape = x.shape, ids.shape
     if len(x_shape) != 2 or x_shape[1] != hidden:
@@ -137,18 +146,16 @@ def check_inputs(
     return dtype
 
 
-def new_output(x: torch.Tensor | NVFP4Tensor) -> torch.Tensor:
-    """Uninitialised."""
-    if isinstance(x, NVFP4Tensor):
-        return x.codes.new_empty(x.shape, dtype=torch.bfloat16)
-    return torch.empty_like(x, memory_format=torch.contiguous_format)
+def new_output(x: Matrix) -> torch.Tensor:
+    """An uninitialised output for x."""
+    if isinstance(x, torch.Tensor):
+        return torch.empty_like(x, memory_format=torch.contiguous_format)
+    return x.codes.new_empty(x.shape, dtype=torch.bfloat16)
 
 
-def named_inputs(
-    x: torch.Tensor | NVFP4Tensor, ids: torch.Tensor, weights: torch.Tensor
-) -> dict[str, torch.Tensor]:
+def named_inputs(x: Matrix, ids: torch.Tensor, weights: torch.Tensor) -> dict[str, torch.Tensor]:
     """Every tensor that a call reads."""
-    parts = {f"x.{n}": t for n, t in vars(x).items()} if isinstance(x, NVFP4Tensor) else {"x": x}
+    parts = {"x": x} if isinstance(x, torch.Tensor) else {f"x.{n}": t for n, t in vars(x).items()}
     return {**parts, "topk_ids": ids, "topk_weights": weights}
 
 

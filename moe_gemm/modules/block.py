@@ -13,17 +13,17 @@ from moe_gemm.modules.shared_experts import DenseExpert, DenseMatrices
 
 
 def _shared_module(shared: object, layer: FusedMoE) -> DenseExpert | FusedMoE | None:
-    hidden = layer._executor.weights.hidden
+    hidden = layer.hidden_size
     if shared is None:
         return None
     if isinstance(shared, tuple | list) and len(shared) == 3:
-        return DenseExpert(tuple(shared), layer._activation, hidden, layer.device)
+        return DenseExpert(tuple(shared), layer.activation, hidden, layer.device)
     if not isinstance(shared, FusedMoE):
         raise TypeError(
             "shared_experts must be (gate, up, down), a FusedMoE or None, "
             f"got {type(shared).__name__}"
         )
-    found = shared._num_experts, shared._executor.weights.hidden, shared.device
+    found = shared.num_experts, shared.hidden_size, shared.device
     if found != (1, hidden, layer.device):
         raise ValueError(
             f"shared_experts must be one expert of hidden size {hidden} on {layer.device}, got "
@@ -60,8 +60,8 @@ class MoEBlock(torch.nn.Module):
             raise TypeError(
                 f"experts must be a FusedMoE or a ParallelMoE, got {type(experts).__name__}"
             )
-        self._hidden = layer._executor.weights.hidden
-        shape = layer._num_experts, self._hidden
+        self._hidden = layer.hidden_size
+        shape = layer.num_experts, self._hidden
         check_tensor("router's weight", router.weight, DTYPES, shape, layer.device)
         if shared_gate is not None:
             if shared_experts is None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from moe_gemm._checks import ID_DTYPES, check_tensor
-from moe_gemm.formats.nvfp4 import NVFP4Tensor
+from moe_gemm.formats.base import Matrix
 from moe_gemm.settings import Settings
 
 
@@ -16,8 +16,8 @@ def without_token_count(settings: Settings) -> Settings:
 
 
 def _rows_of(x: object, experts: int) -> int:
-    if not isinstance(x, torch.Tensor | NVFP4Tensor):
-        raise TypeError(f"x must be a torch.Tensor or an NVFP4Tensor, got {type(x).__name__}")
+    if not isinstance(x, Matrix):
+        raise TypeError(f"x must be a torch.Tensor or a quantised one, got {type(x).__name__}")
     if len(x.shape) != 2 or x.shape[0] % experts:
         raise ValueError(
             f"with expert_counts, x must have shape [{experts} * capacity, H], got {list(x.shape)}"
@@ -26,7 +26,7 @@ def _rows_of(x: object, experts: int) -> int:
 
 
 def routes(
-    x: torch.Tensor | NVFP4Tensor,
+    x: Matrix,
     topk_ids: torch.Tensor | None,
     topk_weights: torch.Tensor | None,
     counts: torch.Tensor,

@@ -2,26 +2,25 @@
 
 import copy
 import os
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
 
 import torch
 from torch.compiler import is_compiling
+from typing_extensions import override
 
-from autotune import Device
 from moe_gemm import checkpoint
 from moe_gemm._checks import ACTIVATION_DTYPES, check_choice, check_int, check_tensor
-from moe_gemm.backends import registry as backends
-from moe_gemm.formats.nvfp4 import NVFP4Tensor
-from moe_gemm.formats.storage import Biases, Matrices, Matrix, Weights, from_parts, parts_of
-from moe_gemm.modules import arguments as layer_checks
+from moe_gemm.backends import registry
+from moe_gemm.formats.base import Biases, Matrices, Matrix, parts_of
+from moe_gemm.formats.precisions import PRECISIONS
+from moe_gemm.formats.registry import format_of
+from moe_gemm.formats.storage import Weights
+from moe_gemm.modules import arguments, fused_moe_op, handles
 from moe_gemm.modules import expert_major as padded_input
-from moe_gemm.modules import fused_moe_op as layer_op
-from moe_gemm.modules import handles
 from moe_gemm.modules.executor import Executor, ProblemMaker
-from moe_gemm.ops.activations import Activation, SwiGLU
+from moe_gemm.ops.activations import Activation, SwiGLU, check_activation
 from moe_gemm.ops.moe import Problem, dtype_name
 from moe_gemm.settings import Settings, TilePolicy, read_settings
 
@@ -69,8 +68,8 @@ class FusedMoE(torch.nn.Module):
         biases: tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None] | None = None,
     ) -> None:
         super().__init__()
-        matrices = layer_checks.check_matrices(gate, up, down, activation)
-        named_biases = layer_checks.check_biases(biases, matrices)
+        matrices = arguments.check_matrices(gate, up, down, check_activation(activation))
+        named_biases = arguments.check_biases(biases, matrices)
         local = up.shape[0]
         self._expert_offset = check_int("expert_offset", expert_offset, 0)
         self._num_experts = (
@@ -81,11 +80,14 @@ class FusedMoE(torch.nn.Module):
                 f"num_experts must be at least expert_offset + local experts = {expert_offset} + "
                 f"{local}, and fit int32, got {self._num_experts}"
             )
-        check_choice("backend", backend, backends.CHOICES)
+        check_choice("backend", backend, registry.CHOICES)
         if not isinstance(deterministic, bool):
             raise TypeError(f"deterministic must be True or False, got {deterministic!r}")
-        self._input_scales = layer_checks.check_input_scales(input_scales)
-        self._precision = layer_checks.check_precision(precision, up, input_scales is not None)
+        self._input_scales = arguments.check_input_scales(input_scales)
+        self._format, is_calibrated = format_of("up", up), input_scales is not None
+        self._precision = arguments.check_precision(
+            precision, self._format, up.device, is_calibrated
+        )
         self._activation, self._deterministic = activation, deterministic
         self._wanted_backend, self._settings = backend, read_settings(policy)
         self._adopt(self._place(matrices, named_biases, up.device))
@@ -125,11 +127,11 @@ class FusedMoE(torch.nn.Module):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._handle = handles.new_handle(self, self.device)
 
-    def _adopt(self, backend: Executor) -> None:
-        self._executor = self._expert_major_executor = backend
+    def _adopt(self, executor: Executor) -> None:
+        self._executor = self._expert_major_executor = executor
         if self._settings.fc2_n256_min_tokens:
             settings = padded_input.without_token_count(self._settings)
-            self._expert_major_executor = self._backend_on(backend.weights, settings)
+            self._expert_major_executor = self._executor_on(executor.weights, settings)
         self._handle = handles.new_handle(self, self.device)
 
     def _problem(self, shape: torch.Size, biases: Biases) -> ProblemMaker:
@@ -143,28 +145,28 @@ class FusedMoE(torch.nn.Module):
             precision=self._precision,
             deterministic=self._deterministic,
             biased=bool(biases),
+            weights=self._format.name,
         )
 
     def _place(self, matrices: Matrices, biases: Biases, device: torch.device) -> Executor:
         problem = self._problem(matrices["up"].shape, biases)(1, torch.bfloat16)
         wanted = self._wanted_backend
-        backend = self._backend_on(
-            backends.place_weights(matrices, biases, device, problem, wanted)
+        executor = self._executor_on(
+            registry.place_weights(matrices, biases, device, problem, wanted)
         )
-        if wanted == "auto" and (notice := backends.fallback_notice(Device.of(device), problem)):
-            warnings.warn(f"FusedMoE falls back to {notice}", stacklevel=3)
-        return backend
+        executor.announce_fallback()
+        return executor
 
-    def _backend_on(self, weights: Weights, settings: Settings | None = None) -> Executor:
+    def _executor_on(self, weights: Weights, settings: Settings | None = None) -> Executor:
         problem = self._problem(weights.shape("up"), weights.biases)
-        scales = self._input_scales if self._precision == "w4a4" else None
+        scales = self._input_scales if PRECISIONS[self._precision].inputs.is_calibrated else None
         return Executor(weights, problem, settings or self._settings, scales, self._wanted_backend)
 
     def _sharing_weights(self, expert_offset: int, settings: Settings) -> Self:
         """Another rank or policy on the same storage, which lets a benchmark compare them."""
         twin = copy.copy(self)
         twin._expert_offset, twin._settings = expert_offset, settings
-        twin._adopt(twin._backend_on(self._executor.weights))
+        twin._adopt(twin._executor_on(self._executor.weights))
         return twin
 
     @property
@@ -182,9 +184,39 @@ class FusedMoE(torch.nn.Module):
         """Where the weights are."""
         return self._executor.weights.device
 
+    @property
+    def hidden_size(self) -> int:
+        """H, the width of x and of the output."""
+        return self._executor.weights.hidden
+
+    @property
+    def intermediate_size(self) -> int:
+        """I, each expert's channels on this rank."""
+        return self._executor.weights.intermediate
+
+    @property
+    def num_experts(self) -> int:
+        """E, the experts of all ranks."""
+        return self._num_experts
+
+    @property
+    def local_experts(self) -> int:
+        """L, the experts that this layer holds."""
+        return self._executor.weights.experts
+
+    @property
+    def expert_offset(self) -> int:
+        """The global id of the first local expert."""
+        return self._expert_offset
+
+    @property
+    def activation(self) -> Activation:
+        """What is applied between FC1 and FC2."""
+        return self._activation
+
     def forward(
         self,
-        x: torch.Tensor | NVFP4Tensor,
+        x: Matrix,
         topk_ids: torch.Tensor | None = None,
         topk_weights: torch.Tensor | None = None,
         out: torch.Tensor | None = None,
@@ -206,41 +238,41 @@ class FusedMoE(torch.nn.Module):
         """
         if is_compiling():
             routing = topk_ids, topk_weights, expert_counts
-            return layer_op.trace_call(self._handle, x, routing, out)
+            return fused_moe_op.trace_call(self._handle, x, routing, out)
         return self._run(x, topk_ids, topk_weights, out, workspace, expert_counts)
 
     def _run(
         self,
-        x: torch.Tensor | NVFP4Tensor,
+        x: Matrix,
         topk_ids: Any,
         topk_weights: Any,
         out: torch.Tensor | None,
         workspace: torch.Tensor | None,
         expert_counts: torch.Tensor | None,
     ) -> torch.Tensor:
-        backend, offset = self._executor, self._expert_offset
-        device = backend.weights.device
+        executor, offset = self._executor, self._expert_offset
+        device = executor.weights.device
         if expert_counts is not None:
-            backend, offset = self._expert_major_executor, 0
+            executor, offset = self._expert_major_executor, 0
             topk_ids, topk_weights = padded_input.routes(
-                x, topk_ids, topk_weights, expert_counts, backend.weights.experts, device
+                x, topk_ids, topk_weights, expert_counts, executor.weights.experts, device
             )
-        dtype = layer_checks.check_inputs(x, topk_ids, topk_weights, backend.weights.hidden, device)
+        dtype = arguments.check_inputs(x, topk_ids, topk_weights, executor.weights.hidden, device)
         written = {}
         if out is None:
-            out = layer_checks.new_output(x)
+            out = arguments.new_output(x)
         else:
             check_tensor("out", out, (dtype,), x.shape, device)
             written["out"] = out
         tokens, top_k = topk_ids.shape
         if workspace is not None:
-            layer_checks.check_workspace(workspace, backend.workspace_bytes(tokens, top_k), device)
+            arguments.check_workspace(workspace, executor.workspace_bytes(tokens, top_k), device)
             written["workspace"] = workspace
         if tokens:
             if written:
-                inputs = layer_checks.named_inputs(x, topk_ids, topk_weights)
-                layer_checks.check_apart(inputs, written)
-            backend.run(x, topk_ids, topk_weights, out, workspace, offset)
+                inputs = arguments.named_inputs(x, topk_ids, topk_weights)
+                arguments.check_apart(inputs, written)
+            executor.run(x, topk_ids, topk_weights, out, workspace, offset)
         return out
 
     def workspace_bytes(self, tokens: int, top_k: int) -> int:
@@ -264,9 +296,9 @@ class FusedMoE(torch.nn.Module):
         """
         check_choice("dtype", dtype, ACTIVATION_DTYPES)
         top_k = check_int("top_k", top_k, 1)
-        backend = self._backend_for(top_k, expert_major)
+        executor = self._executor_for(top_k, expert_major)
         if max_tokens := check_int("max_tokens", max_tokens, 0):
-            backend.warmup(max_tokens, top_k, dtype)
+            executor.warmup(max_tokens, top_k, dtype)
 
     def explain(
         self,
@@ -279,15 +311,15 @@ class FusedMoE(torch.nn.Module):
         """What a call would run and why, as `moe-gemm explain --json` prints it."""
         check_choice("dtype", dtype, ACTIVATION_DTYPES)
         tokens, top_k = check_int("tokens", tokens, 1), check_int("top_k", top_k, 1)
-        return self._backend_for(top_k, expert_major).explain(tokens, top_k, dtype)
+        return self._executor_for(top_k, expert_major).explain(tokens, top_k, dtype)
 
-    def _backend_for(self, top_k: int, expert_major: bool) -> Executor:
+    def _executor_for(self, top_k: int, expert_major: bool) -> Executor:
         if expert_major and top_k != 1:
             raise ValueError(f"top_k must be 1 with expert_major, got {top_k}")
         return self._expert_major_executor if expert_major else self._executor
 
+    @override
     def extra_repr(self) -> str:
-        """See `torch.nn.Module`."""
         weights, first = self._executor.weights, self._expert_offset
         return (
             f"hidden={weights.hidden}, intermediate={weights.intermediate}, "
@@ -304,8 +336,7 @@ class FusedMoE(torch.nn.Module):
         return self
 
     def _keys(self, matrix: str) -> list[str]:
-        parts = ("weight",) if self._precision == "bf16" else NVFP4Tensor.__match_args__
-        return [f"{matrix}.{part}" for part in parts]
+        return [f"{matrix}.{part}" for part in self._format.part_names]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         for name, matrix in self._executor.weights.row_major().items():
@@ -337,12 +368,12 @@ class FusedMoE(torch.nn.Module):
         matrices = {}
         for name, names in keys.items():
             try:
-                matrix = matrices[name] = from_parts(state_dict[key] for key in names)
-                layer_checks.check_matrix(name, matrix)
+                matrix = matrices[name] = self._format.from_parts(state_dict[key] for key in names)
+                arguments.check_matrix(name, matrix, self._format)
                 if matrix.shape != weights.shape(name):
                     raise ValueError(f"expected shape {weights.shape(name)}, got {matrix.shape}")
                 if name in bias_keys:
-                    layer_checks.check_bias("bias", state_dict[bias_keys[name]], matrix, None)
+                    arguments.check_bias("bias", state_dict[bias_keys[name]], matrix, None)
             except (TypeError, ValueError) as error:
                 error_msgs.append(f"{prefix}{name}: {error}")
                 return

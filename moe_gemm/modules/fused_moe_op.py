@@ -3,6 +3,7 @@
 import torch
 
 from moe_gemm._checks import ACTIVATION_DTYPES, check_tensor
+from moe_gemm.formats.base import Matrix
 from moe_gemm.formats.nvfp4 import NVFP4Tensor
 from moe_gemm.modules import handles
 
@@ -37,7 +38,7 @@ def _output_like(
 
 def trace_call(
     handle: torch.Tensor,
-    x: torch.Tensor | NVFP4Tensor,
+    x: Matrix,
     routing: tuple[torch.Tensor | None, ...],
     out: torch.Tensor | None,
 ) -> torch.Tensor:
@@ -47,6 +48,7 @@ def trace_call(
         parts = x.codes, x.block_scales.view(torch.uint8), x.global_scale
     else:
         check_tensor("x", x, ACTIVATION_DTYPES)
+        assert isinstance(x, torch.Tensor)
         parts = x, None, None
     # As in an eager call, the output carries no gradient.
     tensors = (None if tensor is None else tensor.detach() for tensor in (*parts, *routing))

@@ -1,18 +1,17 @@
 """The dense layer."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
 import torch
+from typing_extensions import override
 
 from moe_gemm._checks import check_choice, check_int, check_tensor
-from moe_gemm.backends import registry as backends
-from moe_gemm.backends.torch.linear import pack, unpack
-from moe_gemm.formats.nvfp4 import NVFP4Tensor, check_scales
-from moe_gemm.formats.storage import Matrix, parts_of
+from moe_gemm.backends import registry
+from moe_gemm.formats.base import Matrix, WeightFormat, parts_of
+from moe_gemm.formats.registry import format_of
 from moe_gemm.modules.product import Product
-from moe_gemm.ops.linear import Operands
+from moe_gemm.ops.linear import DENSE_PACKINGS, Operands, pack_operands, unpack_operands
 from moe_gemm.settings import read_settings
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -33,22 +32,26 @@ def register_buffers(module: torch.nn.Module, buffers: dict[str, torch.Tensor | 
         module.register_buffer(name, buffers[name], persistent=not name.startswith("_"))
 
 
-def _check_weight(weight: object) -> None:
-    if isinstance(weight, NVFP4Tensor):
-        check_scales("weight", weight)
-    elif isinstance(weight, torch.Tensor):
-        check_tensor("weight", weight, DTYPES)
-    else:
-        raise TypeError(f"weight must be a tensor or an NVFP4Tensor, got {type(weight).__name__}")
+def _check_weight(weight: object) -> WeightFormat | None:
+    """Returns the format of a quantised weight."""
+    if not isinstance(weight, Matrix):
+        raise TypeError(f"weight must be a tensor or a quantised one, got {type(weight).__name__}")
     if len(weight.shape) != 2 or 0 in weight.shape:
         raise ValueError(f"weight must be [N, K] and not empty, got {list(weight.shape)}")
+    if isinstance(weight, torch.Tensor):
+        check_tensor("weight", weight, DTYPES)
+        return None
+    weights = format_of("weight", weight)
+    check_choice("weight's format", weights.name, list(DENSE_PACKINGS))
+    weights.validate("weight", weight)
+    return weights
 
 
 class Linear(torch.nn.Module):
     """`x @ weight.T + bias`, on the backend that tuning found fastest for x's size. Inference only.
 
     Args:
-        weight: `[N, K]`, a tensor or an `NVFP4Tensor`. The module keeps a copy, on its device.
+        weight: `[N, K]`, a tensor or a quantised one. The module keeps a copy, on its device.
         bias: `[N]`. It is kept in a plain weight's dtype, or else in float32.
         out_dtype: `torch.float32`, or None for x's dtype.
         backend: `cutedsl`, `triton` or `torch`; or `auto`, under which they compete.
@@ -57,7 +60,7 @@ class Linear(torch.nn.Module):
     weight: torch.Tensor
     bias: torch.Tensor | None
     _packed: torch.Tensor | None
-    _global_scale: torch.Tensor | None
+    _scales: torch.Tensor | None
 
     def __init__(
         self,
@@ -68,44 +71,38 @@ class Linear(torch.nn.Module):
         backend: str = "auto",
     ) -> None:
         super().__init__()
-        _check_weight(weight)
+        self._format = _check_weight(weight)
         check_choice("out_dtype", out_dtype, (None, torch.float32))
-        check_choice("backend", backend, backends.CHOICES)
+        check_choice("backend", backend, registry.CHOICES)
         if bias is not None:
             check_tensor("bias", bias, DTYPES, weight.shape[:1], weight.device)
         self.out_features, self.in_features = n, k = weight.shape
-        if isinstance(weight, NVFP4Tensor):
-            packed, scale, dtype = own_copy(pack(weight)), weight.global_scale, torch.float32
+        if self._format:
+            packed, scales, _ = pack_operands(self._format.name, weight)
+            buffers, dtype = (
+                {"_packed": own_copy(packed), "_scales": own_copy(scales)},
+                torch.float32,
+            )
         else:
-            packed, scale, dtype = None, None, weight.dtype
+            assert isinstance(weight, torch.Tensor)
+            buffers, dtype = {"_packed": None, "_scales": None}, weight.dtype
             self.register_buffer("weight", own_copy(weight))
-        buffers = {"_packed": packed, "_global_scale": own_copy(scale)}
         register_buffers(self, buffers | {"bias": own_copy(bias, dtype)})
-        self._wanted_backend = backend
-        product = Product((n, k), out_dtype is not None, weight.device, read_settings(), backend)
-        self._product = self._checked(product)
+        options = out_dtype is not None, weight.device, read_settings(), backend
+        quantized = self._format.name if self._format else None
+        self._product = self._checked(Product((n, k), quantized, *options))
 
     def _checked(self, product: Product) -> Product:
-        operands, wanted = self._operands(), self._wanted_backend
-        dtype = torch.bfloat16 if self._packed is not None else self.weight.dtype
-        runner = product.runner(operands, 1, dtype)
-        reasons = {t.backend: runner.rejection(t) for t in reversed(runner.candidates())}
-        if not runner.eligible:
-            raise ValueError(f"backend {wanted!r} cannot run this Linear: {reasons.get(wanted)}")
-        is_slow = self._packed is not None and runner.default().backend == "torch"
-        if is_slow and wanted == "auto" and product.device.type != "cpu":
-            warnings.warn(
-                "Linear falls back to the torch backend, which dequantises the weight at every "
-                f"call: {'; '.join(f'{name}: {why}' for name, why in reasons.items() if why)}",
-                stacklevel=3,
-            )
+        product.check_backend(
+            self._operands(), torch.bfloat16 if self._format else self.weight.dtype
+        )
         return product
 
     def _operands(self) -> Operands:
         # Straight from the dictionary: a module's attribute lookup is slow.
         buffers: dict[str, Any] = self._buffers
         weight = buffers["weight"] if buffers["_packed"] is None else buffers["_packed"]
-        return Operands(weight, buffers["_global_scale"], buffers["bias"])
+        return Operands(weight, buffers["_scales"], buffers["bias"])
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         """From `[..., K]` to `[..., N]`."""
@@ -132,16 +129,16 @@ class Linear(torch.nn.Module):
         check_choice("dtype", dtype, DTYPES)
         return self._product.explain(self._operands(), check_int("tokens", tokens, 1), dtype)
 
+    @override
     def extra_repr(self) -> str:
-        """See `torch.nn.Module`."""
-        kind = "nvfp4" if self._packed is not None else self.weight.dtype
+        kind = self._format.name if self._format else self.weight.dtype
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, weight={kind}, "
             f"bias={self.bias is not None}"
         )
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        # A move shows on a byte tensor; a dtype cast, which leaves NVFP4 alone, does not.
+        # A move shows on a byte tensor; a cast, which leaves a quantised weight alone, does not.
         device = fn(torch.empty(0, dtype=torch.uint8, device=self._product.device)).device
         if device != self._product.device:
             self._product = self._checked(self._product.on(device))
@@ -150,23 +147,26 @@ class Linear(torch.nn.Module):
         return self
 
     def _weight_keys(self, prefix: str) -> list[str]:
-        return [f"{prefix}weight.{part}" for part in NVFP4Tensor.__match_args__]
+        return (
+            [f"{prefix}weight.{part}" for part in self._format.part_names] if self._format else []
+        )
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        if self._packed is not None:
-            matrix = unpack(self._operands(), self.out_features, self.in_features)
+        if self._format:
+            matrix = unpack_operands(self._format.name, self._operands(), *self._product.shape)
             destination.update(zip(self._weight_keys(prefix), parts_of(matrix), strict=True))
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
         _, _, missing_keys, _, error_msgs = others
-        if self._packed is not None:
+        if self._format:
             keys = self._weight_keys(prefix)
             absent = [key for key in keys if key not in state_dict]
             missing_keys += absent
             try:
                 if len(absent) < len(keys):
-                    self._load_nvfp4(NVFP4Tensor(*map(state_dict.get, keys)))
+                    matrix = self._format.from_parts(map(state_dict.get, keys))
+                    self._load_quantized(self._format, matrix)
             except (TypeError, ValueError) as error:
                 error_msgs.append(f"{prefix}weight: {error}")
                 return
@@ -179,11 +179,15 @@ class Linear(torch.nn.Module):
             self.bias = self.bias.to(weight.device, dtype)
         self._product = self._product.on(weight.device)
 
-    def _load_nvfp4(self, matrix: NVFP4Tensor) -> None:
-        """In place, so that captured graphs see the new values."""
-        assert self._packed is not None and self._global_scale is not None
-        _check_weight(matrix)
+    def _load_quantized(self, weights: WeightFormat, matrix: Matrix) -> None:
+        """Loads in place, so that captured graphs see the new values."""
+        assert self._packed is not None and self._scales is not None
+        if not weights.holds(matrix):
+            raise TypeError(f"expected {weights.title}, got {format_of('weight', matrix).title}")
+        weights.validate("weight", matrix)
         if matrix.shape != self._product.shape:
             raise ValueError(f"expected shape {self._product.shape}, got {tuple(matrix.shape)}")
-        self._packed.copy_(pack(matrix.to(self._packed.device)))
-        self._global_scale.copy_(matrix.global_scale.detach())
+        packed, scales, _ = pack_operands(weights.name, matrix.to(self._packed.device))
+        assert scales is not None
+        self._packed.copy_(packed)
+        self._scales.copy_(scales)

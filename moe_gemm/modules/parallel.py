@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 from torch import distributed
+from typing_extensions import override
 
 from moe_gemm._checks import ACTIVATION_DTYPES, check_choice, check_int, check_tensor
-from moe_gemm.modules import arguments as layer_checks
-from moe_gemm.modules import exchange
+from moe_gemm.modules import arguments, exchange
 from moe_gemm.modules.exchange import Group, Inputs
 from moe_gemm.modules.fused_moe import FusedMoE
 from moe_gemm.ops.presets import PARALLEL_MODES
@@ -23,8 +23,8 @@ def _check_alike(name: str, values: Sequence[object]) -> None:
 
 def _check_shares(layer: FusedMoE, mode: str, group: Group) -> None:
     """Ranks whose layers do not add up to one would give a wrong sum, or hang."""
-    weights, total = layer._executor.weights, layer._num_experts
-    own = PARALLEL_MODES.index(mode), weights.hidden, total, layer._expert_offset, weights.experts
+    total, local = layer.num_experts, layer.local_experts
+    own = PARALLEL_MODES.index(mode), layer.hidden_size, total, layer.expert_offset, local
     modes, hidden, totals, offsets, sizes = zip(
         *exchange.gather_ints(own, group, layer.device), strict=True
     )
@@ -111,7 +111,7 @@ class ParallelMoE(torch.nn.Module):
     def _check_inputs(self, inputs: Inputs) -> None:
         layer = self.layer
         check_tensor("x", inputs[0], ACTIVATION_DTYPES)
-        layer_checks.check_inputs(*inputs, layer._executor.weights.hidden, layer.device)
+        arguments.check_inputs(*inputs, layer.hidden_size, layer.device)
 
     def _check_counts(self, counts: Sequence[int] | None, tokens: int) -> list[int]:
         if counts is None:
@@ -150,6 +150,6 @@ class ParallelMoE(torch.nn.Module):
         """`FusedMoE.warmup`, for `max_tokens` over all ranks. It joins no collective."""
         self.layer.warmup(max_tokens, top_k, dtype)
 
+    @override
     def extra_repr(self) -> str:
-        """See `torch.nn.Module`."""
         return f"mode={self._mode}, rank={self._rank} of {self._ranks}"

@@ -1,40 +1,49 @@
 """Runs dense products on whichever backend the tuner chooses. It holds no weights."""
 
-import warnings
 from typing import Any
 
 import torch
 from torch.compiler import is_compiling
 
-from autotune import Device, bucket
+from autotune import bucket
 from autotune.keys import buckets_up_to
 from moe_gemm.backends.launch import dense_copy, has_aligned_rows, is_dense
-from moe_gemm.jit.cache import KernelCache
+from moe_gemm.backends.torch.linear import TorchLinear
 from moe_gemm.modules import handles
 from moe_gemm.ops.linear import LinearProblem, Multiply, Operands
 from moe_gemm.ops.moe import dtype_name
 from moe_gemm.settings import Settings
-from moe_gemm.tuning.dispatcher import Plans, on_device
+from moe_gemm.tuning.dispatcher import Dispatcher
 from moe_gemm.tuning.linear import LinearRunner
-from moe_gemm.tuning.planner import Planner
 
 
 class Product:
-    """Of one shape on one device. With `in_float32`, outputs are not rounded to x's dtype."""
+    """The product of one shape on one device.
+
+    Args:
+        shape: N and K.
+        quantized: The name of the weights' format, or None for plain ones.
+        in_float32: Whether outputs stay in float32, or are rounded to x's dtype.
+        device: Where it runs.
+        settings: As the module read them.
+        backend: The only one that may run, or `auto`.
+    """
 
     def __init__(
         self,
         shape: tuple[int, int],
+        quantized: str | None,
         in_float32: bool,
         device: torch.device,
         settings: Settings,
         backend: str,
     ) -> None:
-        self._arguments = shape, in_float32, device, settings, backend
-        self.shape, self.in_float32, self.device = shape, in_float32, device
-        self._planner = Planner(settings, Device.of(device), backend=backend)
-        self._cache = KernelCache(settings.cache_dir, self._planner.device.arch)
-        self._plans: Plans[Multiply] = Plans(self._planner, self._cache, "max_tokens")
+        self._arguments = shape, quantized, in_float32, device, settings, backend
+        self.shape, self.quantized, self.in_float32 = shape, quantized, in_float32
+        self.device = device
+        self._dispatcher: Dispatcher[Multiply] = Dispatcher(
+            "Linear", "max_tokens", settings, device, backend
+        )
         self._handle = handles.new_handle(self, device)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -42,35 +51,43 @@ class Product:
         return Product, self._arguments
 
     def on(self, device: torch.device) -> "Product":
-        """The same for a device."""
-        shape, in_float32, own, settings, backend = self._arguments
-        return self if device == own else Product(shape, in_float32, device, settings, backend)
+        """The same product on a device."""
+        if device == self.device:
+            return self
+        return Product(*self._arguments[:3], device, *self._arguments[4:])
 
     def runner(self, operands: Operands, tokens: int, dtype: torch.dtype) -> LinearRunner:
-        """For a call."""
-        weights = dtype_name(operands.weight.dtype) if operands.global_scale is None else "nvfp4"
+        """The runner of a call."""
+        weights = self.quantized or dtype_name(operands.weight.dtype)
         dtypes = dtype_name(dtype), "float32" if self.in_float32 else dtype_name(dtype)
         problem = LinearProblem(*self.shape, weights, *dtypes, operands.bias is not None)
-        planner = self._planner
-        return LinearRunner(
-            problem, planner.device, tokens, planner.tuner, self._cache, planner.backend
-        )
+        return self._dispatcher.linear_runner(problem, tokens)
+
+    def check_backend(self, operands: Operands, dtype: torch.dtype) -> None:
+        """Raises if the wanted backend cannot run, and warns of one that has to dequantise."""
+        runner, dispatcher = self.runner(operands, 1, dtype), self._dispatcher
+        reasons = {t.backend: runner.rejection(t) for t in reversed(runner.candidates())}
+        if not runner.eligible:
+            raise dispatcher.refusal(reasons.get(dispatcher.backend))
+        if self.quantized and runner.default() == TorchLinear():
+            why = "; ".join(f"{name}: {reason}" for name, reason in reasons.items() if reason)
+            dispatcher.announce_fallback(
+                f"the torch backend, which dequantises the weight at every call: {why}"
+            )
 
     def explain(self, operands: Operands, tokens: int, dtype: torch.dtype) -> dict[str, Any]:
-        """See `Planner.explain_one`."""
-        return self._planner.explain_one(self.runner(operands, tokens, dtype))
+        """What a call would run, and why."""
+        return self._dispatcher.explain_one(self.runner(operands, tokens, dtype))
 
     def warmup(self, operands: Operands, max_tokens: int, dtype: torch.dtype) -> None:
-        """Compiles for every bucket at once, tunes if tuning is on, and launches each kernel."""
-        counts = buckets_up_to(max_tokens)
+        """Prepares every bucket up to `max_tokens`."""
         x = torch.zeros((1, self.shape[1]), dtype=dtype, device=self.device)
-        with on_device(self.device):
-            self._plans.load(self.runner(operands, tokens, dtype) for tokens in counts)
-            for tokens in counts:
-                self._multiply(operands, tokens, dtype)
-            # Tuning has outdated the earlier plans, and the driver loads code at its first launch.
-            for tokens in counts:
-                self._multiply(operands, tokens, dtype)(x, operands)
+        self._dispatcher.warm_up(
+            buckets_up_to(max_tokens),
+            lambda tokens: self.runner(operands, tokens, dtype),
+            lambda tokens: self._multiply(operands, tokens, dtype),
+            lambda multiply: multiply(x, operands),
+        )
 
     def __call__(self, x: torch.Tensor, operands: Operands) -> torch.Tensor:
         """From `[T, k]` to `[T, n]`, with no gradient."""
@@ -99,20 +116,12 @@ class Product:
 
     def _multiply(self, operands: Operands, tokens: int, dtype: torch.dtype) -> Multiply:
         key = bucket(tokens), dtype, operands.weight.dtype, operands.bias is None
-        if multiply := self._plans.get(key):
+        if multiply := self._dispatcher.get(key):
             return multiply
         runner = self.runner(operands, tokens, dtype)
-        if (
-            runner.problem.weights == "nvfp4"
-            and dtype == torch.float32
-            and self.device.type != "cpu"
-        ):
-            warnings.warn(
-                "Linear falls back to the torch backend, which dequantises the weight at every "
-                "call: the kernels take x in bfloat16 or float16, not float32",
-                stacklevel=2,
-            )
-        return self._plans.make(key, runner, runner.bind)
+        if self.quantized and dtype == torch.float32 and self._dispatcher.backend == "auto":
+            self.check_backend(operands, dtype)
+        return self._dispatcher.make(key, runner, runner.bind)
 
 
 @torch.library.custom_op("moe_gemm::linear", mutates_args=())
@@ -120,14 +129,14 @@ def linear_op(
     handle: torch.Tensor,
     x: torch.Tensor,
     weight: torch.Tensor,
-    global_scale: torch.Tensor | None,
+    scales: torch.Tensor | None,
     bias: torch.Tensor | None,
     out_features: int,
     in_float32: bool,
 ) -> torch.Tensor:
     """What compiled and exported graphs call."""
     product: Product = handles.owner_of(handle, "Linear")
-    return product.run(x, Operands(weight, global_scale, bias))
+    return product.run(x, Operands(weight, scales, bias))
 
 
 def _new_output(handle: object, x: torch.Tensor, *others: Any) -> torch.Tensor:

@@ -1,22 +1,35 @@
 """From hidden states to each token's experts and their weights."""
 
-import warnings
 from collections.abc import Callable
+from functools import cache
 from typing import Any, Self
 
 import torch
+from typing_extensions import override
 
-from autotune import Device
 from moe_gemm._checks import check_choice, check_int, check_tensor
-from moe_gemm.backends.cutedsl import route as route_kernel
+from moe_gemm.backends.base import Route
+from moe_gemm.backends.registry import route_verdicts
 from moe_gemm.modules.linear import DTYPES, own_copy, register_buffers
 from moe_gemm.modules.product import Product
 from moe_gemm.ops.linear import Operands
-from moe_gemm.ops.route import Routing, route_in_torch
+from moe_gemm.ops.route import RouteProblem, Routing
 from moe_gemm.settings import read_settings
+from moe_gemm.tuning.dispatcher import Dispatcher
 
-_FORMS = {"cutedsl": route_kernel.route_in_kernel, "torch": route_in_torch}
 _BIASES = ("bias", "selection_bias")
+
+
+def _dispatcher(device: torch.device, backend: str) -> Dispatcher[Route]:
+    return Dispatcher("Router", "max_tokens", read_settings(), device, backend)
+
+
+@cache
+def _route_on(device: torch.device, backend: str, problem: RouteProblem) -> Route:
+    """Compiles if need be. Later calls are a lookup."""
+    dispatcher = _dispatcher(device, backend)
+    tactic, _ = route_verdicts(dispatcher.device.arch, problem)[backend]
+    return tactic.bind(dispatcher.load(tactic.kernels(problem)))
 
 
 @torch.library.custom_op("moe_gemm::route", mutates_args=())
@@ -33,7 +46,8 @@ def _route_op(
     top_groups: int,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     routing = Routing(scoring, renormalize, scale, groups, top_groups)
-    return _FORMS[backend](routing, top_k, logits.contiguous(), bias, selection_bias)
+    route = _route_on(logits.device, backend, RouteProblem(routing, logits.shape[1], top_k))
+    return route(routing, top_k, logits.contiguous(), bias, selection_bias)
 
 
 @_route_op.register_fake
@@ -82,7 +96,7 @@ class Router(torch.nn.Module):
         check_tensor("weight", weight, DTYPES)
         if weight.ndim != 2 or 0 in weight.shape:
             raise ValueError(f"weight must be [E, H] and not empty, got {list(weight.shape)}")
-        check_choice("backend", backend, ("auto", *_FORMS))
+        check_choice("backend", backend, ("auto", "cutedsl", "torch"))
         kept = groups if top_groups is None else top_groups
         self._routing = Routing(scoring, renormalize, scale, groups, kept)
         self._top_k = check_int("top_k", top_k, 1)
@@ -95,30 +109,30 @@ class Router(torch.nn.Module):
             if vector is not None:
                 check_tensor(name, vector, DTYPES, weight.shape[:1], weight.device)
         register_buffers(self, {name: own_copy(v, torch.float32) for name, v in biases.items()})
+        self._problem = RouteProblem(self._routing, len(weight), self._top_k)
         self._wanted_backend = backend
         self._backend = self._backend_on(weight.device)
         # In float32: rounded logits would tie, and change the choice of experts.
         shape, gemm_backend = (len(weight), weight.shape[1]), backend.replace("cutedsl", "auto")
-        self._logits = Product(shape, True, weight.device, read_settings(), gemm_backend)
+        self._logits = Product(shape, None, True, weight.device, read_settings(), gemm_backend)
 
     def _backend_on(self, device: torch.device) -> str:
         """Loads the kernel too, so that no call has to compile."""
-        if self._wanted_backend == "torch":
-            return "torch"
-        experts = len(self.weight)
-        reason = route_kernel.rejection(Device.of(device), self._routing, experts, self._top_k)
-        if reason is None:
-            route_kernel.load(self._routing, experts, device)
-            return "cutedsl"
-        if self._wanted_backend == "cutedsl":
-            raise ValueError(f"backend 'cutedsl' cannot run this router: {reason}")
-        if device.type != "cpu":
-            warnings.warn(
-                "Router falls back to the torch backend, which takes many launches. "
-                f"The routing kernel is not eligible: {reason}.",
-                stacklevel=3,
+        dispatcher = _dispatcher(device, self._wanted_backend)
+        verdicts = route_verdicts(dispatcher.device.arch, self._problem)
+        reasons = {
+            name: why for name, (_, why) in verdicts.items() if dispatcher.backend in ("auto", name)
+        }
+        backend = next((name for name, why in reasons.items() if why is None), None)
+        if backend is None:
+            raise dispatcher.refusal(reasons[dispatcher.backend])
+        if why := next(iter(reasons.values())):
+            dispatcher.announce_fallback(
+                f"the {backend} backend, which takes many launches. "
+                f"The routing kernel is not eligible: {why}."
             )
-        return "torch"
+        _route_on(device, backend, self._problem)
+        return backend
 
     @property
     def backend(self) -> str:
@@ -138,7 +152,7 @@ class Router(torch.nn.Module):
             raise ValueError(f"x must have shape [tokens, {weight.shape[1]}], got {list(x.shape)}")
         tensors = self._logits(x, Operands(weight, None, None)), self.bias, self.selection_bias
         if not torch.compiler.is_compiling():
-            return _FORMS[self._backend](rule, top_k, *tensors)
+            return _route_on(weight.device, self._backend, self._problem)(rule, top_k, *tensors)
         options = rule.scoring, rule.renormalize, rule.scale, rule.groups, rule.top_groups
         routes: tuple[torch.Tensor, torch.Tensor] = _route_op(
             *tensors, top_k, self._backend, *options
@@ -152,8 +166,14 @@ class Router(torch.nn.Module):
             self._logits.warmup(Operands(self.weight, None, None), max_tokens, dtype)
             self(self.weight.new_zeros((1, self.weight.shape[1]), dtype=dtype))
 
+    def explain(self, tokens: int, dtype: torch.dtype = torch.bfloat16) -> dict[str, Any]:
+        """What the GEMM of a call would run and why, as `Linear.explain` gives it."""
+        check_choice("dtype", dtype, DTYPES)
+        operands = Operands(self.weight, None, None)
+        return self._logits.explain(operands, check_int("tokens", tokens, 1), dtype)
+
+    @override
     def extra_repr(self) -> str:
-        """See `torch.nn.Module`."""
         rule = "".join(f"{name}={value}, " for name, value in vars(self._routing).items())
         return f"experts={len(self.weight)}, top_k={self.top_k}, {rule}backend={self.backend}"
 

@@ -3,16 +3,15 @@
 import torch
 
 from moe_gemm._checks import check_tensor
-from moe_gemm.formats.nvfp4 import NVFP4Tensor
-from moe_gemm.formats.storage import Matrix
+from moe_gemm.formats.base import Matrix, QuantizedTensor
 from moe_gemm.modules.linear import DTYPES, Linear
-from moe_gemm.ops.activations import Activation, ReLU2
+from moe_gemm.ops.activations import Activation
 
 DenseMatrices = tuple[Matrix | None, Matrix, Matrix]
 
 
 def _linear(name: str, matrix: Matrix, shape: tuple[int, int], device: torch.device) -> Linear:
-    if not isinstance(matrix, NVFP4Tensor):
+    if not isinstance(matrix, QuantizedTensor):
         check_tensor(f"shared_experts' {name}", matrix, DTYPES)
     if (matrix.shape, matrix.device) != (shape, device):
         raise ValueError(
@@ -30,7 +29,7 @@ class DenseExpert(torch.nn.Module):
     ) -> None:
         super().__init__()
         gate, up, down = matrices
-        if (gate is None) != isinstance(activation, ReLU2):
+        if (gate is None) == activation.gated:
             wanted = "a tensor" if gate is None else "None"
             raise ValueError(f"shared_experts' gate must be {wanted} with activation {activation}")
         width = next(iter(getattr(up, "shape", ())), 0)

@@ -5,13 +5,14 @@ from functools import cached_property
 
 import torch
 
-from moe_gemm.ops.activations import Activation, ReLU2
+from moe_gemm.formats.base import WeightFormat
+from moe_gemm.formats.precisions import PRECISIONS, InputFormat
+from moe_gemm.formats.registry import FORMATS
+from moe_gemm.ops.activations import Activation
 
 MAX_RELATIVE_ERROR = 0.006
 MAX_ROW_ERROR = 0.02
 """Relative L2 errors of the output, overall and in each row."""
-BYTES_PER_WEIGHT = 0.5 + 1 / 16
-"""In NVFP4."""
 MAX_ATOMIC_TOP_K = 12
 """Each atomic add rounds the sum. Beyond this many, bfloat16 would miss the accuracy bound."""
 
@@ -35,6 +36,22 @@ class Problem:
     precision: str = "w4a16"
     deterministic: bool = False
     biased: bool = False
+    weights: str = ""
+    """The format's name. If it is blank, or has no such precision, the precision implies it."""
+
+    def __post_init__(self) -> None:
+        if not self.weights or self.precision not in FORMATS[self.weights].precisions:
+            object.__setattr__(self, "weights", PRECISIONS[self.precision].implied_weights)
+
+    @cached_property
+    def format(self) -> WeightFormat:
+        """That of the weights."""
+        return FORMATS[self.weights]
+
+    @cached_property
+    def inputs(self) -> InputFormat:
+        """What both GEMMs' inputs are rounded to."""
+        return PRECISIONS[self.precision].inputs
 
     @cached_property
     def w4a4(self) -> bool:
@@ -42,19 +59,20 @@ class Problem:
         return self.precision == "w4a4"
 
     @cached_property
-    def bytes_per_weight(self) -> float:
-        """With its share of a block scale."""
-        return 2.0 if self.precision == "bf16" else BYTES_PER_WEIGHT
+    def x_dtype(self) -> str:
+        """The dtype in which the first kernel reads x."""
+        is_rounded = self.format.needs_bfloat16 and not self.inputs.is_quantized
+        return "bfloat16" if is_rounded else self.dtype
 
     @cached_property
     def fc1_dtype(self) -> str:
-        """In which x reaches a 16-bit FC1."""
-        return self.dtype if self.precision == "w4a16" else "bfloat16"
+        """The dtype in which x reaches a 16-bit FC1."""
+        return "bfloat16" if self.inputs.is_quantized else self.x_dtype
 
     @cached_property
     def fc1_rows(self) -> int:
         """Weight rows per expert, gate and up together."""
-        return self.intermediate * (1 if isinstance(self.activation, ReLU2) else 2)
+        return self.intermediate * (2 if self.activation.gated else 1)
 
     @cached_property
     def ordered(self) -> bool:
@@ -72,13 +90,13 @@ class Problem:
 
     @property
     def weights_per_expert(self) -> int:
-        """Of both GEMMs."""
+        """The weights of both GEMMs."""
         return self.hidden * (self.fc1_rows + self.intermediate)
 
     def work(self, rows: int, active_experts: int) -> tuple[float, float]:
         """The FLOPs, and the bytes of weights that must be read."""
         weights = self.weights_per_expert
-        return 2.0 * rows * weights, active_experts * weights * self.bytes_per_weight
+        return 2.0 * rows * weights, active_experts * weights * self.format.bytes_per_weight
 
 
 GEMMS = ("fc1", "fc2")

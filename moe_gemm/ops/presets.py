@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 
-from moe_gemm.formats.nvfp4 import BLOCK
-from moe_gemm.ops.activations import Activation, GeGLU, ReLU2, SwiGLU
+from moe_gemm.formats.geometry import cdiv
+from moe_gemm.formats.precisions import PRECISIONS
+from moe_gemm.ops.activations import Activation, ReLU2, SwiGLU
 from moe_gemm.ops.moe import Problem
 from moe_gemm.ops.route import Routing
 
@@ -51,7 +52,6 @@ MODELS = {
 }
 PHASES = {"decode": (4, 16, 64, 256), "prefill": (1024, 4096, 16384)}
 PARALLEL_MODES = ("DEP", "TEP", "DTP", "TTP")
-ACTIVATIONS: dict[str, Activation] = {a.name: a for a in (SwiGLU(), GeGLU(), ReLU2())}
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,8 @@ class Workload:
     dtype: str
     precision: str
     deterministic: bool
+    weights: str = ""
+    """The format's name. By default it is the one that the precision implies."""
 
     def shares(self) -> list[Share]:
         """The ranks whose work differs."""
@@ -97,16 +99,22 @@ class Workload:
             self.precision,
             self.deterministic,
             model.biased,
+            self.weights,
         )
         if self.parallel_mode.endswith("EP"):
             return [
                 Share(rank, experts.start, replace(whole, local_experts=len(experts)))
                 for rank, experts in enumerate(self._split(model.num_experts, "experts"))
             ]
-        runs = self._split(model.intermediate_size // BLOCK, f"blocks of {BLOCK} channels")
+        size, block = model.intermediate_size, whole.format.shard_multiple
+        runs = self._split(cdiv(size, block), f"blocks of {block} channels")
         return [
-            Share(rank, 0, replace(whole, intermediate=len(blocks) * BLOCK))
-            for rank, blocks in enumerate(runs)
+            Share(
+                rank,
+                0,
+                replace(whole, intermediate=min(run.stop * block, size) - run.start * block),
+            )
+            for rank, run in enumerate(runs)
         ]
 
     def _split(self, total: int, what: str) -> list[range]:
@@ -118,11 +126,12 @@ class Workload:
         return split_evenly(total, self.world_size)
 
     def __str__(self) -> str:
-        model = self.model
+        model, implied = self.model, PRECISIONS[self.precision].implied_weights
+        weights = "" if self.weights in ("", implied) else f"{self.weights} "
         return (
             f"{self.name} (H {model.hidden_size}, I {model.intermediate_size}, "
             f"E {model.num_experts}, k {model.top_k}, {model.activation.name}), "
-            f"{self.parallel_mode}{self.world_size}, {self.precision}, {self.dtype}"
+            f"{self.parallel_mode}{self.world_size}, {weights}{self.precision}, {self.dtype}"
             + (", deterministic" if self.deterministic else "")
         )
 

@@ -2,20 +2,12 @@
 
 import torch
 
-from moe_gemm.formats.nvfp4 import NVFP4Tensor, quantize_with_scale
-from moe_gemm.formats.storage import Weights, values_of
-from moe_gemm.ops.activations import Activation
+from moe_gemm.formats.base import Matrix
+from moe_gemm.formats.storage import Weights
+from moe_gemm.ops.moe import Problem
 
 ROWS_AT_ONCE = 8192
 """Bounds the temporaries of a hot expert."""
-
-
-def rounded(values: torch.Tensor, global_scale: float | None) -> torch.Tensor:
-    """To NVFP4 and back, if there is a scale."""
-    if global_scale is None:
-        return values
-    scale = torch.tensor(global_scale, dtype=torch.float32, device=values.device)
-    return quantize_with_scale(values, scale).dequantize().to(values.dtype)
 
 
 def count_local(local_ids: torch.Tensor, experts: int) -> tuple[int, int]:
@@ -27,50 +19,52 @@ def count_local(local_ids: torch.Tensor, experts: int) -> tuple[int, int]:
 class Expert:
     """One expert's two steps, in `dtype`."""
 
-    def __init__(
-        self, weights: Weights, index: int, activation: Activation, dtype: torch.dtype
-    ) -> None:
-        self._matrices, self._activation, self._dtype = weights.expert(index), activation, dtype
+    def __init__(self, problem: Problem, weights: Weights, index: int, dtype: torch.dtype) -> None:
+        self._activation, self._dtype = problem.activation, dtype
+        self._matrices = {
+            name: problem.format.multiplied(matrix, problem.precision).to(dtype)
+            for name, matrix in weights.expert(index).items()
+        }
         self._biases = {name: bias[index].to(dtype) for name, bias in weights.biases.items()}
 
     def _linear(self, name: str, rows: torch.Tensor) -> torch.Tensor:
-        matrix = values_of(self._matrices[name]).to(self._dtype)
-        return torch.nn.functional.linear(rows, matrix, self._biases.get(name))
+        return torch.nn.functional.linear(rows, self._matrices[name], self._biases.get(name))
 
     def fc1(self, rows: torch.Tensor) -> torch.Tensor:
-        """With the activation."""
+        """Applies gate, up and the activation."""
         names = [name for name in ("gate", "up") if name in self._matrices]
         return self._activation(*(self._linear(name, rows) for name in names))
 
     def fc2(self, hidden: torch.Tensor) -> torch.Tensor:
-        """Without the routing weight."""
+        """Applies down, but not the routing weight."""
         return self._linear("down", hidden)
 
 
 def run_experts(
+    problem: Problem,
     weights: Weights,
-    activation: Activation,
-    x: torch.Tensor | NVFP4Tensor,
+    x: Matrix,
     local_ids: torch.Tensor,
     topk_weights: torch.Tensor,
     input_scales: tuple[float, float] | None = None,
     dtype: torch.dtype = torch.float32,
 ) -> torch.Tensor:
-    """The output, computed in `dtype`; W4A4 if `input_scales` is given. Sums have a fixed order.
+    """The output, computed in `dtype`. Sums have a fixed order.
 
     It reads the ids on the host, so it cannot be captured in a CUDA graph.
     """
     fc1_scale, fc2_scale = input_scales or (None, None)
-    if isinstance(x, NVFP4Tensor):
-        x, fc1_scale = x.dequantize(), None
+    inputs, is_rounded = problem.inputs, problem.inputs.takes_as_it_is(x)
+    x = x if isinstance(x, torch.Tensor) else x.dequantize()
     out = torch.zeros(x.shape, dtype=dtype, device=x.device)
     is_local = (local_ids >= 0) & (local_ids < weights.experts)
     with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
         for index in local_ids[is_local].unique().tolist():
-            expert, chosen = Expert(weights, index, activation, dtype), local_ids == index
+            expert, chosen = Expert(problem, weights, index, dtype), local_ids == index
             # A token that names an expert twice is one row, so no two rows add to one place.
             factors = torch.where(chosen, topk_weights.to(dtype), 0.0).sum(1, keepdim=True)
             for tokens in chosen.any(1).nonzero().flatten().split(ROWS_AT_ONCE):
-                hidden = expert.fc1(rounded(x[tokens].to(dtype), fc1_scale))
-                out[tokens] += expert.fc2(rounded(hidden, fc2_scale)) * factors[tokens]
+                rows = x[tokens].to(dtype)
+                hidden = expert.fc1(rows if is_rounded else inputs.round_x(rows, fc1_scale))
+                out[tokens] += expert.fc2(inputs.round_hidden(hidden, fc2_scale)) * factors[tokens]
     return out

@@ -3,6 +3,7 @@
 import math
 import numbers
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -53,6 +54,14 @@ class Routing:
             raise ValueError(
                 f"top_k must be at most the {size * self.top_groups} experts{where}, got {top_k}"
             )
+
+
+class RouteProblem(NamedTuple):
+    """A rule, with the sizes that it is applied to."""
+
+    routing: Routing
+    experts: int
+    top_k: int
 
 
 def _best(scores: torch.Tensor, count: int) -> torch.Tensor:

@@ -4,8 +4,7 @@ import math
 
 import torch
 
-from moe_gemm.formats.nvfp4 import BLOCK, MAX_SCALE_BYTE, NVFP4Tensor
-from moe_gemm.formats.storage import Biases, Matrices, Matrix
+from moe_gemm.formats.base import Biases, Matrices
 from moe_gemm.ops.moe import Problem
 
 ROUTINGS = ("balanced", "random", "skewed")
@@ -13,44 +12,19 @@ TUNING_SKEW = 0.4
 """The deviation of log popularity in tuning. The hottest expert gets 2 to 3 times the mean."""
 SKEWED = 1.0
 _TOKENS_AT_ONCE = 16384
-_LEAST_SCALE_BYTE = 0x68
-_RMS_OF_CODE_TIMES_SCALE = 667.0
-
-
-def random_nvfp4(shape: tuple[int, int, int], generator: torch.Generator) -> NVFP4Tensor:
-    """`[L, N, K]` on the generator's device, scaled so that a product keeps its input's size."""
-    experts, rows, width = shape
-    device = generator.device
-
-    def random_bytes(low: int, high: int, columns: int) -> torch.Tensor:
-        size = (experts, rows, columns)
-        return torch.randint(low, high, size, generator=generator, dtype=torch.uint8, device=device)
-
-    spread = 0.75 + 0.5 * torch.rand(experts, generator=generator, device=device)
-    return NVFP4Tensor(
-        random_bytes(0, 256, width // 2),
-        random_bytes(_LEAST_SCALE_BYTE, MAX_SCALE_BYTE + 1, width // BLOCK).view(
-            torch.float8_e4m3fn
-        ),
-        spread.float() / (_RMS_OF_CODE_TIMES_SCALE * math.sqrt(width)),
-    )
 
 
 def random_experts(problem: Problem, generator: torch.Generator) -> tuple[Matrices, Biases]:
     """A layer's weights, on the generator's device."""
     experts, device = problem.local_experts, generator.device
 
-    def matrix(rows: int, width: int) -> Matrix:
-        if problem.precision != "bf16":
-            return random_nvfp4((experts, rows, width), generator)
-        values = torch.empty((experts, rows, width), dtype=torch.bfloat16, device=device)
-        return values.normal_(0, width**-0.5, generator=generator)
-
     inward = problem.intermediate, problem.hidden
     shapes = {"up": inward, "down": inward[::-1]}
-    if problem.fc1_rows > problem.intermediate:
+    if problem.activation.gated:
         shapes["gate"] = inward
-    matrices = {name: matrix(*shape) for name, shape in shapes.items()}
+    matrices = {
+        name: problem.format.random((experts, *shape), generator) for name, shape in shapes.items()
+    }
     biases = {
         name: torch.rand((experts, rows), generator=generator, device=device) - 0.5
         for name, (rows, _) in shapes.items()

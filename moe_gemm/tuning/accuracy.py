@@ -3,20 +3,14 @@
 import torch
 
 from autotune import MismatchError, check_close
-from moe_gemm.backends.cutedsl.kernels.specs import GemmKernel
-from moe_gemm.backends.cutedsl.placement import place_rows
+from moe_gemm.backends.base import Launcher
 from moe_gemm.backends.launch import Call
-from moe_gemm.backends.scratch import aligned, plan_scratch
-from moe_gemm.formats.nvfp4 import (
-    BLOCK,
-    MAX_BLOCK_SCALE,
-    MAX_CODE,
-    NVFP4Tensor,
-    quantize_with_scale,
-)
-from moe_gemm.formats.storage import PackedWeights
+from moe_gemm.formats.base import Matrix, values_of
+from moe_gemm.formats.e2m1 import MAX_CODE
+from moe_gemm.formats.nvfp4 import BLOCK, MAX_BLOCK_SCALE, NVFP4Tensor, quantize_with_scale
+from moe_gemm.formats.storage import Weights
 from moe_gemm.ops.moe import MAX_RELATIVE_ERROR, MAX_ROW_ERROR, Problem
-from moe_gemm.ops.reference import ROWS_AT_ONCE, Expert, rounded
+from moe_gemm.ops.reference import Expert
 
 MAX_FLIPPED_SHARE = 0.001
 _LEAST_BLOCK_SCALE = 2.0**-9
@@ -46,23 +40,6 @@ def check_hidden(actual: torch.Tensor, expected: torch.Tensor) -> None:
         raise MismatchError("one of FC1's values is off by more than a step")
 
 
-def read_hidden(
-    problem: Problem, weights: PackedWeights, fc1: GemmKernel, call: Call, routes: torch.Tensor
-) -> torch.Tensor:
-    """What FC1 left in the scratch for some local routes, without its global scale."""
-    at = plan_scratch(problem, len(call.ids), fc1.native_fp4)
-    start = aligned(call.scratch.data_ptr()) - call.scratch.data_ptr()
-    scratch = call.scratch.view(-1).view(torch.uint8)[start:]
-    rows = scratch[at.route_rows :][: 4 * call.ids.numel()].view(torch.int32)[routes].long()
-    local_ids = call.ids.flatten().long() - call.expert_offset
-    counts = local_ids[(local_ids >= 0) & (local_ids < weights.experts)].bincount()
-    if not 0 <= int(rows.min()) <= int(rows.max()) < int(((counts + 7) & -8).sum()):
-        raise MismatchError("the sort gave a local route no valid row")
-    buffer, read = scratch[at.hidden : at.rows], weights.packing.read_hidden
-    places = (place_rows(some, counts.tolist(), fc1) for some in rows.split(ROWS_AT_ONCE))
-    return torch.cat([read(buffer, some, problem.intermediate).bfloat16() for some in places])
-
-
 class TwoStepReference:
     """For W4A4, where the least noise can flip a code: FC1, then FC2 on the kernel's own FC1.
 
@@ -78,8 +55,8 @@ class TwoStepReference:
     def __init__(
         self,
         problem: Problem,
-        weights: PackedWeights,
-        x: torch.Tensor | NVFP4Tensor,
+        weights: Weights,
+        x: Matrix,
         local_ids: torch.Tensor,
         scales: tuple[float, float | None],
     ) -> None:
@@ -90,7 +67,9 @@ class TwoStepReference:
         experts, counts = ids[self._routes].unique_consecutive(return_counts=True)
         self._experts, self._counts = experts.tolist(), counts.tolist()
         self._tokens = self._routes // problem.top_k
-        values = x.dequantize() if isinstance(x, NVFP4Tensor) else rounded(x.float(), scales[0])
+        values = values_of(x)
+        if not problem.inputs.takes_as_it_is(x):
+            values = problem.inputs.round_x(values, scales[0])
         parts = [
             self._expert(index).fc1(values[tokens, : problem.hidden].double()).float()
             for index, tokens in zip(self._experts, self._tokens.split(self._counts), strict=True)
@@ -101,7 +80,7 @@ class TwoStepReference:
         self._last: tuple[torch.Tensor, torch.Tensor] | None = None
 
     def _expert(self, index: int) -> Expert:
-        return Expert(self._weights, index, self._problem.activation, torch.float64)
+        return Expert(self._problem, self._weights, index, torch.float64)
 
     def _codes_times_scales(self, hidden: torch.Tensor) -> torch.Tensor:
         scale = hidden.new_tensor(self.scales[1])
@@ -120,11 +99,12 @@ class TwoStepReference:
             out.index_add_(0, routes // self._problem.top_k, weighted.float())
         return out
 
-    def check(self, call: Call, fc1: GemmKernel) -> float:
-        """Of a call that has run, with the same routing weights each time. See `check_output`."""
+    def check(self, call: Call, launcher: Launcher) -> float:
+        """Judges a call that has run, with the same routing weights each time."""
         if not self._experts:
             return check_output(call.out, torch.zeros_like(call.out, dtype=torch.float32))
-        hidden = read_hidden(self._problem, self._weights, fc1, call, self._routes)
+        hidden = launcher.read_hidden(call, self._routes)
+        assert hidden is not None
         # Most tactics give the same bits, which then need no second reference.
         if self._last is None or not torch.equal(hidden, self._last[0]):
             check_hidden(hidden, torch.cat(self._hidden))

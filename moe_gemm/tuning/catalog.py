@@ -10,25 +10,27 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from typing_extensions import override
 
 from autotune import Catalog, Device, Key, Runner, Trial, Tuner
 from moe_gemm import __version__
-from moe_gemm.backends import registry as backends
+from moe_gemm.backends import registry
 from moe_gemm.backends.base import GemmTactic
 from moe_gemm.backends.registry import build_launcher
-from moe_gemm.formats.nvfp4 import BLOCK
+from moe_gemm.formats.base import WeightFormat
+from moe_gemm.formats.precisions import PRECISIONS
+from moe_gemm.formats.registry import FORMATS
 from moe_gemm.formats.storage import Weights
 from moe_gemm.jit.cache import KernelCache
 from moe_gemm.jit.spec import KernelSpec
-from moe_gemm.ops.activations import Activation, SwiGLU
-from moe_gemm.ops.linear import LinearProblem
+from moe_gemm.ops.activations import from_key_text
+from moe_gemm.ops.linear import DENSE_PACKINGS, LinearProblem
 from moe_gemm.ops.moe import GEMMS, Problem
-from moe_gemm.ops.presets import ACTIVATIONS
 from moe_gemm.ops.synthetic import random_experts
 from moe_gemm.settings import N_TILES, Pin, TileRule, read_settings
 from moe_gemm.tuning.expert_counts import Batch, ExpertCounts, holds_counts
 from moe_gemm.tuning.linear import LinearRunner
-from moe_gemm.tuning.moe import Context, GemmRunner, KernelRunner, LayerRunner, layout_name
+from moe_gemm.tuning.moe import Context, GemmRunner, KernelRunner, LayerRunner, tiling_name
 from moe_gemm.tuning.workbench import SEED, LayerWorkbench
 
 _DTYPES = ("bfloat16", "float16")
@@ -42,35 +44,37 @@ def _size(key: Key, name: str, multiple_of: int = 1) -> int:
     return value
 
 
-def _activation(key: Key) -> Activation:
-    name, *options = key.text("activation").split()
-    with suppress(KeyError, TypeError, ValueError):
-        if name != SwiGLU.name or not options:
-            return ACTIVATIONS[name]
-        return SwiGLU(**{k: float(v) for k, v in (option.split("=") for option in options)})
-    raise ValueError(f"activation is {key.text('activation')!r}, which no layer has")
-
-
 def _is_biased(key: Key) -> bool:
     return "biased" in key.fields and key.flag("biased")
 
 
 def _only_backend(key: Key) -> str:
-    return key.text("only_backend", backends.CHOICES) if "only_backend" in key.fields else "auto"
+    return key.text("only_backend", registry.CHOICES) if "only_backend" in key.fields else "auto"
+
+
+def _weight_format(key: Key, precision: str) -> WeightFormat:
+    implied = PRECISIONS[precision].implied_weights
+    if implied and "weights" not in key.fields:
+        return FORMATS[implied]
+    names = [name for name, weights in FORMATS.items() if precision in weights.precisions]
+    return FORMATS[key.text("weights", names)]
 
 
 def _problem(key: Key) -> Problem:
+    precision = key.text("precision", PRECISIONS)
+    weights = _weight_format(key, precision)
     problem = Problem(
-        hidden=_size(key, "hidden", BLOCK),
-        intermediate=_size(key, "intermediate", BLOCK),
+        hidden=_size(key, "hidden", weights.size_multiple),
+        intermediate=_size(key, "intermediate", weights.size_multiple),
         num_experts=_size(key, "num_experts"),
         local_experts=_size(key, "local_experts"),
         top_k=_size(key, "top_k"),
         dtype=key.text("dtype", _DTYPES),
-        activation=_activation(key),
-        precision=key.text("precision", ("w4a16", "w4a4", "bf16")),
+        activation=from_key_text(key.text("activation")),
+        precision=precision,
         deterministic=key.flag("deterministic"),
         biased=_is_biased(key),
+        weights=weights.name,
     )
     if problem.local_experts > problem.num_experts:
         raise ValueError(f"local_experts is {problem.local_experts}, above num_experts")
@@ -79,8 +83,11 @@ def _problem(key: Key) -> Problem:
 
 def _linear_problem(key: Key) -> LinearProblem:
     floats = (*_DTYPES, "float32")
-    weights, dtype = key.text("weights", ("nvfp4", *floats)), key.text("dtype", floats)
-    sizes = _size(key, "n"), _size(key, "k", BLOCK if weights == "nvfp4" else 1)
+    weights, dtype = key.text("weights", (*DENSE_PACKINGS, *floats)), key.text("dtype", floats)
+    sizes = (
+        _size(key, "n"),
+        _size(key, "k", FORMATS[weights].size_multiple if weights in FORMATS else 1),
+    )
     out_dtype = key.text("out_dtype", dict.fromkeys((dtype, "float32")))
     return LinearProblem(*sizes, weights, dtype, out_dtype, _is_biased(key))
 
@@ -96,7 +103,7 @@ def _rule(key: Key, op: str) -> TileRule:
 def _weights(problem: Problem, device: torch.device, backend: str) -> Weights:
     """Kept for the next shape, which is most often another bucket of the same layer."""
     matrices, biases = random_experts(problem, torch.Generator(device).manual_seed(SEED))
-    return backends.place_weights(matrices, biases, device, problem, backend)
+    return registry.place_weights(matrices, biases, device, problem, backend)
 
 
 class _RandomWorkbench:
@@ -120,7 +127,7 @@ class _RandomWorkbench:
 
 
 def kernels_by_arch(runners: Iterable[Runner[Any]], *, tuning: bool) -> dict[str, list[KernelSpec]]:
-    """See `KernelRunner.kernels`."""
+    """The kernels that some runners' calls launch, and with `tuning` those that it tries."""
     specs: dict[str, dict[KernelSpec, None]] = defaultdict(dict)
     for runner in runners:
         assert isinstance(runner, KernelRunner)
@@ -141,8 +148,8 @@ class MoECatalog(Catalog):
     def _cache(self, arch: str) -> KernelCache:
         return KernelCache(self._cache_dir, arch)
 
+    @override
     def rebuild(self, key: Key, tuner: Tuner) -> Runner[Any]:
-        """See `Catalog`."""
         op, device = key.text("op", ("layer", *GEMMS, "linear")), key.device
         tokens, backend = key.integer("tokens"), _only_backend(key)
         if op == "linear":
@@ -152,11 +159,11 @@ class MoECatalog(Catalog):
             context = self._context(_problem(key), device, tuner, tokens, backend)
             return LayerRunner(context, {gemm: _rule(key, gemm) for gemm in GEMMS}, tokens)
         problem = _problem(key)
-        layouts = {layout_name(t): t for t in backends.verdicts(device, problem, "auto")}
-        layout = layouts[key.text("layout", layouts)]
-        backend = "torch" if layout.backend == "torch" else "auto"
+        tilings = {tiling_name(t): t for t in registry.verdicts(device, problem, "auto")}
+        tiling = tilings[key.text("layout", tilings)]
+        backend = "torch" if tiling.backend == "torch" else "auto"
         context = self._context(problem, device, tuner, tokens, backend)
-        return GemmRunner(context, op, layout, _rule(key, op), tokens)
+        return GemmRunner(context, op, tiling, _rule(key, op), tokens)
 
     def _context(
         self, problem: Problem, device: Device, tuner: Tuner, tokens: int, backend: str
@@ -178,8 +185,8 @@ class MoECatalog(Catalog):
             self._counts.add(path)
         return is_counts
 
+    @override
     def versions(self) -> Mapping[str, str]:
-        """See `Catalog`."""
         found = {"moe-gemm": __version__}
         for package in _PACKAGES:
             with suppress(metadata.PackageNotFoundError):

@@ -3,25 +3,24 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
+from itertools import chain
 
 import torch
+from typing_extensions import override
 
 from autotune import Device, Trial, Tuner, check_close
 from autotune.keys import Field
+from moe_gemm.backends import registry
 from moe_gemm.backends.base import LinearTactic
-from moe_gemm.backends.sm90.linear import sm90_linears
-from moe_gemm.backends.torch.linear import TorchLinear, in_float32, pack
-from moe_gemm.backends.triton.linear import triton_linears
+from moe_gemm.backends.torch.linear import in_float32
 from moe_gemm.jit.cache import KernelCache
 from moe_gemm.jit.spec import KernelSpec
-from moe_gemm.ops.linear import LinearProblem, Multiply, Operands
-from moe_gemm.ops.synthetic import random_nvfp4
+from moe_gemm.ops.linear import LinearProblem, Multiply, Operands, pack_operands
 from moe_gemm.tuning.accuracy import check_output
 from moe_gemm.tuning.moe import IDENTITY_DEFAULTS, KernelRunner
 from moe_gemm.tuning.workbench import SEED
 
 BUILD = "linear-r1"
-SEARCHED_PER_BACKEND = {"cutedsl": 5, "triton": 4, "torch": 1}
 SEARCH_WITHIN = 2.5
 FLOAT32_ERROR = 1e-4
 """Of a float32 output, which must not have passed through 16 bits."""
@@ -46,19 +45,19 @@ class LinearRunner(KernelRunner[LinearTactic]):
         self.problem, self.only_backend = problem, only_backend
         self._tuner, self._cache = tuner, cache
 
+    @override
     def identity(self) -> Mapping[str, Field]:
-        """See `Runner`."""
         return {**vars(self.problem), "only_backend": self.only_backend}
 
     def candidates(self) -> Sequence[LinearTactic]:
         """On plain weights cuBLAS is the default, so that no untuned shape is slower than torch."""
-        problem, in_torch = self.problem, TorchLinear()
-        others: list[LinearTactic] = sorted(sm90_linears(), key=self.estimate)
-        others += sorted(triton_linears(self.device), key=self.estimate)
-        return [*others, in_torch] if problem.weights == "nvfp4" else [in_torch, *others]
+        families = registry.FAMILIES.values()
+        ranked = (sorted(f.linear_tactics(self.device), key=self.estimate) for f in families)
+        *others, in_torch = chain.from_iterable(ranked)
+        return [*others, in_torch] if self.problem.format else [in_torch, *others]
 
+    @override
     def rejection(self, tactic: LinearTactic) -> str | None:
-        """See `Runner`."""
         if self.only_backend not in ("auto", tactic.backend):
             return f"it was built with backend={self.only_backend!r}"
         return tactic.rejection(self.problem, self.device)
@@ -73,12 +72,12 @@ class LinearRunner(KernelRunner[LinearTactic]):
         near = [tactic for tactic in self.eligible if self.estimate(tactic) <= limit]
         return [
             tactic
-            for backend, count in SEARCHED_PER_BACKEND.items()
-            for tactic in [t for t in near if t.backend == backend][:count]
+            for family in registry.FAMILIES.values()
+            for tactic in [t for t in near if t.backend == family.backend][: family.linear_search]
         ]
 
+    @override
     def kernels(self, *, tuning: bool) -> Iterator[KernelSpec]:
-        """See `KernelRunner`."""
         choice = self._tuner.lookup(self)
         for tactic in (choice.tactic, *(self.search() if tuning and choice.needs_tuning else ())):
             yield from tactic.kernels(self.problem)
@@ -96,9 +95,9 @@ class LinearRunner(KernelRunner[LinearTactic]):
         )
         x = normal(self.tokens, problem.k).to(getattr(torch, problem.dtype))
         bias = normal(problem.n) if problem.biased else None
-        if problem.weights == "nvfp4":
-            matrix = random_nvfp4((1, problem.n, problem.k), generator)[0]
-            operands = Operands(pack(matrix), matrix.global_scale, bias)
+        if problem.format:
+            matrix = problem.format.random((1, problem.n, problem.k), generator)[0]
+            operands = pack_operands(problem.weights, matrix, bias)
         else:
             dtype = getattr(torch, problem.weights)
             weight = (normal(problem.n, problem.k) / math.sqrt(problem.k)).to(dtype)
@@ -106,8 +105,8 @@ class LinearRunner(KernelRunner[LinearTactic]):
         with torch.autocast(x.device.type, enabled=False):
             return x, operands, in_float32(problem, x, operands)
 
+    @override
     def trial(self, tactic: LinearTactic) -> Trial:
-        """See `Runner`."""
         problem, (x, operands, expected) = self.problem, self._case
         run = partial(self.bind(tactic), x, operands)
 

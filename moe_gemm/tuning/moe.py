@@ -7,20 +7,21 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import Protocol
 
+from typing_extensions import override
+
 from autotune import Device, Runner, Trial, Tuner
 from autotune.keys import Field
 from autotune.runner import T
-from moe_gemm.backends import registry as backends
-from moe_gemm.backends.base import GemmTactic, Tiling
-from moe_gemm.backends.targets import Target, target_for
+from moe_gemm.backends import registry
+from moe_gemm.backends.base import Family, GemmTactic, Tiling
+from moe_gemm.formats.precisions import PRECISIONS
 from moe_gemm.jit.spec import KernelSpec
-from moe_gemm.ops.activations import SwiGLU
 from moe_gemm.ops.moe import GEMMS, Problem
 from moe_gemm.settings import TileRule
 
-SEARCHED_LAYOUTS = 4
+SEARCHED_TILINGS = 4
 RIVALS_WITHIN = 1.15
-"""Another backend's best layout is timed if its estimate is this near: the models differ."""
+"""Another backend's best tiling is timed if its estimate is this near: the models differ."""
 Faults = Mapping[tuple[str, str], str]
 """By op and tactic name, how it failed its check on this architecture."""
 NO_FAULTS: Faults = MappingProxyType({})
@@ -54,32 +55,28 @@ class Context:
     only_backend: str = "auto"
 
     @cached_property
-    def target(self) -> Target:
-        """The device's kernels."""
-        return target_for(self.device.arch, self.problem.precision)
+    def home(self) -> Family:
+        """The family whose build stamps the rows."""
+        return registry.home_family(self.device.arch, self.problem)
 
     @cached_property
-    def layouts(self) -> Mapping[Tiling, str | None]:
-        """See `backends.verdicts`."""
-        return backends.verdicts(self.device, self.problem, self.only_backend)
+    def tilings(self) -> Mapping[Tiling, str | None]:
+        """Every tiling, with why it cannot run whatever the pins, or None."""
+        return registry.verdicts(self.device, self.problem, self.only_backend)
 
     def kernels(self, tactics: Mapping[str, GemmTactic]) -> list[KernelSpec]:
         """All that a call with these tactics may launch."""
-        fc1, fc2 = tactics["fc1"], tactics["fc2"]
-        return backends.BACKENDS[fc1.backend].kernels(self.problem, fc1, fc2)
+        return registry.layer_kernels(self.problem, tactics["fc1"], tactics["fc2"])
 
     def trial(self, tactics: Mapping[str, GemmTactic]) -> Trial:
-        """See `Workbench`."""
+        """Sets the whole layer up with these tactics."""
         if self.workbench is None:
             raise RuntimeError("nothing can be tuned without a layer's weights")
         return self.workbench.trial(tactics["fc1"], tactics["fc2"])
 
 
 def _problem_identity(problem: Problem) -> dict[str, Field]:
-    activation = problem.activation.name
-    if isinstance(problem.activation, SwiGLU):
-        changed = vars(problem.activation).items() - vars(SwiGLU()).items()
-        activation += "".join(f" {name}={value!r}" for name, value in sorted(changed))
+    is_implied = problem.weights == PRECISIONS[problem.precision].implied_weights
     return {
         "hidden": problem.hidden,
         "intermediate": problem.intermediate,
@@ -87,16 +84,17 @@ def _problem_identity(problem: Problem) -> dict[str, Field]:
         "local_experts": problem.local_experts,
         "top_k": problem.top_k,
         "dtype": problem.dtype,
-        "activation": activation,
+        "activation": problem.activation.key_text,
         "precision": problem.precision,
         "deterministic": problem.deterministic,
         "biased": problem.biased,
+        "weights": "" if is_implied else problem.weights,
     }
 
 
-def layout_name(layout: Tiling) -> str:
-    """In a GEMM's key."""
-    return str(layout) if layout.backend == "cutedsl" else f"{layout.backend} {layout}"
+def tiling_name(tiling: Tiling) -> str:
+    """Spells a tiling for a GEMM's key, whose `layout` field holds it."""
+    return str(tiling) if tiling.backend == "cutedsl" else f"{tiling.backend} {tiling}"
 
 
 def _rule_identity(op: str, rule: TileRule) -> dict[str, Field]:
@@ -107,33 +105,33 @@ def _rule_identity(op: str, rule: TileRule) -> dict[str, Field]:
 
 
 class GemmRunner(KernelRunner[GemmTactic]):
-    """`fc1` or `fc2` under one layout. It knows nothing of the other's pin."""
+    """`fc1` or `fc2` under one tiling. It knows nothing of the other's pin."""
 
     identity_defaults = IDENTITY_DEFAULTS
 
     def __init__(
-        self, context: Context, op: str, layout: Tiling, rule: TileRule, tokens: int
+        self, context: Context, op: str, tiling: Tiling, rule: TileRule, tokens: int
     ) -> None:
         super().__init__(context.device, tokens)
-        self.context, self.op, self.layout, self.rule = context, op, layout, rule
-        self.build = context.target.build
+        self.context, self.op, self.tiling, self.rule = context, op, tiling, rule
+        self.build = context.home.build
 
+    @override
     def identity(self) -> Mapping[str, Field]:
-        """See `Runner`."""
-        own = {"layout": layout_name(self.layout), **_rule_identity(self.op, self.rule)}
+        own = {"layout": tiling_name(self.tiling), **_rule_identity(self.op, self.rule)}
         return {**_problem_identity(self.context.problem), **own}
 
+    @override
     def candidates(self) -> Sequence[GemmTactic]:
-        """See `Runner`."""
-        return sorted(self.layout.tactics(self.context.problem, self.op), key=self.estimate)
+        return sorted(self.tiling.tactics(self.context.problem, self.op), key=self.estimate)
 
+    @override
     def rejection(self, tactic: GemmTactic) -> str | None:
-        """See `Runner`."""
-        context, backend = self.context, backends.BACKENDS[tactic.backend]
+        context, family = self.context, registry.FAMILIES[tactic.family]
         # The CPU has no tiles, so there a pin is unused.
         rule = self.rule if self.device.sm_count else TileRule()
         return (
-            backend.rejection(self.device, context.problem)
+            family.rejection(self.device, context.problem)
             or rule.rejection(tactic.n_tile)
             or tactic.rejection(context.problem, self.op)
             or context.faults.get((self.op, str(tactic)))
@@ -146,7 +144,7 @@ class GemmRunner(KernelRunner[GemmTactic]):
     def partner(self) -> "GemmRunner":
         """The other GEMM, unpinned. Its default completes the layer while this one is tried."""
         other = "fc2" if self.op == "fc1" else "fc1"
-        return GemmRunner(self.context, other, self.layout, TileRule(), self.tokens)
+        return GemmRunner(self.context, other, self.tiling, TileRule(), self.tokens)
 
     def trial(self, tactic: GemmTactic) -> Trial:
         """Timed inside the layer: the GEMMs overlap, so the faster one alone can lose there."""
@@ -164,27 +162,27 @@ class GemmRunner(KernelRunner[GemmTactic]):
 
 
 class LayerRunner(KernelRunner[Tiling]):
-    """Chooses the layout, by timing the whole layer with the best FC1 and FC2 under each."""
+    """Chooses the tiling, by timing the whole layer with the best FC1 and FC2 under each."""
 
     op = "layer"
     identity_defaults = IDENTITY_DEFAULTS
 
     def __init__(self, context: Context, rules: Mapping[str, TileRule], tokens: int) -> None:
         super().__init__(context.device, tokens)
-        self.context, self.rules, self.build = context, rules, context.target.build
+        self.context, self.rules, self.build = context, rules, context.home.build
 
     @cached_property
     def gemms(self) -> dict[Tiling, list[GemmRunner]]:
-        """FC1's and FC2's runners under each layout."""
+        """FC1's and FC2's runners under each tiling."""
         return {
-            layout: [
-                GemmRunner(self.context, op, layout, self.rules[op], self.tokens) for op in GEMMS
+            tiling: [
+                GemmRunner(self.context, op, tiling, self.rules[op], self.tokens) for op in GEMMS
             ]
-            for layout in self.context.layouts
+            for tiling in self.context.tilings
         }
 
+    @override
     def identity(self) -> Mapping[str, Field]:
-        """See `Runner`."""
         identity = _problem_identity(self.context.problem)
         for op in GEMMS:
             identity |= _rule_identity(op, self.rules[op])
@@ -193,12 +191,12 @@ class LayerRunner(KernelRunner[Tiling]):
 
     def candidates(self) -> Sequence[Tiling]:
         """By backend first: estimates are only good for comparing one backend's tactics."""
-        order = list(backends.BACKENDS)
+        order = registry.BACKENDS
         return sorted(self.gemms, key=lambda t: (order.index(t.backend), self.estimate(t)))
 
     def rejection(self, tactic: Tiling) -> str | None:
-        """A layout is eligible if both GEMMs have an eligible tactic under it."""
-        if reason := self.context.layouts[tactic]:
+        """A tiling is eligible if both GEMMs have an eligible tactic under it."""
+        if reason := self.context.tilings[tactic]:
             return reason
         for gemm in self.gemms[tactic]:
             if not gemm.eligible:
@@ -206,40 +204,40 @@ class LayerRunner(KernelRunner[Tiling]):
                 return f"{gemm.op} has no tactic: {'; '.join(reasons)}"
         return None
 
-    def estimate(self, layout: Tiling) -> float:
+    def estimate(self, tiling: Tiling) -> float:
         """By the cost model, with both defaults."""
         return sum(
             gemm.estimate(gemm.default()) if gemm.eligible else float("inf")
-            for gemm in self.gemms[layout]
+            for gemm in self.gemms[tiling]
         )
 
+    @override
     def search(self) -> Sequence[Tiling]:
-        """See `Runner`."""
         default = self.default()
         best = self.estimate(default)
-        own = [layout for layout in self.eligible if layout.backend == default.backend]
-        rivals = {layout.backend: layout for layout in reversed(self.eligible[len(own) :])}
-        limit = self.context.target.search_within * best
+        own = [tiling for tiling in self.eligible if tiling.backend == default.backend]
+        rivals = {tiling.backend: tiling for tiling in reversed(self.eligible[len(own) :])}
+        limit = self.context.home.search_within * best
         return [
-            *(layout for layout in own[:SEARCHED_LAYOUTS] if self.estimate(layout) <= limit),
+            *(tiling for tiling in own[:SEARCHED_TILINGS] if self.estimate(tiling) <= limit),
             *(rival for rival in rivals.values() if self.estimate(rival) <= RIVALS_WITHIN * best),
         ]
 
+    @override
     def parts(self, tactic: Tiling) -> Sequence[GemmRunner]:
-        """See `Runner`."""
         return self.gemms[tactic]
 
+    @override
     def kernels(self, *, tuning: bool) -> Iterator[KernelSpec]:
-        """See `KernelRunner`."""
         lookup = self.context.tuner.lookup
         choice = lookup(self)
         tried = self.search() if tuning and choice.needs_tuning else []
-        for layout in dict.fromkeys([choice.tactic, *tried]):
-            yield from self.context.kernels({g.op: lookup(g).tactic for g in self.gemms[layout]})
-            for gemm in self.gemms[layout]:
+        for tiling in dict.fromkeys([choice.tactic, *tried]):
+            yield from self.context.kernels({g.op: lookup(g).tactic for g in self.gemms[tiling]})
+            for gemm in self.gemms[tiling]:
                 yield from gemm.kernels(tuning=tuning)
 
     def trial(self, tactic: Tiling) -> Trial:
-        """Tunes FC1 and FC2 under the layout first, so the search is a sum and not a product."""
+        """Tunes FC1 and FC2 under the tiling first, so the search is a sum and not a product."""
         choose = self.context.tuner.choose
         return self.context.trial({g.op: choose(g).tactic for g in self.gemms[tactic]})

@@ -7,18 +7,22 @@ from typing import Any
 from autotune import Choice, Device, Runner, Tuner
 from autotune.catalog import lookups
 from autotune.keys import buckets_up_to
+from moe_gemm.jit.cache import KernelCache
+from moe_gemm.ops.linear import LinearProblem
 from moe_gemm.ops.moe import GEMMS, Problem
 from moe_gemm.settings import Settings
+from moe_gemm.tuning.linear import LinearRunner
 from moe_gemm.tuning.moe import NO_FAULTS, Context, Faults, LayerRunner, Workbench
 
 
 class Planner:
-    """The tuner, for one kind of device under one set of settings."""
+    """The tuner and the kernel cache, for one kind of device under one set of settings."""
 
     def __init__(
         self, settings: Settings, device: Device, faults: Faults = NO_FAULTS, backend: str = "auto"
     ) -> None:
         self.settings, self.device, self.faults, self.backend = settings, device, faults, backend
+        self.kernels = KernelCache(settings.cache_dir, device.arch)
         self.tuner = Tuner(
             settings.cache_table,
             settings.tables,
@@ -30,6 +34,10 @@ class Planner:
         """The layer's runner for a call."""
         context = Context(problem, self.device, self.tuner, bench, self.faults, self.backend)
         return LayerRunner(context, self.settings.rules(tokens), tokens)
+
+    def linear_runner(self, problem: LinearProblem, tokens: int) -> LinearRunner:
+        """The dense product's runner for a call."""
+        return LinearRunner(problem, self.device, tokens, self.tuner, self.kernels, self.backend)
 
     def token_counts(self, max_tokens: int) -> list[int]:
         """One count for each key that calls of up to `max_tokens` can have, in rising order."""
@@ -49,15 +57,15 @@ class Planner:
     def explain(self, problem: Problem, tokens: int) -> dict[str, dict[str, Any]]:
         """Keys, candidates, rejections and choices, ready for JSON."""
         layer = self.runner(problem, tokens)
-        layout = self.tuner.lookup(layer).tactic
+        tiling = self.tuner.lookup(layer).tactic
         report = {"layer": self.explain_one(layer)}
         for index, op in enumerate(GEMMS):
             verdicts = [
-                (tactic, layer.context.layouts[other] or gemms[index].rejection(tactic))
+                (tactic, layer.context.tilings[other] or gemms[index].rejection(tactic))
                 for other, gemms in layer.gemms.items()
                 for tactic in gemms[index].candidates()
             ]
-            report[op] = self.explain_one(layer.gemms[layout][index], verdicts)
+            report[op] = self.explain_one(layer.gemms[tiling][index], verdicts)
         return report
 
     def explain_one(

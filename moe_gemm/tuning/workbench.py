@@ -7,11 +7,9 @@ import torch
 
 from autotune import Device, Trial, bucket
 from moe_gemm.backends.base import GemmTactic, Launcher
-from moe_gemm.backends.cutedsl.pipeline import CutePipeline
 from moe_gemm.backends.launch import Call
-from moe_gemm.backends.scratch import plan_scratch
+from moe_gemm.backends.registry import FAMILIES
 from moe_gemm.backends.torch.moe import LOOP
-from moe_gemm.backends.triton.kernels.toolchain import lacks_atomics
 from moe_gemm.formats.nvfp4 import InputScales
 from moe_gemm.formats.storage import PackedWeights, Weights
 from moe_gemm.ops.moe import Problem
@@ -27,12 +25,10 @@ LARGEST_OUTPUT = 1024
 """Whatever the weights' scale, the output is brought to this, well inside float16's range."""
 
 
-def scratch_bytes(problem: Problem, weights: Weights, tokens: int) -> int:
-    """Row-major weights are run by torch alone, whose temporaries come from its allocator."""
-    if not (tokens and isinstance(weights, PackedWeights)):
-        return 0
-    ordered = lacks_atomics(Device.of(weights.device).arch)
-    return plan_scratch(problem, tokens, weights.packing.native_fp4, ordered=ordered).size
+def _scratch_bytes(problem: Problem, device: torch.device, tokens: int) -> int:
+    arch = Device.of(device).arch
+    families = (family for family in FAMILIES.values() if family.serves(arch, problem))
+    return max(family.scratch_bytes(arch, problem, tokens) for family in families)
 
 
 class LayerWorkbench:
@@ -61,29 +57,29 @@ class LayerWorkbench:
         """W4A4's scales are calibrated on this input: under the layer's, all of it might clip."""
         problem, tokens, device = self._problem, self._tokens, self._weights.device
         generator = torch.Generator(device).manual_seed(SEED)
-        dtype = getattr(torch, "bfloat16" if problem.precision == "bf16" else problem.dtype)
+        dtype = getattr(torch, problem.x_dtype)
         x = torch.randn(tokens, problem.hidden, generator=generator, dtype=dtype, device=device)
-        scratch = x.new_empty(scratch_bytes(problem, self._weights, tokens), dtype=torch.uint8)
+        scratch = x.new_empty(_scratch_bytes(problem, device, tokens), dtype=torch.uint8)
         ids = self._ids().to(device)
         factors = 0.5 + torch.rand(
             ids.shape, generator=generator, dtype=torch.float32, device=device
         )
         out = torch.empty_like(x, dtype=getattr(torch, problem.dtype))
         call = Call(x, ids, factors, out, scratch, 0)
-        x_scale = global_scale_for(float(x.abs().max())) if problem.w4a4 else None
+        x_scale = global_scale_for(float(x.abs().max())) if problem.inputs.is_calibrated else None
         if x_scale and isinstance(self._weights, PackedWeights):
             reference = TwoStepReference(problem, self._weights, x, ids, (x_scale, None))
             gain = LARGEST_OUTPUT / (float(reference.output(factors).abs().max()) or 1.0)
             scales = InputScales.on(device, reference.scales)
             return call._replace(weights=factors * gain, scales=scales), reference
         pair = (x_scale, x_scale) if x_scale else None
-        expected = run_experts(self._weights, problem.activation, x, ids, factors, pair)
+        expected = run_experts(problem, self._weights, x, ids, factors, pair)
         gain = LARGEST_OUTPUT / (float(expected.abs().max()) or 1.0)
         call = call._replace(weights=factors * gain, scales=pair and InputScales.on(device, pair))
         return call, expected.mul_(gain)
 
     def trial(self, fc1: GemmTactic, fc2: GemmTactic) -> Trial:
-        """See `runners.Workbench`."""
+        """Sets the whole layer up with two tactics."""
         (call, reference), launcher = self._case, self._build(fc1, fc2)
         run = partial(launcher.launch, call, call.out.device.index)
 
@@ -92,8 +88,7 @@ class LayerWorkbench:
             call.out.view(torch.uint8).fill_(POISON)
             run()
             if isinstance(reference, TwoStepReference):
-                assert isinstance(launcher, CutePipeline)
-                return reference.check(call, launcher.fc1)
+                return reference.check(call, launcher)
             return check_output(call.out, reference)
 
         flops, bytes_moved = self._problem.work(*count_local(call.ids, self._weights.experts))

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from autotune import Device
 from moe_gemm.backends.base import GemmTactic, Tiling
-from moe_gemm.backends.registry import BACKENDS
-from moe_gemm.backends.targets import target_for
+from moe_gemm.backends.registry import home_family, layer_kernels
 from moe_gemm.jit.spec import KernelSpec
 from moe_gemm.ops.moe import GEMMS, Problem
 
@@ -42,20 +41,19 @@ class Outcome(NamedTuple):
     fault: str | None
 
 
-def checked_layouts(problem: Problem, arch: str) -> Sequence[Tiling]:
-    """Those of the backend that a layer runs by default: ours, or else Triton."""
-    device, triton = Device(arch, "", 1), BACKENDS["triton"]
-    return target_for(arch, problem.precision).layouts or (
-        () if triton.rejection(device, problem) else triton.layouts(device, problem)
-    )
+def checked_tilings(problem: Problem, arch: str) -> Sequence[Tiling]:
+    """Those of the family that a layer runs by default, unless that is torch's."""
+    device, home = Device(arch, "", 1), home_family(arch, problem)
+    is_ours = home.backend != "torch" and home.rejection(device, problem) is None
+    return home.tilings(device, problem) if is_ours else ()
 
 
 def _every_pair(problem: Problem, arch: str) -> list[Case]:
     cases: dict[tuple[GemmTactic, ...], Case] = {}
-    for (hidden, intermediate), layout in product(SIZES, checked_layouts(problem, arch)):
+    for (hidden, intermediate), tiling in product(SIZES, checked_tilings(problem, arch)):
         sized = replace(problem, hidden=hidden, intermediate=intermediate)
         eligible = [
-            [tactic for tactic in layout.tactics(sized, op) if not tactic.rejection(sized, op)]
+            [tactic for tactic in tiling.tactics(sized, op) if not tactic.rejection(sized, op)]
             for op in GEMMS
         ]
         for pair in product(*eligible):
@@ -64,7 +62,7 @@ def _every_pair(problem: Problem, arch: str) -> list[Case]:
 
 
 def rounds_for(problem: Problem, arch: str) -> list[list[Case]]:
-    """A list for each of `SUMS`. Only the problem's activation, precision and biases count."""
+    """A list for each of `SUMS`. The problem's sizes and dtype do not count."""
     small = replace(problem, num_experts=EXPERTS, local_experts=LOCAL_EXPERTS, top_k=TOP_K)
     variants = (replace(small, dtype=dtype, deterministic=ordered) for dtype, ordered in SUMS)
     return [_every_pair(variant, arch) for variant in variants]
@@ -73,7 +71,7 @@ def rounds_for(problem: Problem, arch: str) -> list[list[Case]]:
 def kernels_of(rounds: Iterable[Iterable[Case]]) -> list[KernelSpec]:
     """All that the cases launch."""
     cases = (case for cases in rounds for case in cases)
-    specs = (spec for case in cases for spec in BACKENDS[case.fc1.backend].kernels(*case))
+    specs = (spec for case in cases for spec in layer_kernels(*case))
     return list(dict.fromkeys(specs))
 
 

@@ -12,8 +12,8 @@ import torch
 from filelock import FileLock
 
 from autotune import Device
-from moe_gemm.backends.targets import target_for
-from moe_gemm.jit.cache import KernelCache, fingerprint, triton_fingerprint
+from moe_gemm.backends.registry import TOOLCHAINS, home_family
+from moe_gemm.jit.cache import KernelCache
 from moe_gemm.ops.moe import Problem
 from moe_gemm.settings import Settings
 from moe_gemm.verify.cases import Faults, kernels_of, rounds_for
@@ -28,7 +28,7 @@ _known: dict[Path, Faults] = {}
 @cache
 def build_id() -> str:
     """Covers the host's code too, since it packs the weights and sets the kernels' arguments."""
-    digest = hashlib.sha256((fingerprint() + triton_fingerprint()).encode())
+    digest = hashlib.sha256(repr([chain.versions() for chain in TOOLCHAINS]).encode())
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
@@ -37,6 +37,7 @@ def build_id() -> str:
 def record_path(problem: Problem, arch: str, settings: Settings) -> Path:
     """Named after the build, and after all that decides which kernels a layer can have."""
     variant = f"{problem.precision}-{problem.activation.name}{'-bias' * problem.biased}"
+    variant = f"{problem.weights}-{variant}"
     return settings.cache_dir / "verified" / f"{arch}-{build_id()}-{variant}.json"
 
 
@@ -90,7 +91,7 @@ def _load_or_check(problem: Problem, device: torch.device, arch: str, settings: 
 def known_faults(problem: Problem, device: torch.device, settings: Settings) -> Faults:
     """By op and name, why a tactic must not be used. Warns of each, and if it cannot tell."""
     arch = Device.of(device).arch
-    if target_for(arch, problem.precision).has_run:
+    if home_family(arch, problem).has_run:
         return {}
     _, faults, obstacle = _load_or_check(problem, device, arch, settings)
     if obstacle is not None:

@@ -12,8 +12,7 @@ import torch
 
 from autotune import Device, MismatchError, Trial
 from moe_gemm.backends.base import GemmTactic, Launcher
-from moe_gemm.backends.registry import build_launcher
-from moe_gemm.backends.targets import target_for
+from moe_gemm.backends.registry import build_launcher, home_family
 from moe_gemm.formats.storage import PackedWeights
 from moe_gemm.jit.cache import KernelCache
 from moe_gemm.ops.moe import Problem
@@ -31,7 +30,8 @@ _OUT_OF_MEMORY = re.compile("out.of.memory|MemoryAllocation|ALLOC_FAILED", re.IG
 def random_weights(problem: Problem, device: torch.device, arch: str) -> PackedWeights:
     """For a layer that exists only to be checked."""
     matrices, biases = random_experts(problem, torch.Generator(device).manual_seed(SEED))
-    return PackedWeights(matrices, device, target_for(arch, problem.precision).packing, biases)
+    packing = home_family(arch, problem).packings[problem.weights, problem.precision]
+    return PackedWeights(matrices, device, packing, biases)
 
 
 class Bench:

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from moe_gemm import ReLU2
-from moe_gemm.backends.targets import BLACKWELL, HOPPER
 from moe_gemm.cli import main as cli
+from moe_gemm.formats.nvfp4_fragments import NVFP4_FRAGMENTS
+from moe_gemm.formats.nvfp4_images import NVFP4_IMAGES
 from moe_gemm.formats.storage import PackedWeights
 from tests.checkpoint.folders import (
     EXPORTS,
@@ -293,11 +294,9 @@ def test_check_reports_what_each_rank_loads(check):
         layer = load(folder, 0, **ranks)
         matrices = dict(zip(KINDS, matrices_of(layer), strict=True))
         sizes = [sum(tensor.nbytes for tensor in layer.state_dict().values())]
-        for target in (HOPPER, BLACKWELL):
-            packed = PackedWeights(matrices, torch.device("cpu"), target.packing)
-            sizes.append(
-                sum(g.data.nbytes + g.global_scales.nbytes for g in (packed.fc1, packed.fc2))
-            )
+        for packing in (NVFP4_FRAGMENTS, NVFP4_IMAGES):
+            packed = PackedWeights(matrices, torch.device("cpu"), packing)
+            sizes.append(sum(g.data.nbytes + g.scales.nbytes for g in (packed.fc1, packed.fc2)))
         (line,) = (line for line in out.splitlines() if f"ep_rank {label}:" in line)
         assert re.findall(r"(\d+) bytes", line) == [str(2 * size) for size in sizes]  # two layers
 

@@ -8,7 +8,8 @@ from safetensors.torch import load_file
 
 from autotune import Device
 from moe_gemm import FusedMoE, GeGLU, NVFP4Tensor, ReLU2, SwiGLU, quantize_nvfp4
-from moe_gemm.backends.targets import BLACKWELL, HOPPER
+from moe_gemm.formats.nvfp4_fragments import NVFP4_FRAGMENTS
+from moe_gemm.formats.nvfp4_images import NVFP4_IMAGES
 from moe_gemm.formats.storage import PackedWeights
 from tests.checkpoint.folders import (
     EXPORTS,
@@ -270,10 +271,10 @@ def test_bfloat16_experts_load_as_they_are(device, case, folder, layout):
         assert torch.equal(state[f"{kind}.weight"].cpu(), expected)
 
 
-@pytest.mark.parametrize("target", [HOPPER, BLACKWELL], ids=["hopper", "blackwell"])
-def test_one_packed_matrix_is_overwritten_alone(case, target):
+@pytest.mark.parametrize("packing", [NVFP4_FRAGMENTS, NVFP4_IMAGES], ids=["hopper", "blackwell"])
+def test_one_packed_matrix_is_overwritten_alone(case, packing):
     matrices = dict(zip(KINDS, case.matrices, strict=True))
-    weights = PackedWeights(matrices, torch.device("cpu"), target.packing)
+    weights = PackedWeights(matrices, torch.device("cpu"), packing)
     weights.overwrite("up", 1, matrices["gate"][4])
     expected = {kind: matrix.dequantize() for kind, matrix in matrices.items()}
     expected["up"][1] = expected["gate"][4]

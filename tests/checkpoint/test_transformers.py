@@ -14,7 +14,7 @@ from tests.support import reference
 from tests.support.cases import ROOT
 
 transformers = pytest.importorskip("transformers")
-from tests.checkpoint.models import (
+from tests.checkpoint.models import (  # noqa: E402
     VOCABULARY,
     random_model,
 )

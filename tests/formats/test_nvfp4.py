@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from moe_gemm import NVFP4Tensor, quantize_nvfp4
-from moe_gemm.backends.targets import TARGETS
+from moe_gemm.backends.registry import family_on
 from moe_gemm.formats.nvfp4 import quantize_with_scale
 from moe_gemm.formats.storage import PackedWeights
 from tests.support import reference
@@ -70,7 +70,9 @@ def test_packing_keeps_every_value(arch, gated):
         name: nvfp4(case.bytes(0, 256, n, k // 2), case.bytes(0, 127, n, k // 16), case.rand(2))
         for name, (n, k) in shapes.items()
     }
-    restored = PackedWeights(matrices, torch.device("cpu"), TARGETS[arch].packing).row_major()
+    restored = PackedWeights(
+        matrices, torch.device("cpu"), family_on(arch, "cutedsl").packings["nvfp4", "w4a4"]
+    ).row_major()
     for name, matrix in matrices.items():
         expected = reference.decode(*vars(matrix).values())
         assert torch.equal(reference.decode(*vars(restored[name]).values()), expected)

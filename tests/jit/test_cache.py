@@ -46,7 +46,7 @@ def test_an_unwritable_cache_warns_and_works(script):
 def test_an_edited_kernel_is_compiled_again(script, tmp_path):
     shutil.copytree(ROOT / "moe_gemm", tmp_path / "moe_gemm")
     assert run_python(script, "objects", cwd=tmp_path) == "2 loaded, 2 compiled\n"
-    source = tmp_path / "moe_gemm/kernels/sort.py"
+    source = tmp_path / "moe_gemm/backends/cutedsl/kernels/sort.py"
     source.write_text(source.read_text().replace("LOADS_IN_FLIGHT = 8", "LOADS_IN_FLIGHT = 1"))
     assert run_python(script, "objects", cwd=tmp_path) == "2 loaded, 2 compiled\n"
     old, new = (path.stat().st_size for path in (tmp_path / "objects/kernels").glob("sort-*"))

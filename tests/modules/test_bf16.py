@@ -74,7 +74,7 @@ def test_the_state_dict_is_the_plain_matrices(device):
 
 def test_wrong_arguments_are_named():
     plain, quantized = plain_uniform("cpu"), uniform_matrices("cpu")
-    with pytest.raises(TypeError, match="gate must be a bfloat16 tensor like up"):
+    with pytest.raises(TypeError, match="gate must be bfloat16 like up"):
         FusedMoE(quantized[0], *plain[1:])
     with pytest.raises(ValueError, match="precision 'w4a16' needs NVFP4 weights"):
         FusedMoE(*plain, precision="w4a16")

@@ -1,17 +1,18 @@
 """The router and the whole block, on each backend, against float64."""
 
 import copy
+from functools import cache
 
 import pytest
 import torch
 
 import autotune
 from moe_gemm import ReLU2
-from moe_gemm.backends.cutedsl import route as route_kernel
 from moe_gemm.jit.cache import KernelCache
+from moe_gemm.modules import router as router_module
 from moe_gemm.modules.block import MoEBlock
 from moe_gemm.modules.router import Router
-from moe_gemm.ops.route import Routing, route_in_torch
+from moe_gemm.ops.route import RouteProblem, Routing, route_in_torch
 from tests.support import reference, routing_reference
 from tests.support.block_case import DEEPSEEK, RandomBlock
 from tests.support.cases import assert_all, uniform
@@ -27,6 +28,11 @@ RULES = {
 }
 
 
+def route_in_kernel(rule, top_k, logits, *biases):
+    problem = RouteProblem(rule, logits.shape[1], top_k)
+    return router_module._route_on(logits.device, "cutedsl", problem)(rule, top_k, logits, *biases)
+
+
 @pytest.mark.parametrize("biased", [False, True])
 @pytest.mark.parametrize("name", RULES)
 @pytest.mark.parametrize(
@@ -34,7 +40,7 @@ RULES = {
     [
         ("cpu", route_in_torch),
         pytest.param("cuda", route_in_torch, marks=pytest.mark.hopper),
-        pytest.param("cuda", route_kernel.route_in_kernel, marks=pytest.mark.hopper),
+        pytest.param("cuda", route_in_kernel, marks=pytest.mark.hopper),
     ],
 )
 def test_routing_with_ties_nan_and_infinities(device, form, name, biased):
@@ -136,7 +142,7 @@ def test_a_block_is_saved_copied_and_cast_with_its_biases_intact():
         ({"scoring": "sigmoid", "groups": 8}, "at least 2 to each"),
         ({"scoring": "sigmoid", "groups": 2, "top_groups": 3}, "top_groups must be at most"),
         ({"scoring": "sigmoid", "groups": 4, "top_groups": 1}, "at most the 2 experts in"),
-        ({"backend": "cutedsl"}, "cannot run this router.*cpu"),
+        ({"backend": "cutedsl"}, "cannot run this Router.*cpu"),
     ],
 )
 def test_a_router_names_what_is_wrong(options, message):
@@ -169,7 +175,7 @@ def test_on_hopper_a_call_is_one_launch_and_building_is_what_compiles(monkeypatc
     monkeypatch.setattr(autotune.Device, "of", lambda _: CARD)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: None)
     monkeypatch.setattr("moe_gemm.backends.launch.current_stream", lambda _: 77)
-    monkeypatch.setattr(route_kernel, "_kernels", {})
+    monkeypatch.setattr(router_module, "_route_on", cache(router_module._route_on.__wrapped__))
     monkeypatch.setattr(KernelCache, "load", lambda *_: [lambda *values: calls.append(values)])
     router = Router(torch.zeros(9, 16), 2)
     monkeypatch.setattr(KernelCache, "load", lambda _, specs: pytest.fail() if specs else [])

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 
 from moe_gemm import GeGLU, ReLU2, SwiGLU
-from moe_gemm.backends.targets import TARGETS
+from moe_gemm.backends.registry import FAMILIES, family_on
 from moe_gemm.formats.nvfp4 import BLOCK
 from moe_gemm.settings import read_settings
 from tests.ptxsim import layer
@@ -21,7 +21,9 @@ SIZES = {"tokens": 40, "hidden": 256, "intermediate": 128, "experts": 4, "top_k"
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m tests.ptxsim", description=__doc__)
-    parser.add_argument("--arch", required=True, choices=TARGETS)
+    parser.add_argument(
+        "--arch", required=True, choices=[*FAMILIES["sm90"].archs, *FAMILIES["sm100"].archs]
+    )
     parser.add_argument("--seed", type=int, default=0, help="of the data and the schedule")
     for name, default in SIZES.items():
         flags = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
@@ -35,7 +37,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--all-tactics", "--all_tactics", action="store_true")
     parser.add_argument("--forms", action="store_true", help="list the forms that were executed")
     options = parser.parse_args(argv)
-    precisions = TARGETS[options.arch].precisions
+    precisions = [name for _, name in family_on(options.arch, "cutedsl").packings]
     options.precision = options.precision or precisions[0]
     if options.precision not in precisions:
         parser.error(f"{options.arch} has no {options.precision} kernels")

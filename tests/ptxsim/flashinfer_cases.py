@@ -17,7 +17,7 @@ import torch
 from filelock import FileLock
 
 from moe_gemm import NVFP4Tensor, SwiGLU
-from moe_gemm.ops.synthetic import random_nvfp4
+from moe_gemm.formats.nvfp4 import NVFP4
 from tests.ptxsim.faults import Kind, require
 from tests.ptxsim.launch import Argument, KernelLaunch, TensorMap
 from tests.ptxsim.layer_case import as_bytes, check_accuracy
@@ -144,7 +144,7 @@ class _Problem:
     def __init__(self, variant: Variant, seed: int) -> None:
         self.variant, self.machine = variant, Machine(seed, CLUSTERS * variant.ctas)
         self.memory, self.generator = self.machine.memory, torch.Generator().manual_seed(seed)
-        self.weights = random_nvfp4((len(ROWS_PER_EXPERT), N, K), self.generator)
+        self.weights = NVFP4.random((len(ROWS_PER_EXPERT), N, K), self.generator)
         tile, experts, limits = 128 * variant.ctas, [], []
         for expert, rows in enumerate(ROWS_PER_EXPERT):
             for done in range(0, rows, tile):
@@ -204,7 +204,7 @@ class _Problem:
 
     def random_tokens(self, rows: int) -> NVFP4Tensor:
         """With values of about 1."""
-        tokens = random_nvfp4((1, rows, K), self.generator)
+        tokens = NVFP4.random((1, rows, K), self.generator)
         return NVFP4Tensor(tokens.codes, tokens.block_scales, tokens.global_scale * K**0.5)
 
 
@@ -279,7 +279,7 @@ def _run_dense(variant: Variant, kernel: Compiled, machine: Machine, seed: int) 
     """
     memory, ctas, n_tile = machine.memory, variant.ctas, variant.n_tile
     height, width, generator = N + 128, n_tile * ctas, torch.Generator().manual_seed(seed)
-    a, b = (random_nvfp4((1, rows, K), generator) for rows in (height, 128))
+    a, b = (NVFP4.random((1, rows, K), generator) for rows in (height, 128))
     a_codes, a_scales = _tensor_maps(memory, "A", a, 128 // ctas, (4 // ctas, 1))
     b_codes, b_scales = _tensor_maps(memory, "B", b, n_tile, (4, 1))
     out_at, strip = memory.output("out", height * width * 2), min(n_tile, 32)

@@ -7,12 +7,14 @@ import torch
 
 from autotune import Device
 from moe_gemm import NVFP4Tensor
-from moe_gemm.backends.base import GemmTactic, gemm_specs
+from moe_gemm.backends.base import GemmTactic
 from moe_gemm.backends.cutedsl import pipeline
+from moe_gemm.backends.cutedsl.family import gemm_specs
 from moe_gemm.backends.cutedsl.kernels.specs import CombineSpec, GemmArgs, QuantizeSpec, SortSpec
 from moe_gemm.backends.launch import Call, Launch
-from moe_gemm.backends.scratch import ALIGNMENT, aligned, plan_scratch
-from moe_gemm.backends.targets import target_for
+from moe_gemm.backends.registry import home_family, layer_kernels
+from moe_gemm.backends.scratch import ALIGNMENT, aligned
+from moe_gemm.backends.sm90.kernels.spec import Sm90Spec
 from moe_gemm.formats.nvfp4 import InputScales
 from moe_gemm.formats.storage import PackedWeights
 from moe_gemm.jit.spec import KernelSpec
@@ -40,7 +42,7 @@ def all_tactics(case: LayerCase) -> list[Tactics]:
 
 
 def kernels(case: LayerCase, tactics: Tactics) -> list[KernelSpec]:
-    return pipeline.kernel_specs(case.problem, *gemm_specs(case.problem, *tactics))
+    return layer_kernels(case.problem, *tactics)
 
 
 def least_sm_count(case: LayerCase, tactics: Tactics) -> int:
@@ -51,11 +53,11 @@ def run_layer(
     case: LayerCase, tactics: Tactics, ptx: Mapping[KernelSpec, str], machine: Machine
 ) -> float:
     """The output's relative error. Raises `KernelError` on any fault."""
-    weights = PackedWeights(
-        case.matrices, CPU, target_for(case.arch, case.precision).packing, case.biases
-    )
-    call, specs = _make_call(case, weights), kernels(case, tactics)
-    layer = pipeline.CutePipeline(case.problem, weights, specs[1:3], specs, machine.sm_count)
+    problem, family = case.problem, home_family(case.arch, case.problem)
+    packing = family.packings[problem.weights, problem.precision]
+    weights = PackedWeights(case.matrices, CPU, packing, case.biases)
+    layer = family.launcher(problem, weights, tactics, kernels(case, tactics), machine.sm_count)
+    call = _make_call(case, layer)
     simulate(layer, call, ptx, machine)
     try:
         expected = case.expected(hidden_by_slot(layer, call) if case.problem.w4a4 else None)
@@ -81,11 +83,11 @@ def simulate(
         copy.copy_(torch.from_numpy(machine.memory.contents(moved[start])))
 
 
-def _make_call(case: LayerCase, weights: PackedWeights) -> Call:
+def _make_call(case: LayerCase, layer: pipeline.CutePipeline) -> Call:
     x, ids, factors = case.inputs
-    size = plan_scratch(case.problem, case.tokens, weights.packing.native_fp4).size
+    size = layer.flow.scratch(case.tokens).size
     return Call(
-        pipeline.in_whole_chunks(x) if isinstance(x, NVFP4Tensor) else x,
+        x if isinstance(x, torch.Tensor) else layer.accept(x),
         ids,
         factors,
         torch.empty(x.shape, dtype=getattr(torch, case.dtype)),
@@ -109,7 +111,7 @@ def _allocate_inputs(memory: GlobalMemory, weights: PackedWeights, call: Call) -
 def _scratch_parts(layer: pipeline.CutePipeline, call: Call) -> dict[str, tuple[int, int]]:
     """Host addresses and sizes. Each part gets bounds of its own."""
     base = aligned(call.scratch.data_ptr())
-    at = plan_scratch(layer.problem, len(call.ids), layer.weights.packing.native_fp4)
+    at = layer.flow.scratch(len(call.ids))
     starts = {"counters": 0, **at._replace(size=at.size - ALIGNMENT)._asdict()}
     spans = pairwise(starts.items())
     return {name: (base + start, end - start) for (name, start), (_, end) in spans if end > start}
@@ -125,7 +127,7 @@ def _describe(launch: Launch, ptx: Mapping[KernelSpec, str], moved: dict[int, in
     _, spec, (*groups, ctas) = launch
     named = [kind(*group) for kind, group in zip(spec.arguments, groups, strict=True)]
     arguments = [moved.get(v, v) if isinstance(v, int) else v for group in named for v in group]
-    if getattr(spec, "plain", False):
+    if isinstance(spec, Sm90Spec) and spec.decoder.is_plain:
         # The launch turns the matrices' shape into a tensor map.
         at = len(GemmArgs._fields)
         shape = arguments[at : len(named[0])]

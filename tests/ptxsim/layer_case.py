@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from moe_gemm import NVFP4Tensor, ReLU2, SwiGLU, quantize_nvfp4
+from moe_gemm.formats.nvfp4 import NVFP4
 from moe_gemm.ops.activations import Activation
 from moe_gemm.ops.moe import MAX_RELATIVE_ERROR, MAX_ROW_ERROR, Problem
-from moe_gemm.ops.synthetic import random_nvfp4
 from tests.ptxsim.faults import Kind, require
 from tests.support import reference
 
@@ -83,7 +83,7 @@ class LayerCase:
         shapes = {"gate": inward, "up": inward, "down": (self.experts, self.hidden, inward[1])}
         if isinstance(self.activation, ReLU2):
             del shapes["gate"]
-        matrices = {name: random_nvfp4(shape, generator) for name, shape in shapes.items()}
+        matrices = {name: NVFP4.random(shape, generator) for name, shape in shapes.items()}
         if self.precision == "bf16":
             return {name: matrix.dequantize().bfloat16() for name, matrix in matrices.items()}
         return matrices

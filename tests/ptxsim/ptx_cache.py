@@ -14,9 +14,9 @@ def compile_files(
     specs: Iterable[KernelSpec], arch: str, cache_dir: Path
 ) -> dict[KernelSpec, Path]:
     """Each kernel's cubin. Its PTX lies beside it."""
-    folder = cache_dir / "ptx" / f"{arch}-{fingerprint()}"
+    folder = cache_dir / "ptx" / arch
     folder.mkdir(parents=True, exist_ok=True)
-    paths = {spec: folder / f"{spec.name}.cubin" for spec in specs}
+    paths = {spec: folder / f"{spec.name}-{fingerprint(spec)}.cubin" for spec in specs}
     if all(path.exists() for path in paths.values()):
         return paths
     # By way of another folder, so that an interrupted compile leaves no partial file.
@@ -25,7 +25,7 @@ def compile_files(
         KernelCache(cache_dir, arch).compile(missing, Path(name))
         for spec in missing:
             for path in (paths[spec].with_suffix(".ptx"), paths[spec]):
-                (Path(name) / path.name).replace(path)
+                (Path(name) / f"{spec.name}{path.suffix}").replace(path)
     return paths
 
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from moe_gemm import Linear, quantize_nvfp4
-from moe_gemm.backends.cutedsl import pipeline
 from moe_gemm.backends.sm90.kernels.spec import LinearArgs
 from moe_gemm.backends.sm90.linear import Sm90Linear
 from tests.ptxsim.faults import KernelError, Kind
@@ -41,7 +40,7 @@ def run_linear(tactic, tokens, cache, monkeypatch, *, quantized, out_dtype=None,
     operands = module._operands()
     problem = module._product.runner(operands, tokens, x.dtype).problem
     (spec,), calls = tactic.kernels(problem), []
-    monkeypatch.setattr(pipeline, "current_stream", lambda _: 0)
+    monkeypatch.setattr("moe_gemm.backends.launch.current_stream", lambda _: 0)
     out = tactic.bind(problem, [lambda *values: calls.append(values)])(x, operands)
 
     machine, ((values, grid, _),) = Machine(tokens, tactic.splits), calls

@@ -4,15 +4,14 @@ from itertools import cycle
 
 import torch
 
-from moe_gemm.backends.targets import TARGETS
+from moe_gemm.backends.registry import family_on
 from moe_gemm.ops.moe import GEMMS
-from moe_gemm.tuning.accuracy import read_hidden
 
 
 def tactic_pairs(problem, arch="sm_90"):
     """FC1 and FC2 pairs that hold every eligible tactic, and mix the N tiles."""
     pairs = []
-    for layout in TARGETS[arch].layouts:
+    for layout in family_on(arch, "cutedsl").all_tilings(problem):
         fc1, fc2 = (
             [tactic for tactic in layout.tactics(problem, op) if not tactic.rejection(problem, op)]
             for op in GEMMS
@@ -27,5 +26,5 @@ def hidden_by_slot(pipeline, call):
     routes = ((local_ids >= 0) & (local_ids < problem.local_experts)).nonzero().flatten()
     hidden = torch.zeros(len(local_ids), problem.intermediate, device=routes.device)
     if len(routes):
-        hidden[routes] = read_hidden(problem, pipeline.weights, pipeline.fc1, call, routes).float()
+        hidden[routes] = pipeline.read_hidden(call, routes).float()
     return hidden.unflatten(0, call.ids.shape)

@@ -6,18 +6,18 @@ import torch
 
 from moe_gemm import GeGLU, NVFP4Tensor, ReLU2, SwiGLU
 from moe_gemm.backends.launch import Call
-from moe_gemm.backends.scratch import plan_scratch
-from moe_gemm.backends.torch.linear import pack
-from moe_gemm.backends.triton import family as backend
-from moe_gemm.backends.triton.kernels.toolchain import lacks_atomics
+from moe_gemm.backends.triton.family import TritonFamily
 from moe_gemm.backends.triton.linear import TILES, TritonLinear
-from moe_gemm.backends.triton.tactics import TritonTactic
-from moe_gemm.formats.nvfp4_fragments import PACKING
-from moe_gemm.formats.storage import PLAIN, PackedWeights
-from moe_gemm.ops.linear import LinearProblem, Operands
+from moe_gemm.backends.triton.tactics import TOKEN_TILES, TritonTactic
+from moe_gemm.formats.bf16 import BF16_ROWS
+from moe_gemm.formats.nvfp4_fragments import NVFP4_FRAGMENTS
+from moe_gemm.formats.storage import PackedWeights
+from moe_gemm.ops.linear import LinearProblem, Operands, pack_operands
 from moe_gemm.ops.moe import Problem
 from tests.support import reference
 from tests.support.cases import Random, nvfp4, poison
+
+TRITON = TritonFamily()
 
 NAMES = ("gate", "up", "down")
 GUARD = 64
@@ -80,7 +80,7 @@ class LayerCase:
 
     @property
     def specs(self):
-        return backend.kernels(self.problem, *self.tactics)
+        return TRITON.kernels(self.problem, *self.tactics)
 
     def ids(self, random):
         local = torch.arange(len(self.rows)).repeat_interleave(torch.tensor(self.rows))
@@ -94,11 +94,11 @@ class LayerCase:
     def prepare(self, device):
         """The weights, a call into poison, and the check of its output."""
         random = Random(device, len(self.rows), *self.sizes, self.activation)
-        matrices, packing = by_name(random.matrices), PACKING
+        matrices, packing = by_name(random.matrices), NVFP4_FRAGMENTS
         if self.precision == "bf16":
             random.matrices = [m if m is None else exact_in_bfloat16(m) for m in random.matrices]
             matrices = {n: m.dequantize().bfloat16() for n, m in by_name(random.matrices).items()}
-            packing = PLAIN
+            packing = BF16_ROWS
         biases = random.biases() if self.biased else [None] * 3
         ids = self.ids(random)
         weights = PackedWeights(matrices, ids.device, packing, by_name(biases))
@@ -110,7 +110,7 @@ class LayerCase:
         factors[(ids < self.offset) | (ids >= self.offset + len(self.rows))] = torch.nan
         expected = random.expected((x, ids, factors), expert_offset=self.offset, biases=biases)
         out, check_guards = guarded(x.shape, getattr(torch, self.dtype), device)
-        size = plan_scratch(self.problem, len(ids), ordered=lacks_atomics(self.arch)).size
+        size = TRITON.scratch_bytes(self.arch, self.problem, len(ids))
 
         def check():
             reference.assert_matches(out, expected, str(self))
@@ -119,7 +119,7 @@ class LayerCase:
         return weights, Call(x, ids, factors, out, poison(size, device), self.offset), check
 
     def launcher(self, weights, kernels):
-        return backend.launcher(self.problem, weights, self.tactics, kernels, 132)
+        return TRITON.launcher(self.problem, weights, self.tactics, kernels, 132)
 
 
 def every_tactic(rows_for, **options):
@@ -127,7 +127,7 @@ def every_tactic(rows_for, **options):
     return [
         LayerCase(precision, tile, n_tiles, rows=rows_for(tile), **options)
         for precision in ("w4a16", "bf16")
-        for tile in backend.TOKEN_TILES
+        for tile in TOKEN_TILES
         for n_tiles in ((128, 256), (256, 128))
     ]
 
@@ -184,7 +184,7 @@ class LinearCase:
         if self.weights == "nvfp4":
             matrix = random.matrix(self.n, self.k)
             values = reference.decode(matrix.codes, matrix.block_scales, matrix.global_scale)[0]
-            operands = Operands(pack(matrix[0]), matrix.global_scale, bias)
+            operands = pack_operands("nvfp4", matrix[0], bias)
         else:
             values = (random.rand(self.n, self.k) - 0.5).to(dtype)
             operands = Operands(values, None, None if bias is None else bias.to(dtype))
@@ -225,4 +225,4 @@ def exact_products(dtype, device):
     case = LinearCase(tokens=64, n=127, k=64, dtype=dtype, in_float32=True, biased=False)
     x = torch.eye(64, dtype=getattr(torch, dtype), device=device)
     expected = reference.decode(matrix.codes, matrix.block_scales, matrix.global_scale)[0].T
-    return case, x, Operands(pack(matrix[0]), matrix.global_scale, None), expected
+    return case, x, pack_operands("nvfp4", matrix[0], None), expected

@@ -2,6 +2,7 @@
 
 import csv
 from dataclasses import replace
+from functools import partial
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -9,8 +10,7 @@ from hypothesis import strategies as st
 
 import autotune
 from moe_gemm import GeGLU, ReLU2, SwiGLU, TilePolicy
-from moe_gemm.backends.registry import BACKENDS
-from moe_gemm.backends.scratch import plan_scratch
+from moe_gemm.backends.registry import FAMILIES, layer_kernels
 from moe_gemm.backends.sm90.kernels.spec import BARRIER_AREA_BYTES, QUEUE_DEPTH
 from moe_gemm.ops.moe import Problem
 from moe_gemm.ops.presets import MODELS
@@ -190,9 +190,10 @@ def test_every_eligible_tactic_fits_an_sm(name):
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_scratch_grows_with_tokens_and_no_faster(deterministic):
     problem = replace(PROBLEM, deterministic=deterministic)
-    sizes = [plan_scratch(problem, tokens).size for tokens in range(1, 400)]
+    size = partial(FAMILIES["sm90"].scratch_bytes, "sm_90", problem)
+    sizes = [size(tokens) for tokens in range(1, 400)]
     assert sizes == sorted(sizes)
-    assert plan_scratch(problem, 163840).size <= 10 * plan_scratch(problem, 16384).size
+    assert size(163840) <= 10 * size(16384)
 
 
 class FakeWorkbench:
@@ -214,9 +215,7 @@ def tune(tokens, **policy):
     announced = set(layer.kernels(tuning=True))
     with autotune.tuning():
         planned.choose(layer)
-    assert {
-        s for a, b in bench.tried for s in BACKENDS[a.backend].kernels(PROBLEM, a, b)
-    } <= announced
+    assert {s for a, b in bench.tried for s in layer_kernels(PROBLEM, a, b)} <= announced
     return layer, bench.tried
 
 

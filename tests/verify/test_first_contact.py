@@ -7,7 +7,6 @@ import subprocess
 import sys
 import time
 import warnings
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,7 +14,8 @@ import torch
 
 import autotune
 from moe_gemm import SwiGLU, TilePolicy
-from moe_gemm.backends.targets import TARGETS, target_for
+from moe_gemm.backends.registry import FAMILIES, home_family
+from moe_gemm.backends.sm100.tactics import TILINGS
 from moe_gemm.backends.triton.kernels import toolchain
 from moe_gemm.cli import doctor
 from moe_gemm.cli import main as cli
@@ -93,7 +93,7 @@ def records(cache_dir):
 
 
 def names(op, part=""):
-    layouts = TARGETS["sm_100"].layouts
+    layouts = TILINGS
     return [str(t) for layout in layouts for t in layout.tactics(PROBLEM, op) if part in str(t)]
 
 
@@ -134,7 +134,7 @@ def test_the_check_runs_once_per_build(plant, monkeypatch, cache_dir):
 
 def test_an_architecture_that_has_run_is_not_checked(plant, monkeypatch):
     started = plant()
-    monkeypatch.setitem(TARGETS, "sm_100", replace(TARGETS["sm_100"], has_run=True))
+    monkeypatch.setattr(FAMILIES["sm100"], "has_run", True)
     assert (build().backend, started()) == ("cutedsl", [])
 
 
@@ -361,4 +361,4 @@ def test_where_triton_is_the_default_its_kernels_are_the_ones_checked(arch):
     pytest.importorskip("triton")
     problem = Problem(256, 128, 8, 8, 2, "bfloat16", SwiGLU())
     names = {spec.name.split("_")[0] for spec in cases.kernels_of(cases.rounds_for(problem, arch))}
-    assert (names, target_for(arch, problem.precision).has_run) == ({"triton"}, False)
+    assert (names, home_family(arch, problem).has_run) == ({"triton"}, False)

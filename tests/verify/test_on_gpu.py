@@ -1,12 +1,12 @@
 """`moe-gemm doctor` and first contact, on a Hopper that is made out to be untried."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
 from moe_gemm import SwiGLU, TilePolicy
-from moe_gemm.backends.targets import PORTABLE, TARGETS
+from moe_gemm.backends import registry
+from moe_gemm.backends.registry import FAMILIES
+from moe_gemm.backends.sm90.tactics import TILINGS
 from moe_gemm.cli import main as cli
 from moe_gemm.ops.moe import Problem
 from moe_gemm.verify import cases, first_contact, supervisor
@@ -21,16 +21,16 @@ SCALES = (2.0**-10, 0.0078)
 @pytest.fixture(autouse=True)
 def untried(monkeypatch):
     """With one layout and one size, so that there are few kernels."""
-    hopper = TARGETS["sm_90"]
-    monkeypatch.setitem(
-        TARGETS, "sm_90", replace(hopper, layouts=hopper.layouts[:1], has_run=False)
-    )
+    monkeypatch.setattr(FAMILIES["sm90"], "all_tilings", lambda _: TILINGS[:1])
+    monkeypatch.setattr(FAMILIES["sm90"], "has_run", False)
+    monkeypatch.setattr(registry, "verdicts", registry.verdicts.__wrapped__)
+    monkeypatch.setattr(registry, "offered", registry.offered.__wrapped__)
     monkeypatch.setattr(cases, "SIZES", cases.SIZES[:1])
 
 
 def fc2_tactics():
     problem = Problem(HIDDEN, INTERMEDIATE, 4, 4, 2, "bfloat16", SwiGLU())
-    return {t.n_tile: str(t) for t in TARGETS["sm_90"].layouts[0].tactics(problem, "fc2")}
+    return {t.n_tile: str(t) for t in TILINGS[0].tactics(problem, "fc2")}
 
 
 def build(**options):
@@ -61,7 +61,7 @@ def test_first_contact_passes_sound_kernels(cache_dir):
 
 def test_first_contact_checks_triton_where_we_have_no_kernels(cache_dir, monkeypatch):
     pytest.importorskip("triton")
-    monkeypatch.setitem(TARGETS, "sm_90", PORTABLE)
+    monkeypatch.setattr(FAMILIES["sm90"], "archs", ())
     every_pair, tried = cases._every_pair, []
 
     def first_pairs(*arguments):

@@ -1,51 +1,94 @@
-"""Our CuTeDSL kernels, as a `tactics.Backend`."""
+"""What the CuTeDSL families share."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
+from typing import Protocol
+
+from typing_extensions import override
 
 from autotune import Device
-from moe_gemm.backends.base import GemmTactic, Tiling, gemm_specs
-from moe_gemm.backends.cutedsl.kernels.specs import SortSpec
-from moe_gemm.backends.cutedsl.pipeline import CutePipeline, kernel_specs
-from moe_gemm.backends.targets import TARGETS, target_for
+from moe_gemm._checks import alternatives
+from moe_gemm.backends.base import Family, GemmTactic, Tiling
+from moe_gemm.backends.cutedsl.kernels.specs import ACTIVATION_INPUTS, CuteGemm, SortSpec
+from moe_gemm.backends.cutedsl.pipeline import CutePipeline, Dataflow
+from moe_gemm.backends.cutedsl.route import CuteRoute
 from moe_gemm.formats.storage import PackedWeights, Weights
-from moe_gemm.jit.cache import Kernel
-from moe_gemm.jit.spec import KernelSpec
+from moe_gemm.jit.spec import Kernel, KernelSpec
 from moe_gemm.ops.moe import Problem
 
 
-def layouts(device: Device, problem: Problem) -> Sequence[Tiling]:
-    """See `Backend`."""
-    return target_for(device.arch, problem.precision).layouts
+class CuteTactic(GemmTactic, Protocol):
+    """A tactic that stands for one kernel."""
+
+    def kernel(self, problem: Problem, op: str) -> CuteGemm:
+        """The kernel that runs it as `fc1` or `fc2`."""
 
 
-def rejection(device: Device, problem: Problem) -> str | None:
-    """See `Backend`."""
-    target = TARGETS.get(device.arch)
-    if target is None:
-        known = ", ".join(TARGETS)
-        return f"it has kernels for Hopper and Blackwell ({known}), and the device is {device.arch}"
-    if problem.precision not in target.precisions:
-        return (
-            f"its {device.arch} kernels are w4a4, which needs NVFP4 weights and input_scales, "
-            f"and not {problem.precision}"
-        )
-    if problem.local_experts > SortSpec.max_experts:
-        return f"it takes at most {SortSpec.max_experts} local experts, not {problem.local_experts}"
-    return None
+def gemm_specs(problem: Problem, fc1: CuteTactic, fc2: CuteTactic) -> tuple[CuteGemm, CuteGemm]:
+    """The kernels of a pair of tactics."""
+    return fc1.kernel(problem, "fc1"), fc2.kernel(problem, "fc2")
 
 
-def kernels(problem: Problem, fc1: GemmTactic, fc2: GemmTactic) -> list[KernelSpec]:
-    """See `Backend`."""
-    return kernel_specs(problem, *gemm_specs(problem, fc1, fc2))
+class CuteFamily(Family):
+    """A GEMM for one kind of tensor core, between the shared sort and the shared finalize."""
 
+    backend, toolchain = "cutedsl", SortSpec.toolchain
+    title: str
+    archs: tuple[str, ...]
 
-def launcher(
-    problem: Problem,
-    weights: Weights,
-    tactics: tuple[GemmTactic, GemmTactic],
-    kernels: Sequence[Kernel],
-    sm_count: int,
-) -> CutePipeline:
-    """See `Backend`."""
-    assert isinstance(weights, PackedWeights)
-    return CutePipeline(problem, weights, gemm_specs(problem, *tactics), kernels, sm_count)
+    @abstractmethod
+    def dataflow(self, problem: Problem) -> Dataflow:
+        """The forms in which its GEMMs take a layer's activations."""
+
+    @abstractmethod
+    def all_tilings(self, problem: Problem) -> Sequence[Tiling]:
+        """Its candidates for a layer that it serves."""
+
+    @override
+    def runs_on(self, arch: str) -> bool:
+        return arch in self.archs
+
+    @override
+    def tilings(self, device: Device, problem: Problem) -> Sequence[Tiling]:
+        return self.all_tilings(problem) if self.serves(device.arch, problem) else ()
+
+    @override
+    def rejection(self, device: Device, problem: Problem) -> str | None:
+        if not self.runs_on(device.arch):
+            archs = ", ".join(self.archs)
+            return f"it has kernels for {self.title} ({archs}), and the device is {device.arch}"
+        if not self.serves(device.arch, problem):
+            served = alternatives([f"{name} as {precision}" for name, precision in self.packings])
+            asked = f"{problem.weights} as {problem.precision}"
+            return f"its {device.arch} kernels take {served}, and not {asked}"
+        if problem.activation.name not in ACTIVATION_INPUTS:
+            return f"it has no kernel for the activation {problem.activation}"
+        if problem.local_experts > SortSpec.max_experts:
+            most = SortSpec.max_experts
+            return f"it takes at most {most} local experts, not {problem.local_experts}"
+        return None
+
+    @override
+    def kernels(self, problem: Problem, fc1: CuteTactic, fc2: CuteTactic) -> list[KernelSpec]:
+        return list(self.dataflow(problem).specs(*gemm_specs(problem, fc1, fc2)).values())
+
+    @override
+    def launcher(
+        self,
+        problem: Problem,
+        weights: Weights,
+        tactics: tuple[CuteTactic, CuteTactic],
+        kernels: Sequence[Kernel],
+        sm_count: int,
+    ) -> CutePipeline:
+        assert isinstance(weights, PackedWeights)
+        gemms = gemm_specs(problem, *tactics)
+        return CutePipeline(self.dataflow(problem), weights, gemms, kernels, sm_count)
+
+    @override
+    def scratch_bytes(self, arch: str, problem: Problem, tokens: int) -> int:
+        return self.dataflow(problem).scratch(tokens).size
+
+    @override
+    def route_tactic(self) -> CuteRoute:
+        return CuteRoute()

@@ -1,11 +1,12 @@
 """Which tile a sorted row belongs to: the schedulers' arithmetic, for reading scratch back."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
-from moe_gemm.backends.cutedsl.kernels.specs import GemmKernel
-from moe_gemm.formats.geometry import ROW_GROUP
+from moe_gemm.backends.cutedsl.kernels.specs import CuteGemm
+from moe_gemm.formats.geometry import ROW_GROUP, cdiv
+from moe_gemm.ops.moe import Problem
 
 
 class RowPlaces(NamedTuple):
@@ -18,12 +19,12 @@ class RowPlaces(NamedTuple):
 
 
 def _padded(rows: int) -> int:
-    return -(-rows // ROW_GROUP) * ROW_GROUP
+    return cdiv(rows, ROW_GROUP) * ROW_GROUP
 
 
-def _part_sizes(rows: int, kernel: GemmKernel) -> list[int]:
+def _part_sizes(rows: int, kernel: CuteGemm) -> list[int]:
     """The padded rows of each of an expert's parts."""
-    tiles = -(-rows // kernel.token_tile)
+    tiles = cdiv(rows, kernel.token_tile)
     groups, larger_tiles = divmod(_padded(rows) // ROW_GROUP, max(tiles, 1))
     sizes = []
     for index in range(tiles):
@@ -33,10 +34,20 @@ def _part_sizes(rows: int, kernel: GemmKernel) -> list[int]:
     return sizes
 
 
-def place_rows(rows: torch.Tensor, expert_rows: list[int], kernel: GemmKernel) -> RowPlaces:
+def place_rows(rows: torch.Tensor, expert_rows: list[int], kernel: CuteGemm) -> RowPlaces:
     """From the sort's row numbers, and each local expert's count."""
     sizes = rows.new_tensor([size for count in expert_rows for size in _part_sizes(count, kernel)])
     ends = sizes.cumsum(0)
     part = torch.searchsorted(ends, rows, right=True)
     first_row = (ends - sizes)[part]
     return RowPlaces(rows - first_row, part, first_row, sizes[part])
+
+
+class HiddenLayout(Protocol):
+    """How FC1's output lies in the scratch."""
+
+    def size(self, problem: Problem, tokens: int) -> int:
+        """In bytes, for the worst routing and tiling."""
+
+    def read(self, buffer: torch.Tensor, places: RowPlaces, width: int) -> torch.Tensor:
+        """Rows of a given width, from the bytes that FC1 wrote, with no global scale."""

@@ -1,52 +1,47 @@
 """The host side of the routing kernel."""
 
+from collections.abc import Sequence
+from functools import partial
+
 import torch
+from typing_extensions import override
 
-from autotune import Device
-from moe_gemm._checks import alternatives
 from moe_gemm.backends import launch
+from moe_gemm.backends.base import Route, RouteTactic
 from moe_gemm.backends.cutedsl.kernels.route_spec import RouteArgs, RouteSpec
-from moe_gemm.jit.cache import Kernel, KernelCache
-from moe_gemm.ops.route import Routing
-from moe_gemm.settings import read_settings
+from moe_gemm.formats.geometry import cdiv
+from moe_gemm.jit.spec import Kernel, KernelSpec
+from moe_gemm.ops.route import RouteProblem, Routing
 
-ARCHS = ("sm_90", "sm_100", "sm_103")
-_kernels: dict[tuple[Routing, int, torch.device], Kernel] = {}
+
+class CuteRoute(RouteTactic):
+    """One kernel scores, chooses and weighs."""
+
+    backend = "cutedsl"
+
+    @override
+    def rejection(self, problem: RouteProblem) -> str | None:
+        for what, count, most in (
+            ("experts", problem.experts, RouteSpec.max_experts),
+            ("groups", problem.routing.groups, RouteSpec.max_groups),
+            ("routes per token", problem.top_k, RouteSpec.max_top_k),
+        ):
+            if count > most:
+                return f"it takes at most {most} {what}, not {count}"
+        return None
+
+    @override
+    def kernels(self, problem: RouteProblem) -> list[KernelSpec]:
+        return [spec_of(problem.routing, problem.experts)]
+
+    @override
+    def bind(self, kernels: Sequence[Kernel]) -> Route:
+        return partial(route_in_kernel, kernels[0])
 
 
 def spec_of(routing: Routing, experts: int) -> RouteSpec:
     """The kernel of a rule."""
     return RouteSpec(routing.scoring, experts, routing.groups)
-
-
-def rejection(device: Device, routing: Routing, experts: int, top_k: int) -> str | None:
-    """Why the kernel cannot run a router, or None."""
-    if device.arch not in ARCHS:
-        return f"it is built for {alternatives(ARCHS)}, and the device is {device.arch}"
-    for what, count, most in (
-        ("experts", experts, RouteSpec.max_experts),
-        ("groups", routing.groups, RouteSpec.max_groups),
-        ("routes per token", top_k, RouteSpec.max_top_k),
-    ):
-        if count > most:
-            return f"it takes at most {most} {what}, not {count}"
-    return None
-
-
-def load(routing: Routing, experts: int, device: torch.device) -> Kernel:
-    """Compiles if need be. Later calls are a lookup."""
-    key = routing, experts, device
-    kernel = _kernels.get(key)
-    if kernel is None:
-        spec, settings = spec_of(routing, experts), read_settings()
-        cache = KernelCache(settings.cache_dir, Device.of(device).arch)
-        if settings.strict and cache.missing([spec]):
-            raise RuntimeError(
-                f"cannot compile {spec.name} under MOE_GEMM_STRICT=1: "
-                "run `moe-gemm compile` first, or build this Router once without it"
-            )
-        kernel = _kernels[key] = cache.load([spec])[0]
-    return kernel
 
 
 def arguments(
@@ -71,10 +66,11 @@ def arguments(
         int(routing.renormalize),
         routing.scale,
     )
-    return values, -(-tokens // RouteSpec.tokens_per_cta)
+    return values, cdiv(tokens, RouteSpec.tokens_per_cta)
 
 
 def route_in_kernel(
+    kernel: Kernel,
     routing: Routing,
     top_k: int,
     logits: torch.Tensor,
@@ -85,11 +81,11 @@ def route_in_kernel(
     device = logits.device
     if torch.cuda.current_device() != device.index:
         with torch.cuda.device(device):
-            return route_in_kernel(routing, top_k, logits, bias, selection_bias)
-    tokens, experts = logits.shape
+            return route_in_kernel(kernel, routing, top_k, logits, bias, selection_bias)
+    tokens = logits.shape[0]
     ids = logits.new_empty((tokens, top_k), dtype=torch.int32)
     weights = logits.new_empty((tokens, top_k))
     if tokens:
         values, grid = arguments(routing, logits, bias, selection_bias, ids, weights)
-        load(routing, experts, device)(tuple(values), grid, launch.current_stream(device.index))
+        kernel(tuple(values), grid, launch.current_stream(device.index))
     return ids, weights

@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from typing_extensions import override
+
+from moe_gemm.backends.base import Tiling
+from moe_gemm.backends.cutedsl.family import CuteTactic
 from moe_gemm.backends.sm100.cost import gemm_us
 from moe_gemm.backends.sm100.kernels.spec import Sm100Spec
 from moe_gemm.formats.geometry import MMA_ROWS
@@ -11,20 +15,21 @@ from moe_gemm.settings import N_TILES
 
 
 @dataclass(frozen=True)
-class Sm100Tactic:
-    """See `tactics.GemmTactic`, and `Sm100Spec` for the fields."""
+class Sm100Tactic(CuteTactic):
+    """Its fields are those of `Sm100Spec`."""
 
     n_tile: int
     token_tile: int
     cluster_n: int = 1
 
     backend: ClassVar[str] = "cutedsl"
+    family: ClassVar[str] = "sm100"
 
     def __str__(self) -> str:
         return f"n{self.n_tile}_t{self.token_tile}_x{self.cluster_n}"
 
+    @override
     def kernel(self, problem: Problem, op: str) -> Sm100Spec:
-        """See `tactics.GemmTactic`."""
         epilogue, dtype = (problem.activation.name, "nvfp4") if op == "fc1" else problem.finalize
         tile = self.n_tile, self.token_tile, self.cluster_n
         return Sm100Spec(epilogue, dtype, *tile, problem.biased)
@@ -36,14 +41,14 @@ class Sm100Tactic:
             return f"{rows} weight rows leave nothing for the second tile of a cluster"
         return None
 
+    @override
     def estimate(self, problem: Problem, op: str, tokens: int, sm_count: int) -> float:
-        """See `tactics.GemmTactic`."""
         return gemm_us(problem, op, self.kernel(problem, op), tokens, sm_count)
 
 
 @dataclass(frozen=True)
-class Sm100Tiling:
-    """The token tile, which decides how FC1's output is cut into images. See `tactics.Layout`."""
+class Sm100Tiling(Tiling):
+    """The token tile, which decides how FC1's output is cut into images."""
 
     token_tile: int
 

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from moe_gemm.backends.cost import soft_max, steady_us
 from moe_gemm.backends.sm90.kernels.spec import STEP_K, Sm90Spec
-from moe_gemm.formats.geometry import CHUNK_K
+from moe_gemm.formats.geometry import CHUNK_K, cdiv
 from moe_gemm.ops.moe import Problem
 
 CYCLES_PER_US = 1550.0
@@ -49,13 +49,13 @@ def gemm_us(problem: Problem, op: str, spec: Sm90Spec, tokens: int, sm_count: in
 
 def linear_us(n: int, k: int, spec: Sm90Spec, splits: int, tokens: int, sm_count: int) -> float:
     """The expected time of a dense product, whose CTAs each take one split of one tile."""
-    blocks = -(-n // spec.n_tile)
-    ctas = blocks * -(-tokens // spec.token_tile) * splits
+    blocks = cdiv(n, spec.n_tile)
+    ctas = blocks * cdiv(tokens, spec.token_tile) * splits
     sms = sm_count * (CLUSTERED_SHARE if splits > 2 else 1)
     waves = math.ceil(ctas / (sms * spec.ctas_per_sm))
     exchanged = 4 * min(tokens, spec.token_tile) * spec.n_tile
     reduce_cycles = exchanged / CLUSTER_BYTES_PER_CYCLE + splits * SPLIT_CYCLES
-    busy_us = _tile_us(spec, spec.token_tile, -(-k // splits)) + reduce_cycles / CYCLES_PER_US
+    busy_us = _tile_us(spec, spec.token_tile, cdiv(k, splits)) + reduce_cycles / CYCLES_PER_US
     cta_us = busy_us * min(spec.ctas_per_sm, math.ceil(ctas / sms)) + CTA_START_US
     memory_us = blocks * spec.panels * spec.panel_chunk_bytes * k / CHUNK_K / MEMORY_BYTES_PER_US
     return START_US[1] + soft_max(memory_us + CTA_START_US, waves * cta_us)

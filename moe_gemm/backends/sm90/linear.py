@@ -5,15 +5,17 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
+from typing_extensions import override
 
 from autotune import Device
 from moe_gemm.backends import launch
+from moe_gemm.backends.base import LinearTactic
 from moe_gemm.backends.sm90.cost import linear_us
+from moe_gemm.backends.sm90.kernels.decoders import DECODERS
 from moe_gemm.backends.sm90.kernels.spec import Sm90LinearSpec
 from moe_gemm.backends.sm90.tactics import longest_stage
-from moe_gemm.formats.geometry import CHUNK_K, PANEL_ROWS
-from moe_gemm.jit.cache import Kernel
-from moe_gemm.jit.spec import KernelSpec
+from moe_gemm.formats.geometry import CHUNK_K, PANEL_ROWS, cdiv
+from moe_gemm.jit.spec import Kernel, KernelSpec
 from moe_gemm.ops.linear import LinearProblem, Multiply, Operands
 
 TILES = ((128, 8, 2), (128, 16, 2), *((128, t, 1) for t in (16, 32, 64, 128)), (256, 128, 1))
@@ -23,8 +25,8 @@ PORTABLE_CLUSTER_SMS = 8
 
 
 @dataclass(frozen=True)
-class Sm90Linear:
-    """A cluster of `splits` CTAs shares out a tile's K. See `LinearTactic`."""
+class Sm90Linear(LinearTactic):
+    """A cluster of `splits` CTAs shares out a tile's K."""
 
     n_tile: int
     token_tile: int
@@ -38,39 +40,40 @@ class Sm90Linear:
 
     def _spec(self, problem: LinearProblem) -> Sm90LinearSpec:
         def with_stage(stage_k: int) -> Sm90LinearSpec:
+            weights = problem.weights if problem.format else "bf16"
             tile = self.n_tile, self.token_tile, stage_k, self.ctas_per_sm
-            return Sm90LinearSpec("linear", problem.dtype, *tile, plain=problem.weights != "nvfp4")
+            return Sm90LinearSpec("linear", problem.dtype, *tile, decoder=DECODERS[weights])
 
         return with_stage(longest_stage(problem.k, with_stage))
 
+    @override
     def rejection(self, problem: LinearProblem, device: Device) -> str | None:
-        """See `LinearTactic`."""
         if device.arch != "sm_90":
             return f"it has a dense kernel for Hopper (sm_90), and the device is {device.arch}"
         if problem.dtype == "float32":
             return "it takes x in bfloat16 or float16"
-        if problem.weights != "nvfp4" and not problem.weights == problem.dtype == "bfloat16":
+        if problem.weights not in DECODERS and not problem.weights == problem.dtype == "bfloat16":
             return "it takes plain weights, and then x, in bfloat16"
         if problem.n % 4 or problem.k % 8:
             return "it needs N to be a multiple of 4, and K of 8"
-        if self.splits > -(-problem.k // self._spec(problem).stage_k):
+        if self.splits > cdiv(problem.k, self._spec(problem).stage_k):
             return "K is too short for so many splits"
         return None
 
+    @override
     def estimate(self, problem: LinearProblem, tokens: int, sm_count: int) -> float:
-        """See `LinearTactic`."""
         return linear_us(problem.n, problem.k, self._spec(problem), self.splits, tokens, sm_count)
 
     def kernels(self, problem: LinearProblem) -> list[KernelSpec]:
         """One serves every split."""
         return [self._spec(problem)]
 
+    @override
     def bind(self, problem: LinearProblem, kernels: Sequence[Kernel]) -> Multiply:
-        """See `LinearTactic`."""
         (kernel,), n, k, token_tile = kernels, problem.n, problem.k, self.token_tile
         out_dtype = getattr(torch, problem.out_dtype)
-        shape = n, k, -(-n // PANEL_ROWS), -(-k // CHUNK_K), self.splits, out_dtype.itemsize
-        ctas_per_tile = -(-n // self.n_tile) * self.splits
+        shape = n, k, cdiv(n, PANEL_ROWS), cdiv(k, CHUNK_K), self.splits, out_dtype.itemsize
+        ctas_per_tile = cdiv(n, self.n_tile) * self.splits
 
         def multiply(x: torch.Tensor, operands: Operands) -> torch.Tensor:
             tokens, (weight, scale, bias) = x.shape[0], operands
@@ -85,7 +88,7 @@ class Sm90Linear:
                 tokens,
                 *shape,
             )
-            grid = ctas_per_tile * -(-tokens // token_tile)
+            grid = ctas_per_tile * cdiv(tokens, token_tile)
             kernel(arguments, grid, launch.current_stream(x.get_device()))
             return out
 

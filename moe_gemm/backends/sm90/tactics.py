@@ -4,9 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
+from typing_extensions import override
+
+from moe_gemm.backends.base import Tiling
+from moe_gemm.backends.cutedsl.family import CuteTactic
 from moe_gemm.backends.sm90.cost import gemm_us
+from moe_gemm.backends.sm90.kernels.decoders import DECODERS
 from moe_gemm.backends.sm90.kernels.spec import Sm90Spec
-from moe_gemm.formats.geometry import CHUNK_K
+from moe_gemm.formats.geometry import CHUNK_K, cdiv
 from moe_gemm.ops.moe import Problem
 from moe_gemm.settings import N_TILES
 
@@ -21,7 +26,7 @@ MIN_STAGES = 4
 
 def longest_stage(k: int, kernel: Callable[[int], Sm90Spec]) -> int:
     """The K per stage. It must divide K, and leave the pipeline deep enough."""
-    chunks = -(-k // CHUNK_K)
+    chunks = cdiv(k, CHUNK_K)
     for stage_chunks in (4, 2):
         if chunks % stage_chunks == 0 and kernel(stage_chunks * CHUNK_K).stages >= MIN_STAGES:
             return stage_chunks * CHUNK_K
@@ -29,8 +34,8 @@ def longest_stage(k: int, kernel: Callable[[int], Sm90Spec]) -> int:
 
 
 @dataclass(frozen=True)
-class Sm90Tactic:
-    """Weight rows per tile and K per stage, under a layout. See `tactics.GemmTactic`."""
+class Sm90Tactic(CuteTactic):
+    """Weight rows per tile and K per stage, under a tiling."""
 
     n_tile: int
     stage_k: int
@@ -38,6 +43,7 @@ class Sm90Tactic:
     ctas_per_sm: int
 
     backend: ClassVar[str] = "cutedsl"
+    family: ClassVar[str] = "sm90"
 
     def __str__(self) -> str:
         return f"n{self.n_tile}_k{self.stage_k}_t{self.token_tile}_c{self.ctas_per_sm}"
@@ -50,7 +56,7 @@ class Sm90Tactic:
         else:
             epilogue, dtype = problem.finalize
         tile = self.n_tile, self.token_tile, self.stage_k, self.ctas_per_sm
-        return Sm90Spec(epilogue, dtype, *tile, problem.biased, rounds, problem.precision == "bf16")
+        return Sm90Spec(epilogue, dtype, *tile, problem.biased, rounds, DECODERS[problem.weights])
 
     def rejection(self, problem: Problem, op: str) -> str | None:
         """Whether the kernel fits an SM."""
@@ -62,14 +68,14 @@ class Sm90Tactic:
             return f"needs {needed} accumulator registers per thread, and {limit} fit"
         return None
 
+    @override
     def estimate(self, problem: Problem, op: str, tokens: int, sm_count: int) -> float:
-        """See `tactics.GemmTactic`."""
         return gemm_us(problem, op, self.kernel(problem, op), tokens, sm_count)
 
 
 @dataclass(frozen=True)
-class Sm90Tiling:
-    """See `tactics.Layout`.
+class Sm90Tiling(Tiling):
+    """What FC1 and FC2 agree on.
 
     Attributes:
         token_tile: The most rows in a tile.

@@ -1,19 +1,16 @@
-"""The layer on torch's own GEMMs, as a `tactics.Backend`."""
+"""The layer on torch's own GEMMs."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
+from typing_extensions import override
 
-from autotune import Device
 from autotune.recorder import is_capturing
-from moe_gemm.backends.base import GemmTactic, Launcher
-from moe_gemm.backends.launch import Call, Launch
+from moe_gemm.backends.base import GemmTactic, Launcher, Tiling
+from moe_gemm.backends.launch import Call
+from moe_gemm.formats.base import Matrix, QuantizedTensor
 from moe_gemm.formats.storage import PackedWeights, Weights
-from moe_gemm.jit.cache import Kernel
-from moe_gemm.jit.spec import KernelSpec
-from moe_gemm.ops.activations import ReLU2
 from moe_gemm.ops.moe import Problem
 from moe_gemm.ops.reference import run_experts
 
@@ -24,23 +21,24 @@ _BYTES_PER_US, _FLOPS_PER_US, _LAUNCHES_US = 2.7e6, 6e8, 30.0
 
 
 @dataclass(frozen=True)
-class TorchTactic:
-    """`grouped_mm`, or a float32 `loop` over the experts. It is its own layout."""
+class TorchTactic(GemmTactic, Tiling):
+    """`grouped_mm`, or a float32 `loop` over the experts. It is its own tiling."""
 
     method: str
     n_tile: None = None
 
     backend: ClassVar[str] = "torch"
+    family: ClassVar[str] = "torch"
 
     def __str__(self) -> str:
         return self.method
 
+    @override
     def tactics(self, problem: Problem, op: str) -> list["TorchTactic"]:
-        """See `tactics.Layout`."""
         return [self]
 
+    @override
     def rejection(self, problem: Problem, op: str) -> str | None:
-        """See `tactics.GemmTactic`."""
         if self == LOOP:
             return None
         if problem.biased:
@@ -64,14 +62,14 @@ LOOP, GROUPED = TorchTactic("loop"), TorchTactic("grouped_mm")
 
 
 @dataclass(frozen=True)
-class Loop:
+class Loop(Launcher):
     """Runs anywhere, on any weights, but reads the ids on the host."""
 
     problem: Problem
     weights: Weights
 
+    @override
     def launch(self, call: Call, device_index: int) -> None:
-        """See `Launcher`."""
         if call.out.is_cuda and is_capturing():
             raise RuntimeError(
                 "the torch backend reads the ids on the host, so it cannot be captured "
@@ -79,22 +77,22 @@ class Loop:
             )
         inputs = call.x, call.ids.long() - call.expert_offset, call.weights
         scales = call.scales and (call.scales.fc1, call.scales.fc2)
-        call.out.copy_(run_experts(self.weights, self.problem.activation, *inputs, scales))
+        call.out.copy_(run_experts(self.problem, self.weights, *inputs, scales))
 
-    def launches(self, call: Call) -> list[Launch]:
-        """See `Launcher`."""
-        return []
+    @override
+    def accept(self, x: QuantizedTensor) -> Matrix:
+        return x
 
 
 @dataclass(frozen=True)
-class Grouped:
+class Grouped(Launcher):
     """Sorts all routes with the others' last. Its temporaries come from torch's allocator."""
 
     problem: Problem
     weights: PackedWeights
 
+    @override
     def launch(self, call: Call, device_index: int) -> None:
-        """See `Launcher`."""
         assert isinstance(call.x, torch.Tensor)
         experts, fc1, fc2 = self.weights.experts, self.weights.fc1.data, self.weights.fc2.data
         ids = call.ids.long() - call.expert_offset
@@ -113,41 +111,7 @@ class Grouped:
 
     def _activate(self, sums: torch.Tensor) -> torch.Tensor:
         activation = self.problem.activation
-        if isinstance(activation, ReLU2):
+        if not activation.gated:
             return activation(sums.float()).bfloat16()
         gate, up = sums.float().unflatten(1, (-1, 2, self.weights.packing.gate_run)).unbind(2)
         return activation(gate, up).bfloat16().flatten(1)
-
-    def launches(self, call: Call) -> list[Launch]:
-        """See `Launcher`."""
-        return []
-
-
-def layouts(device: Device, problem: Problem) -> Sequence[TorchTactic]:
-    """See `Backend`."""
-    has_grouped = problem.precision == "bf16" and device.arch in GROUPED_ARCHS
-    return [LOOP, GROUPED] if has_grouped else [LOOP]
-
-
-def rejection(device: Device, problem: Problem) -> str | None:
-    """Its loop runs every layer."""
-    return None
-
-
-def kernels(problem: Problem, fc1: GemmTactic, fc2: GemmTactic) -> list[KernelSpec]:
-    """Nothing needs compiling."""
-    return []
-
-
-def launcher(
-    problem: Problem,
-    weights: Weights,
-    tactics: tuple[GemmTactic, GemmTactic],
-    kernels: Sequence[Kernel],
-    sm_count: int,
-) -> Launcher:
-    """See `Backend`."""
-    if tactics[0] == LOOP:
-        return Loop(problem, weights)
-    assert isinstance(weights, PackedWeights)
-    return Grouped(problem, weights)

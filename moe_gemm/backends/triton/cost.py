@@ -6,8 +6,10 @@ from typing import NamedTuple
 from moe_gemm.backends.cost import soft_max, steady_us
 from moe_gemm.backends.triton.kernels.specs import GemmSpec
 from moe_gemm.backends.triton.kernels.toolchain import capability
+from moe_gemm.formats.geometry import cdiv
+from moe_gemm.formats.nvfp4 import NVFP4
 from moe_gemm.ops.linear import LinearProblem
-from moe_gemm.ops.moe import BYTES_PER_WEIGHT, Problem
+from moe_gemm.ops.moe import Problem
 
 CYCLES_PER_US = 1550.0
 L2_BYTES_PER_CYCLE = 36.0
@@ -41,7 +43,7 @@ def rates(arch: str) -> Rates:
 
 def weight_bytes(spec: GemmSpec) -> float:
     """Of one weight."""
-    return BYTES_PER_WEIGHT if spec.packed else 2.0
+    return NVFP4.bytes_per_weight if spec.packed else 2.0
 
 
 def tile_us(spec: GemmSpec, rows: int, k: int, arch: str) -> float:
@@ -71,9 +73,9 @@ def linear_us(
     problem: LinearProblem, spec: GemmSpec, splits: int, tokens: int, sm_count: int, arch: str
 ) -> float:
     """The expected time of a dense product, with the sum over its splits."""
-    ctas = splits * -(-problem.n // spec.n_tile) * -(-tokens // spec.token_tile)
-    each_us = tile_us(spec, min(tokens, spec.token_tile), -(-problem.k // splits), arch)
+    ctas = splits * cdiv(problem.n, spec.n_tile) * cdiv(tokens, spec.token_tile)
+    each_us = tile_us(spec, min(tokens, spec.token_tile), cdiv(problem.k, splits), arch)
     memory = rates(arch).memory
     memory_us = (problem.weight_bytes + 2 * tokens * problem.k) / memory
-    gemm = LAUNCH_US + soft_max(memory_us, -(-ctas // sm_count) * each_us)
+    gemm = LAUNCH_US + soft_max(memory_us, cdiv(ctas, sm_count) * each_us)
     return gemm if splits == 1 else gemm + REDUCE_US + 8 * splits * tokens * problem.n / memory

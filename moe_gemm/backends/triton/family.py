@@ -1,50 +1,78 @@
-"""The Triton kernels, as a `tactics.Backend`."""
+"""Triton's family."""
 
 from collections.abc import Sequence
+from types import MappingProxyType
+
+from typing_extensions import override
 
 from autotune import Device
-from moe_gemm.backends import base as tactics
+from moe_gemm.backends.base import Family, LinearTactic
 from moe_gemm.backends.triton.kernels import toolchain
-from moe_gemm.backends.triton.kernels.specs import Fc1Spec, Fc2Spec
-from moe_gemm.backends.triton.pipeline import TritonPipeline, kernel_specs
+from moe_gemm.backends.triton.kernels.specs import TritonSpec
+from moe_gemm.backends.triton.linear import triton_linears
+from moe_gemm.backends.triton.pipeline import (
+    GATE_CONSTANTS,
+    TritonPipeline,
+    kernel_specs,
+    scratch_for,
+)
 from moe_gemm.backends.triton.tactics import TOKEN_TILES, TritonTactic, TritonTiling
+from moe_gemm.formats.bf16 import BF16_ROWS
+from moe_gemm.formats.nvfp4_fragments import NVFP4_FRAGMENTS
 from moe_gemm.formats.storage import PackedWeights, Weights
-from moe_gemm.jit.cache import Kernel
-from moe_gemm.jit.spec import KernelSpec
+from moe_gemm.jit.spec import Kernel, KernelSpec
 from moe_gemm.ops.moe import Problem
 
 
-def layouts(device: Device, problem: Problem) -> Sequence[TritonTiling]:
-    """See `Backend`."""
-    return [TritonTiling(token_tile, device.arch) for token_tile in TOKEN_TILES]
+class TritonFamily(Family):
+    """It reads Hopper's packings, so that it can compete there."""
 
+    name = backend = "triton"
+    toolchain = TritonSpec.toolchain
+    build, has_run, linear_search = "portable-r1", False, 4
+    packings = MappingProxyType({("nvfp4", "w4a16"): NVFP4_FRAGMENTS, ("bf16", "bf16"): BF16_ROWS})
 
-def rejection(device: Device, problem: Problem) -> str | None:
-    """See `Backend`."""
-    if problem.w4a4:
-        return "the Triton kernels do not quantise activations, as w4a4 needs"
-    return toolchain.rejection(device.arch)
+    @override
+    def runs_on(self, arch: str) -> bool:
+        return toolchain.capability(arch) >= toolchain.OLDEST_CAPABILITY
 
+    @override
+    def rejection(self, device: Device, problem: Problem) -> str | None:
+        if (problem.weights, problem.precision) not in self.packings:
+            if problem.inputs.is_quantized:
+                return (
+                    f"the Triton kernels do not quantise activations, as {problem.precision} needs"
+                )
+            return f"the Triton kernels do not read {problem.format.title} weights"
+        if problem.activation.name not in GATE_CONSTANTS:
+            return f"it has no kernel for the activation {problem.activation}"
+        return toolchain.rejection(device.arch)
 
-def _gemms(
-    problem: Problem, fc1: tactics.GemmTactic, fc2: tactics.GemmTactic
-) -> tuple[Fc1Spec, Fc2Spec]:
-    assert isinstance(fc1, TritonTactic) and isinstance(fc2, TritonTactic)
-    return fc1.fc1_kernel(problem), fc2.fc2_kernel(problem)
+    @override
+    def tilings(self, device: Device, problem: Problem) -> Sequence[TritonTiling]:
+        return [TritonTiling(token_tile, device.arch) for token_tile in TOKEN_TILES]
 
+    @override
+    def kernels(self, problem: Problem, fc1: TritonTactic, fc2: TritonTactic) -> list[KernelSpec]:
+        return kernel_specs(problem, fc1.fc1_kernel(problem), fc2.fc2_kernel(problem))
 
-def kernels(problem: Problem, fc1: tactics.GemmTactic, fc2: tactics.GemmTactic) -> list[KernelSpec]:
-    """See `Backend`."""
-    return kernel_specs(problem, *_gemms(problem, fc1, fc2))
+    @override
+    def launcher(
+        self,
+        problem: Problem,
+        weights: Weights,
+        tactics: tuple[TritonTactic, TritonTactic],
+        kernels: Sequence[Kernel],
+        sm_count: int,
+    ) -> TritonPipeline:
+        assert isinstance(weights, PackedWeights)
+        gemms = tactics[0].fc1_kernel(problem), tactics[1].fc2_kernel(problem)
+        return TritonPipeline(problem, weights, gemms, kernels)
 
+    @override
+    def scratch_bytes(self, arch: str, problem: Problem, tokens: int) -> int:
+        return scratch_for(problem, tokens, ordered=toolchain.lacks_atomics(arch)).size
 
-def launcher(
-    problem: Problem,
-    weights: Weights,
-    tactics: tuple[tactics.GemmTactic, tactics.GemmTactic],
-    kernels: Sequence[Kernel],
-    sm_count: int,
-) -> TritonPipeline:
-    """See `Backend`."""
-    assert isinstance(weights, PackedWeights)
-    return TritonPipeline(problem, weights, _gemms(problem, *tactics), kernels)
+    @override
+    def linear_tactics(self, device: Device) -> Sequence[LinearTactic]:
+        return triton_linears(device)

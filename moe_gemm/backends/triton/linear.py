@@ -5,15 +5,17 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
+from typing_extensions import override
 
 from autotune import Device
 from moe_gemm.backends import launch
+from moe_gemm.backends.base import LinearTactic
 from moe_gemm.backends.triton.cost import linear_us
 from moe_gemm.backends.triton.kernels import toolchain
 from moe_gemm.backends.triton.kernels.specs import VECTOR, LinearSpec, ReduceSpec
 from moe_gemm.backends.triton.tiles import plan_tile
-from moe_gemm.jit.cache import Kernel
-from moe_gemm.jit.spec import KernelSpec
+from moe_gemm.formats.geometry import cdiv
+from moe_gemm.jit.spec import Kernel, KernelSpec
 from moe_gemm.ops.linear import LinearProblem, Multiply, Operands
 
 TILES = ((64, 16), (64, 32), (64, 64), (128, 64), (128, 128), (256, 128))
@@ -24,8 +26,8 @@ DTYPES = ("bfloat16", "float16")
 
 
 @dataclass(frozen=True)
-class TritonLinear:
-    """See `LinearTactic`. Splits of K are stored in float32, and a second launch adds them up."""
+class TritonLinear(LinearTactic):
+    """Splits of K are stored in float32, and a second launch adds them up."""
 
     n_tile: int
     token_tile: int
@@ -37,8 +39,8 @@ class TritonLinear:
     def __str__(self) -> str:
         return f"n{self.n_tile}_t{self.token_tile}_split{self.splits}"
 
+    @override
     def rejection(self, problem: LinearProblem, device: Device) -> str | None:
-        """See `LinearTactic`."""
         if reason := toolchain.rejection(device.arch):
             return reason
         if problem.dtype not in DTYPES or problem.weights not in ("nvfp4", problem.dtype):
@@ -54,17 +56,17 @@ class TritonLinear:
         wide = problem.k % VECTOR == 0, problem.n % VECTOR == 0
         return LinearSpec(tile, packed, problem.dtype, out_dtype, *wide)
 
+    @override
     def estimate(self, problem: LinearProblem, tokens: int, sm_count: int) -> float:
-        """See `LinearTactic`."""
         return linear_us(problem, self._gemm(problem), self.splits, tokens, sm_count, self.arch)
 
+    @override
     def kernels(self, problem: LinearProblem) -> list[KernelSpec]:
-        """See `LinearTactic`."""
         gemm = self._gemm(problem)
         return [gemm, ReduceSpec(problem.out_dtype)] if self.splits > 1 else [gemm]
 
+    @override
     def bind(self, problem: LinearProblem, kernels: Sequence[Kernel]) -> Multiply:
-        """See `LinearTactic`."""
         return _Multiply(problem, self._gemm(problem), self.splits, kernels)
 
 
@@ -74,11 +76,11 @@ class _Multiply:
     ) -> None:
         self._shape, self._dtype = (problem.n, problem.k), getattr(torch, problem.out_dtype)
         self._gemm, self._reduce = kernels[0], kernels[1] if splits > 1 else None
-        self._token_tile, self._blocks = spec.token_tile, -(-problem.n // spec.n_tile)
-        stages = -(-problem.k // spec.tile.stage_k)
-        self._split_stages = -(-stages // splits)
+        self._token_tile, self._blocks = spec.token_tile, cdiv(problem.n, spec.n_tile)
+        stages = cdiv(problem.k, spec.tile.stage_k)
+        self._split_stages = cdiv(stages, splits)
         # Rounding up may leave the last splits with nothing to do.
-        self._splits = -(-stages // self._split_stages)
+        self._splits = cdiv(stages, self._split_stages)
 
     def __call__(self, x: torch.Tensor, operands: Operands) -> torch.Tensor:
         (n, k), (weight, scale, bias) = self._shape, operands
@@ -88,12 +90,12 @@ class _Multiply:
         biases = (0, 0) if bias is None else (bias.data_ptr(), 1)
         matrix = weight.data_ptr(), 0 if scale is None else scale.data_ptr(), *biases, n, k
         rows = x.data_ptr(), sums.data_ptr(), x.stride()[0], tokens, self._split_stages
-        ctas = splits * self._blocks * -(-tokens // self._token_tile)
+        ctas = splits * self._blocks * cdiv(tokens, self._token_tile)
         stream = launch.current_stream(device)
         self._gemm((*matrix, *rows), ctas, device, stream)
         if self._reduce:
             reduce = sums.data_ptr(), out.data_ptr(), tokens * n, splits
-            self._reduce(reduce, -(-tokens * n // ReduceSpec.block), device, stream)
+            self._reduce(reduce, cdiv(tokens * n, ReduceSpec.block), device, stream)
         return out
 
 

@@ -3,17 +3,19 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from typing_extensions import override
 
-from moe_gemm.backends.launch import Call, Launch, run
-from moe_gemm.backends.scratch import ScratchMap, aligned, plan_scratch
+from moe_gemm.backends.base import Launcher
+from moe_gemm.backends.launch import Call, Launch, Step, run
+from moe_gemm.backends.scratch import ScratchMap, aligned, bfloat16_hidden_bytes, plan_scratch
 from moe_gemm.backends.triton.kernels.specs import CombineSpec, Fc1Spec, Fc2Spec, SortSpec
+from moe_gemm.formats.geometry import cdiv
 from moe_gemm.formats.storage import PackedGemm, PackedWeights
-from moe_gemm.jit.cache import Kernel
-from moe_gemm.jit.spec import KernelSpec
-from moe_gemm.ops.activations import Activation, GeGLU, SwiGLU
+from moe_gemm.jit.spec import Kernel, KernelSpec
+from moe_gemm.ops.activations import Activation
 from moe_gemm.ops.moe import Problem
 
 SORT_CTAS = 256
@@ -23,11 +25,13 @@ SPARE_SHARE, SPARE_ROUTES = 1.25, 4
 GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715
 
+GateConstants = tuple[float, float, float, float]
+
 
 class _Sizes(NamedTuple):
     """All that follows from the token count."""
 
-    workspace: ScratchMap
+    scratch: ScratchMap
     shares: int
     clear_words: int
     grids: tuple[int, int, int, int]
@@ -35,33 +39,48 @@ class _Sizes(NamedTuple):
 
 def _sizes_for(problem: Problem, fc1: Fc1Spec, fc2: Fc2Spec, tokens: int) -> _Sizes:
     routes, experts = tokens * problem.top_k, problem.local_experts
-    shares = min(-(-routes // SortSpec.block), -(-SORT_CTAS // experts))
+    shares = min(cdiv(routes, SortSpec.block), cdiv(SORT_CTAS, experts))
     clear_words = 0 if fc2.ordered else tokens * problem.hidden // 2
     # A CTA with no tile still takes an SM for a moment, so the grid is not for the worst routing.
     rows = min(int(SPARE_SHARE * routes * experts / problem.num_experts) + SPARE_ROUTES, routes)
     tiles = min(rows, experts) + (rows - min(rows, experts)) // fc1.token_tile
     grids = (
-        experts * shares + -(-clear_words // SortSpec.clear_block),
-        tiles * -(-problem.fc1_rows // fc1.n_tile),
-        tiles * -(-problem.hidden // fc2.n_tile),
-        tokens * -(-problem.hidden // CombineSpec.block),
+        experts * shares + cdiv(clear_words, SortSpec.clear_block),
+        tiles * cdiv(problem.fc1_rows, fc1.n_tile),
+        tiles * cdiv(problem.hidden, fc2.n_tile),
+        tokens * cdiv(problem.hidden, CombineSpec.block),
     )
-    return _Sizes(plan_scratch(problem, tokens, ordered=fc2.ordered), shares, clear_words, grids)
+    return _Sizes(scratch_for(problem, tokens, ordered=fc2.ordered), shares, clear_words, grids)
 
 
-def _gate_constants(activation: Activation) -> tuple[float, float, float, float]:
-    """See `Fc1Args`. GELU's tanh form is a sigmoid, since (1 + tanh(z)) / 2 = sigmoid(2z)."""
-    if isinstance(activation, GeGLU):
-        return math.inf, GELU_SLOPE, GELU_SLOPE * GELU_CUBIC, 0.0
-    swiglu = activation if isinstance(activation, SwiGLU) else SwiGLU()
-    return swiglu.limit or math.inf, swiglu.alpha, 0.0, swiglu.beta
+def _swiglu_constants(activation: Activation) -> GateConstants:
+    limit, alpha, beta = activation.constants
+    return limit, alpha, 0.0, beta
+
+
+def _geglu_constants(_: Activation) -> GateConstants:
+    """GELU's tanh form is a sigmoid, since (1 + tanh(z)) / 2 = sigmoid(2z)."""
+    return math.inf, GELU_SLOPE, GELU_SLOPE * GELU_CUBIC, 0.0
+
+
+GATE_CONSTANTS = {
+    "swiglu": _swiglu_constants,
+    "geglu": _geglu_constants,
+    "relu2": _swiglu_constants,
+}
+"""The activations that FC1 has, each with the last four of `Fc1Args`. ReLU2 ignores them."""
+
+
+def scratch_for(problem: Problem, tokens: int, *, ordered: bool) -> ScratchMap:
+    """Lays out the scratch of a call."""
+    return plan_scratch(problem, tokens, bfloat16_hidden_bytes(problem, tokens), ordered=ordered)
 
 
 def _matrix_arguments(gemm: PackedGemm) -> tuple[int, ...]:
     """Those that both GEMMs' arguments start with."""
     biases = (0, 0) if gemm.biases is None else (gemm.biases.data_ptr(), 1)
     shape = len(gemm.names) * gemm.rows, gemm.width
-    return gemm.data.data_ptr(), gemm.global_scales.data_ptr(), *biases, *shape
+    return gemm.data.data_ptr(), gemm.scales.data_ptr(), *biases, *shape
 
 
 def kernel_specs(problem: Problem, fc1: Fc1Spec, fc2: Fc2Spec) -> list[KernelSpec]:
@@ -70,8 +89,8 @@ def kernel_specs(problem: Problem, fc1: Fc1Spec, fc2: Fc2Spec) -> list[KernelSpe
     return [*specs, CombineSpec(problem.dtype)] if fc2.ordered else specs
 
 
-class TritonPipeline:
-    """A `tactics.Launcher`. `kernels` are those of `kernel_specs`."""
+class TritonPipeline(Launcher):
+    """One FC1 and one FC2 kernel. `kernels` are those of `kernel_specs`, loaded."""
 
     def __init__(
         self,
@@ -84,12 +103,12 @@ class TritonPipeline:
         self.fc1, self.fc2 = fc1, fc2 = gemms
         if fc1.token_tile != fc2.token_tile:
             raise ValueError(f"{fc1.name} and {fc2.name} disagree on the layout between them")
-        self._gate = _gate_constants(problem.activation)
+        self._gate = GATE_CONSTANTS[problem.activation.name](problem.activation)
         self._matrices = _matrix_arguments(weights.fc1), _matrix_arguments(weights.fc2)
         # No bound method: the cycle would keep the weights alive after the layer is deleted.
         self._sizes = lru_cache(maxsize=64)(partial(_sizes_for, problem, fc1, fc2))
 
-    def _steps(self, call: Call, device: int) -> list[tuple[str, Kernel, tuple[Any, ...]]]:
+    def _steps(self, call: Call, device: int) -> list[Step]:
         x, ids, route_weights, out_tensor, scratch, expert_offset, _ = call
         assert isinstance(x, torch.Tensor)
         problem, kernels, top_k = self.problem, self._kernels, self.problem.top_k
@@ -104,7 +123,7 @@ class TritonPipeline:
         sort = ids.data_ptr(), *tables, out, clear_words, *grouping
         fc1 = *self._matrices[0], *tables, x.data_ptr(), hidden, x.stride()[0], top_k, *self._gate
         fc2 = *self._matrices[1], *tables, hidden, rows, route_weights.data_ptr(), top_k
-        steps: list[tuple[str, Kernel, tuple[Any, ...]]] = [
+        steps: list[Step] = [
             ("sort", kernels[0], (sort, grids[0], device)),
             ("fc1", kernels[1], (fc1, grids[1], device)),
             ("fc2", kernels[2], (fc2, grids[2], device)),
@@ -114,10 +133,10 @@ class TritonPipeline:
             steps.append(("fc2", kernels[3], (combine, grids[3], device)))
         return steps
 
+    @override
     def launch(self, call: Call, device_index: int) -> None:
-        """See `Launcher`."""
         run(self._steps(call, device_index), device_index)
 
+    @override
     def launches(self, call: Call) -> list[Launch]:
-        """See `Launcher`."""
         return [Launch(*step) for step in self._steps(call, call.out.device.index)]

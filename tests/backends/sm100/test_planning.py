@@ -9,12 +9,10 @@ import torch
 
 import autotune
 from moe_gemm import GeGLU, SwiGLU, TilePolicy
-from moe_gemm.backends.base import gemm_specs
-from moe_gemm.backends.cutedsl.pipeline import CutePipeline, kernel_specs
+from moe_gemm.backends.registry import FAMILIES, layer_kernels
 from moe_gemm.backends.sm100.tactics import TILINGS, Sm100Tactic
-from moe_gemm.backends.targets import TARGETS
 from moe_gemm.cli import main as cli
-from moe_gemm.formats import nvfp4_images as packing
+from moe_gemm.formats.nvfp4_images import NVFP4_IMAGES
 from moe_gemm.formats.storage import PackedWeights
 from moe_gemm.jit.cache import KernelCache
 from moe_gemm.ops.moe import GEMMS, Problem
@@ -89,11 +87,11 @@ def test_tactics_of_two_layouts_cannot_be_combined():
     weights = PackedWeights(
         dict(zip(("gate", "up", "down"), uniform_matrices("cpu"), strict=True)),
         CPU,
-        packing.PACKING,
+        NVFP4_IMAGES,
     )
-    gemms = gemm_specs(PROBLEM, Sm100Tactic(128, 128), Sm100Tactic(128, 256))
+    tactics = Sm100Tactic(128, 128), Sm100Tactic(128, 256)
     with pytest.raises(ValueError, match="disagree on the layout"):
-        CutePipeline(PROBLEM, weights, gemms, kernel_specs(PROBLEM, *gemms), 148)
+        FAMILIES["sm100"].launcher(PROBLEM, weights, tactics, layer_kernels(PROBLEM, *tactics), 148)
 
 
 @pytest.mark.parametrize("spec", SPECS, ids=lambda spec: spec.name)
@@ -122,7 +120,7 @@ def test_a_call_is_three_launches_or_four_in_whole_clusters(monkeypatch, determi
         return [lambda *values, spec=spec: calls.append((spec, values[-2])) for spec in specs]
 
     calls, odd = [], replace(B200, sm_count=147)
-    monkeypatch.setitem(TARGETS, "sm_100", replace(TARGETS["sm_100"], has_run=True))
+    monkeypatch.setattr(FAMILIES["sm100"], "has_run", True)
     monkeypatch.setattr(KernelCache, "load", load)
     monkeypatch.setattr(autotune.Device, "of", lambda _: odd)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: None)
@@ -139,11 +137,11 @@ def test_a_call_is_three_launches_or_four_in_whole_clusters(monkeypatch, determi
 
 def test_an_image_is_as_the_docs_describe_it():
     codes, scales = (
-        torch.zeros(200, 144, dtype=torch.uint8),
-        torch.zeros(200, 18, dtype=torch.uint8),
+        torch.zeros(256, 144, dtype=torch.uint8),
+        torch.zeros(256, 18, dtype=torch.uint8),
     )
     codes[128 + 45, 37], scales[70, 9], scales[3, 17] = 1, 2, 3
-    packed = packing.pack(codes, scales)
+    packed = NVFP4_IMAGES.pack_panels(codes, scales)
     assert packed.shape == (2, 2, 2048 + 128 * 128)
     assert {int(packed[tuple(at)]): at for at in packed.nonzero().tolist()} == {
         1: [1, 0, 2048 + 45 * 128 + (37 ^ 5 * 16)],
@@ -155,5 +153,5 @@ def test_an_image_is_as_the_docs_describe_it():
 def test_gate_and_up_alternate_in_runs_of_16_rows():
     gate, up = (constant((1, 48, 256), 1.0, "cpu", codes=byte) for byte in (1, 2))
     matrices = {"gate": gate, "up": up, "down": constant((1, 256, 48), 1.0, "cpu")}
-    codes, _ = packing.unpack(PackedWeights(matrices, CPU, packing.PACKING).fc1.data[0])
+    codes, _ = NVFP4_IMAGES.unpack_panels(PackedWeights(matrices, CPU, NVFP4_IMAGES).fc1.data[0])
     assert codes[:, 0].tolist() == ([1] * 16 + [2] * 16) * 3 + [0] * 32

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from moe_gemm import GeGLU, ReLU2, SwiGLU
-from moe_gemm.backends.base import gemm_specs
+from moe_gemm.backends.cutedsl.family import gemm_specs
 from moe_gemm.backends.cutedsl.kernels.specs import CombineSpec
 from moe_gemm.ops.moe import Problem
 from tests.ptxsim import test_hopper

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from moe_gemm import GeGLU, ReLU2, SwiGLU
-from moe_gemm.backends.base import gemm_specs
 from moe_gemm.backends.cutedsl import pipeline
+from moe_gemm.backends.cutedsl.family import gemm_specs
 from moe_gemm.backends.launch import Call
 from tests.support import reference
 from tests.support.cases import Plain, Random, poison
@@ -44,7 +44,7 @@ def check_every_tactic(hidden, intermediate, activation, dtype, deterministic=Fa
     backend = layer._executor
     problem = backend._problem(2, dtype)
     pairs = tactic_pairs(problem)
-    backend._kernels.load(spec for pair in pairs for spec in gemm_specs(problem, *pair))
+    backend._dispatcher.kernels.load(spec for pair in pairs for spec in gemm_specs(problem, *pair))
     for fc1, fc2 in pairs:
         out = torch.full_like(inputs[0], torch.nan)
         scratch = poison(layer.workspace_bytes(len(ids), 2), "cuda")
@@ -96,5 +96,5 @@ def test_fc2_in_slabs_of_columns(monkeypatch, offset):
     case = Random("cuda", 8, 2576, 48)
     layer = case.layer(num_experts=16, expert_offset=offset)
     inputs = case.inputs(1000, 3)
-    assert layer._executor._pipeline(1000, 3, BF16)._sizes(1000).slab_blocks in (3, 6)
+    assert layer._executor.launcher(1000, 3, BF16)._sizes(1000).slab_blocks in (3, 6)
     case.check(layer, inputs, expert_offset=offset)

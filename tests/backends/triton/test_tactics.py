@@ -3,19 +3,16 @@
 from dataclasses import replace
 
 import pytest
-import torch
 
 from autotune import Device
 from moe_gemm import SwiGLU
 from moe_gemm.backends import registry as backends
-from moe_gemm.backends.triton import family as backend
 from moe_gemm.backends.triton.kernels import toolchain
 from moe_gemm.backends.triton.linear import triton_linears
 from moe_gemm.ops.linear import LinearProblem
 from moe_gemm.ops.moe import Problem
-from moe_gemm.tuning.workbench import scratch_bytes
 from tests.support.cases import run_python
-from tests.support.triton_cases import LayerCase
+from tests.support.triton_cases import TRITON
 
 PROBLEM = Problem(7168, 2048, 256, 64, 8, "bfloat16", SwiGLU())
 ADA = Device("sm_89", "Ada", 128)
@@ -27,6 +24,7 @@ def installed(monkeypatch):
         monkeypatch.setattr(toolchain, "version", lambda: version)
         toolchain.rejection.cache_clear()
         backends.verdicts.cache_clear()
+        backends.offered.cache_clear()
 
     pretend("3.6.0")
     yield pretend
@@ -43,10 +41,10 @@ def test_it_is_the_default_where_cutedsl_has_no_kernels(arch, precision):
 
 
 def test_rejections_give_the_reason(installed):
-    assert "w4a4" in backend.rejection(ADA, replace(PROBLEM, precision="w4a4"))
-    assert "sm_75" in backend.rejection(Device("sm_75", "Turing", 40), PROBLEM)
+    assert "w4a4" in TRITON.rejection(ADA, replace(PROBLEM, precision="w4a4"))
+    assert "sm_75" in TRITON.rejection(Device("sm_75", "Turing", 40), PROBLEM)
     installed("3.5.1+git")
-    assert "3.6 or later" in backend.rejection(ADA, PROBLEM)
+    assert "3.6 or later" in TRITON.rejection(ADA, PROBLEM)
     installed(None)
     with pytest.raises(ValueError, match="Triton is not installed"):
         backends.offered(ADA, PROBLEM, "triton")
@@ -63,7 +61,7 @@ def test_the_token_tile_grows_with_the_batch():
                 for op in ("fc1", "fc2")
             )
 
-        return min(backend.layouts(ADA, PROBLEM), key=estimate).token_tile
+        return min(TRITON.tilings(ADA, PROBLEM), key=estimate).token_tile
 
     assert (best(4), best(32768)) == (16, 128)
 
@@ -77,12 +75,10 @@ def test_only_a_skinny_linear_is_split():
     assert best(4096, 8192) == 1
 
 
-def test_scratch_has_room_for_the_rows_where_sums_must_be_ordered(monkeypatch):
-    case = LayerCase(arch="sm_89")
-    weights, call, _ = case.prepare(torch.device("cpu"))
-    unordered = scratch_bytes(case.problem, weights, len(call.ids))
-    monkeypatch.setattr(Device, "of", lambda _: ADA)
-    assert unordered < scratch_bytes(case.problem, weights, len(call.ids)) == len(call.scratch)
+def test_scratch_has_room_for_the_rows_where_sums_must_be_ordered():
+    hopper = Device("sm_90", "Hopper", 132)
+    unordered, ordered = (backends.scratch_bytes(d, PROBLEM, "triton", 100) for d in (hopper, ADA))
+    assert ordered - unordered >= 2 * 100 * PROBLEM.top_k * PROBLEM.hidden
 
 
 def test_listing_kernels_does_not_import_triton():

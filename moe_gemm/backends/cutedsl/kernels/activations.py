@@ -1,13 +1,14 @@
 """From sums to activations, in float32."""
 
 import math
+from collections.abc import Callable, Sequence
 
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
 
 from moe_gemm.backends.cutedsl.kernels import ptx
 from moe_gemm.backends.cutedsl.kernels.scheduler import Work
-from moe_gemm.backends.cutedsl.kernels.specs import Fc1Args, GemmArgs
+from moe_gemm.backends.cutedsl.kernels.specs import ACTIVATION_INPUTS, Fc1Args, GemmArgs
 from moe_gemm.formats.geometry import PANEL_ROWS
 
 LOG2_E = math.log2(math.e)
@@ -34,20 +35,29 @@ def geglu(gate: Float32, up: Float32, _: Fc1Args) -> Float32:
     return gate * _sigmoid_of_minus_log2(gate * slope) * up
 
 
-def relu2(value: Float32) -> Float32:
+def relu2(value: Float32, _: Fc1Args) -> Float32:
     """The square of the positive part."""
     positive = cute.arch.fmax(value, Float32(0.0), nan=True)
     return positive * positive
 
 
-GATED = {"swiglu": swiglu, "geglu": geglu}
+FUNCTIONS: dict[str, Callable[..., Float32]] = {f.__name__: f for f in (swiglu, geglu, relu2)}
+
+
+def activate(
+    activation: str, runs: Sequence[Sequence[Float32]], args: Fc1Args
+) -> list[list[Float32]]:
+    """From runs of sums, which alternate between gate and up if there is a gate."""
+    function, count = FUNCTIONS[activation], ACTIVATION_INPUTS[activation]
+    groups = (runs[first : first + count] for first in range(0, len(runs), count))
+    return [[function(*sums, args) for sums in zip(*group, strict=True)] for group in groups]
 
 
 def load_fc1_alphas(
     activation: str, args: GemmArgs, fc1: Fc1Args, work: Work, *, w4a4: bool
 ) -> list[Float32]:
     """What turns the sums of gate and up, or of up alone, into their values."""
-    count = 2 if activation in GATED else 1
+    count = ACTIVATION_INPUTS[activation]
     alphas = ptx.load(args.global_scales + Int64(work.expert) * (4 * count), count, Float32)
     if not w4a4:
         return alphas

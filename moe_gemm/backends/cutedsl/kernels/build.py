@@ -10,7 +10,8 @@ from pathlib import Path
 
 from cutlass import Float32, Int32, Int64, cute
 
-from moe_gemm.backends.cutedsl.kernels.specs import ENTRY_POINT, Address
+from moe_gemm.backends.cutedsl.kernels.specs import Address
+from moe_gemm.backends.cutedsl.kernels.toolchain import ENTRY_POINT
 from moe_gemm.jit import cache as kernel_cache
 from moe_gemm.jit.spec import KernelSpec
 

@@ -50,7 +50,7 @@ def combine(spec: Constexpr[CombineSpec], args: CombineArgs, ctas_per_token: Int
 
 @cute.jit
 def launch(spec: Constexpr[CombineSpec], values: tuple, grid: Int32, stream: CUstream) -> None:
-    """See `KernelSpec`. The grid is a whole number of CTAs per token."""
+    """The grid is a whole number of CTAs per token."""
     args = CombineArgs(*values)
     combine(spec, args, grid // args.tokens).launch(
         grid=(grid, 1, 1), block=(spec.threads, 1, 1), stream=stream, use_pdl=True

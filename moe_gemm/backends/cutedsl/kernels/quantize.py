@@ -24,7 +24,7 @@ def load_block(args: QuantizeArgs, index: Int32) -> list[Uint32]:
 def store_block(spec: QuantizeSpec, args: QuantizeArgs, index: Int32, words: list[Uint32]) -> None:
     """Quantises what `load_block` gave."""
     values = [value * args.encode for word in words for value in ptx.unpack_pair(word, spec.dtype)]
-    codes, scale = fp4.quantize_block(values, native=spec.native_fp4)
+    codes, scale = fp4.quantize_block(values, native=spec.converts_in_hardware)
     exists = index < args.tokens * args.row_blocks
     ptx.store_if(exists, args.codes + Int64(index) * (SCALE_BLOCK // 2), *codes)
     ptx.store_bytes_if(exists, args.block_scales + Int64(index), scale, 1)
@@ -60,7 +60,7 @@ def sort_and_quantize(
 def launch(
     spec: Constexpr[QuantizeSpec], sort_values: tuple, values: tuple, grid: Int32, stream: CUstream
 ) -> None:
-    """See `KernelSpec`."""
+    """Launches the kernel."""
     sort, args = SortArgs(*sort_values), QuantizeArgs(*values)
     share = (sort.routes + args.sort_ctas - 1) // args.sort_ctas
     sort_and_quantize(spec, sort, args, share).launch(

@@ -178,7 +178,7 @@ def route(spec: Constexpr[RouteSpec], args: RouteArgs) -> None:
 
 @cute.jit
 def launch(spec: Constexpr[RouteSpec], values: tuple, grid: Int32, stream: CUstream) -> None:
-    """See `KernelSpec`."""
+    """Launches the kernel."""
     route(spec, RouteArgs(*values)).launch(
         grid=(grid, 1, 1), block=(spec.threads, 1, 1), stream=stream, use_pdl=True
     )

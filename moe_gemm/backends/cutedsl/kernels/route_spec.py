@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from moe_gemm.backends.cutedsl.kernels.specs import WARP, Address
+from moe_gemm.backends.cutedsl.kernels.toolchain import CuteSpec
+from moe_gemm.formats.geometry import cdiv
 
 
 class RouteArgs(NamedTuple):
@@ -22,7 +24,7 @@ class RouteArgs(NamedTuple):
 
 
 @dataclass(frozen=True)
-class RouteSpec:
+class RouteSpec(CuteSpec):
     """From logits to top-k ids and weights. A warp holds one token's scores in registers."""
 
     scoring: str
@@ -40,7 +42,7 @@ class RouteSpec:
 
     @property
     def name(self) -> str:
-        """See `KernelSpec`."""
+        """The kernel's name, in files and in profiles."""
         return f"route_{self.scoring}_e{self.experts}_g{self.groups}"
 
     @property
@@ -56,4 +58,4 @@ class RouteSpec:
     @property
     def lane_experts(self) -> int:
         """The most experts that one lane holds."""
-        return -(-self.group_size // self.group_lanes)
+        return cdiv(self.group_size, self.group_lanes)

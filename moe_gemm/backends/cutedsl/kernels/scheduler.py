@@ -9,7 +9,7 @@ from cutlass import Constexpr, Int32, Int64, Uint32, const_expr, cute
 from moe_gemm.backends.cutedsl.kernels import ptx, specs
 from moe_gemm.backends.cutedsl.kernels.ring import Cursor, Ring
 from moe_gemm.backends.cutedsl.kernels.specs import GemmArgs
-from moe_gemm.formats.geometry import ROW_GROUP
+from moe_gemm.formats.geometry import ROW_GROUP, TILE_ENTRY_BYTES
 
 TILES_PER_BAND = 4
 """Consecutive tickets take this many token tiles of an expert, so they share weights in L2."""
@@ -48,7 +48,7 @@ def find_in_slab(args: GemmArgs, ticket: Int32, blocks: Int32, token_tile: Const
     """Counts from the start of a slab. An expert's rows are shared evenly among its tiles."""
     tile, block = divide(ticket, blocks)
     # Both loads go out together; an entry beyond the count is garbage, and is not used.
-    entry = args.tiles + Int64(cutlass.min(tile, args.max_tiles - 1)) * specs.TILE_ENTRY_BYTES
+    entry = args.tiles + Int64(cutlass.min(tile, args.max_tiles - 1)) * TILE_ENTRY_BYTES
     expert, first_row, rows, first_tile = ptx.load(entry, 4)
     tiles = Int32(1)
     if tile >= ptx.load(args.counters + specs.TILE_COUNT)[0]:

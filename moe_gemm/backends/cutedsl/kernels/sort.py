@@ -10,7 +10,7 @@ from cutlass import Boolean, Constexpr, Int32, Int64, Uint32, cute
 
 from moe_gemm.backends.cutedsl.kernels import ptx, specs
 from moe_gemm.backends.cutedsl.kernels.specs import WARP, SortArgs, SortSpec
-from moe_gemm.formats.geometry import ROW_GROUP
+from moe_gemm.formats.geometry import ROW_GROUP, TILE_ENTRY_BYTES
 
 THREADS = SortSpec.threads
 LOADS_IN_FLIGHT = 8
@@ -78,7 +78,7 @@ def list_tiles(args: SortArgs, rows: Int32, scratch: Int32, ctas: Int32) -> Int3
     tiles = Int32(Uint32(rows + args.token_tile - 1) // Uint32(args.token_tile))
     first_row, first_tile = sums_before((rows + ROW_GROUP - 1) & -ROW_GROUP, tiles, scratch)
     for tile in cutlass.range(first_tile + cta, first_tile + tiles, ctas, unroll=1):
-        entry = args.tiles + Int64(tile) * specs.TILE_ENTRY_BYTES
+        entry = args.tiles + Int64(tile) * TILE_ENTRY_BYTES
         ptx.store(entry, expert, first_row, rows, first_tile)
         ptx.store(args.tile_progress + Int64(tile) * 4, Int32(0))
     if (cta == 0) & (expert == THREADS - 1):
@@ -147,7 +147,7 @@ def sort(args: SortArgs, share: Int32) -> None:
 
 @cute.jit
 def launch(spec: Constexpr[SortSpec], values: tuple, grid: Int32, stream: CUstream) -> None:
-    """See `KernelSpec`."""
+    """Launches the kernel."""
     args = SortArgs(*values)
     sort(args, (args.routes + grid - 1) // grid).launch(
         grid=(grid, 1, 1),

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, NamedTuple, Protocol
 
+from moe_gemm.backends.cutedsl.kernels.toolchain import CuteSpec
 from moe_gemm.formats.geometry import CHUNK_ROW_BYTES, ROW_GROUP
 from moe_gemm.jit.spec import KernelSpec
 
 Address = Annotated[int, "64 bits"]
 """A device address, or another value that needs 64 bits."""
 
-ENTRY_POINT = "launch"
 WARP = 32
 
 GROUP_BYTES = ROW_GROUP * CHUNK_ROW_BYTES
@@ -18,15 +18,14 @@ WORK_BYTES = 32
 RESERVED_SHARED_BYTES = 1024
 SM_SHARED_BYTES = 228 * 1024
 
+ACTIVATION_INPUTS = {"swiglu": 2, "geglu": 2, "relu2": 1}
+"""The functions of `activations`, by name, with how many sums each takes."""
+
 # Byte offsets into the counters, which the sort resets. Each has a cache line of its own.
 TILE_COUNT = 0
 FC1_TICKET = 128
 FC2_TICKET = 256
 CLEARED_CTAS = 384
-COUNTER_BYTES = 512
-
-TILE_ENTRY_BYTES = 16
-"""One token tile's entry: its expert, and that expert's first row, row count and first tile."""
 
 
 class SortArgs(NamedTuple):
@@ -113,15 +112,6 @@ class QuantizeArgs(NamedTuple):
     encode: float
 
 
-class ExpandArgs(NamedTuple):
-    """Arguments of the decoder that gives Hopper an NVFP4 input in bfloat16."""
-
-    codes: Address
-    block_scales: Address
-    values: Address
-    blocks: int
-
-
 class CombineArgs(NamedTuple):
     """Arguments of the fixed-order sum over each token's rows."""
 
@@ -161,12 +151,16 @@ class TileShape(Protocol):
         """The row counts that tiles are rounded up to."""
 
 
-class GemmKernel(KernelSpec, Protocol):
-    """What the host needs to know of an FC1 or FC2 kernel."""
+class CuteGemm(KernelSpec, Protocol):
+    """What the pipeline needs to know of an FC1 or FC2 kernel."""
 
     @property
     def n_tile(self) -> int:
         """Weight rows per tile."""
+
+    @property
+    def panels(self) -> int:
+        """Panels per tile."""
 
     @property
     def token_tile(self) -> int:
@@ -181,12 +175,19 @@ class GemmKernel(KernelSpec, Protocol):
         """The grid is a multiple of this."""
 
     @property
-    def native_fp4(self) -> bool:
-        """Whether the tensor cores take NVFP4 as it is."""
+    def chunk_k(self) -> int:
+        """The unit in which its arguments count K."""
+
+    @property
+    def weight_scale(self) -> float:
+        """What the weights that are multiplied must be scaled by."""
+
+    def map_arguments(self, data_shape: tuple[int, ...]) -> tuple[int, ...]:
+        """What follows `GemmArgs`, if the launch makes a tensor map of the weights."""
 
 
 @dataclass(frozen=True)
-class SortSpec:
+class SortSpec(CuteSpec):
     """The routing sort."""
 
     module: ClassVar[str] = "moe_gemm.backends.cutedsl.kernels.sort"
@@ -199,11 +200,11 @@ class SortSpec:
 
 
 @dataclass(frozen=True)
-class QuantizeSpec:
+class QuantizeSpec(CuteSpec):
     """The routing sort, with further CTAs that quantise x meanwhile."""
 
     dtype: str
-    native_fp4: bool
+    converts_in_hardware: bool
 
     module: ClassVar[str] = "moe_gemm.backends.cutedsl.kernels.quantize"
     threads: ClassVar[int] = SortSpec.threads
@@ -213,24 +214,12 @@ class QuantizeSpec:
 
     @property
     def name(self) -> str:
-        """See `KernelSpec`."""
+        """The kernel's name, in files and in profiles."""
         return f"sort_quantize_{self.dtype}"
 
 
 @dataclass(frozen=True)
-class ExpandSpec:
-    """From NVFP4 to code times block scale, which bfloat16 holds exactly."""
-
-    module: ClassVar[str] = "moe_gemm.backends.sm90.kernels.expand"
-    threads: ClassVar[int] = 256
-    shared_bytes: ClassVar[int] = 0
-    name: ClassVar[str] = "expand"
-    arguments: ClassVar[tuple[type, ...]] = (ExpandArgs,)
-    compile_effort: ClassVar[float] = 1
-
-
-@dataclass(frozen=True)
-class CombineSpec:
+class CombineSpec(CuteSpec):
     """The fixed-order sum."""
 
     dtype: str
@@ -244,5 +233,5 @@ class CombineSpec:
 
     @property
     def name(self) -> str:
-        """See `KernelSpec`."""
+        """The kernel's name, in files and in profiles."""
         return f"combine_{self.dtype}"

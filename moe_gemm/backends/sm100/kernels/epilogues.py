@@ -7,7 +7,13 @@ from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 from moe_gemm.backends.cutedsl.kernels import activations, fp4, ptx
 from moe_gemm.backends.cutedsl.kernels.finalize import emit_if, fc2_alpha, row_factors, row_targets
 from moe_gemm.backends.cutedsl.kernels.scheduler import Work
-from moe_gemm.backends.cutedsl.kernels.specs import WARP, Fc1Args, Fc2Args, GemmArgs
+from moe_gemm.backends.cutedsl.kernels.specs import (
+    ACTIVATION_INPUTS,
+    WARP,
+    Fc1Args,
+    Fc2Args,
+    GemmArgs,
+)
 from moe_gemm.backends.sm100.kernels.images import code_offset, hidden_images, scale_offset
 from moe_gemm.backends.sm100.kernels.spec import Sm100Spec
 from moe_gemm.formats.geometry import CHUNK_K, SCALE_BLOCK, STRIP
@@ -53,11 +59,7 @@ def find_hidden_row(
 def activate(spec: Sm100Spec, fc1: Fc1Args, values: list[Float32]) -> list[list[Float32]]:
     """Blocks of FC1's output."""
     runs = [values[at : at + SCALE_BLOCK] for at in range(0, len(values), SCALE_BLOCK)]
-    if spec.epilogue not in activations.GATED:
-        return [[activations.relu2(value) for value in run] for run in runs]
-    function = activations.GATED[spec.epilogue]
-    strips = zip(runs[::2], runs[1::2], strict=True)
-    return [[function(g, u, fc1) for g, u in zip(*strip, strict=True)] for strip in strips]
+    return activations.activate(spec.epilogue, runs, fc1)
 
 
 def store_hidden(
@@ -76,7 +78,7 @@ def store_hidden(
     for index, block in enumerate(blocks):
         codes, scale = fp4.quantize_block([v * fc1.hidden_encode for v in block], native=True)
         words, scales = words + codes, scales | scale << 8 * index
-    first_block = column >> (5 if spec.epilogue in activations.GATED else 4)
+    first_block = column >> (3 + ACTIVATION_INPUTS[spec.epilogue])
     wanted = (own.row < work.stored_rows) & (first_block < args.hidden_chunks * STEP_BLOCKS)
     first_image, image_bytes = hidden_images(args, work)
     image, block = first_image + (first_block >> 4) * image_bytes, first_block & 15

@@ -105,7 +105,7 @@ def gemm(spec: Constexpr[Sm100Spec], args: GemmArgs, own: Fc1Args | Fc2Args) -> 
 def launch(
     spec: Constexpr[Sm100Spec], values: tuple, own_values: tuple, grid: Int32, stream: CUstream
 ) -> None:
-    """See `KernelSpec`."""
+    """Launches the kernel."""
     gemm.set_name_prefix(spec.name)
     gemm(spec, GemmArgs(*values), spec.arguments[1](*own_values)).launch(
         grid=(grid, 1, 1),

@@ -12,7 +12,9 @@ from moe_gemm.backends.cutedsl.kernels.specs import (
     Fc2Args,
     GemmArgs,
 )
+from moe_gemm.backends.cutedsl.kernels.toolchain import CuteSpec
 from moe_gemm.formats.geometry import (
+    CHUNK_K,
     CHUNK_ROW_BYTES,
     IMAGE_SCALE_BYTES,
     MMA_ROWS,
@@ -20,6 +22,7 @@ from moe_gemm.formats.geometry import (
     PANEL_ROWS,
     STAGE_STEPS,
     STRIP,
+    cdiv,
 )
 
 TMEM_COLUMNS = 512
@@ -37,7 +40,7 @@ FIRST_SCALE_WARP = FIRST_TOKEN_WARP + 2
 
 
 @dataclass(frozen=True)
-class Sm100Spec:
+class Sm100Spec(CuteSpec):
     """One FC1 or FC2 kernel.
 
     Attributes:
@@ -57,13 +60,14 @@ class Sm100Spec:
     biased: bool = False
 
     module: ClassVar[str] = "moe_gemm.backends.sm100.kernels.gemm"
-    native_fp4: ClassVar[bool] = True
+    chunk_k: ClassVar[int] = CHUNK_K
+    weight_scale: ClassVar[float] = 1.0
     stage_chunks: ClassVar[int] = 1
     compile_effort: ClassVar[float] = 3
 
     @property
     def name(self) -> str:
-        """See `KernelSpec`."""
+        """The kernel's name, in files and in profiles."""
         return (
             f"{'fc1' if self.is_fc1 else 'fc2'}_{self.epilogue}_{self.dtype}"
             f"_n{self.n_tile}_t{self.token_tile}_x{self.cluster_n}{'_bias' * self.biased}"
@@ -71,8 +75,12 @@ class Sm100Spec:
 
     @property
     def arguments(self) -> tuple[type, ...]:
-        """See `KernelSpec`."""
+        """The named tuples that a launch takes."""
         return GemmArgs, Fc1Args if self.is_fc1 else Fc2Args
+
+    def map_arguments(self, data_shape: tuple[int, ...]) -> tuple[int, ...]:
+        """None, since bulk copies load the weights."""
+        return ()
 
     @property
     def is_fc1(self) -> bool:
@@ -86,22 +94,22 @@ class Sm100Spec:
 
     @property
     def tile_ctas(self) -> int:
-        """See `GemmKernel`."""
-        return -(-self.token_tile // MMA_ROWS)
+        """The CTAs that share a tile's rows."""
+        return cdiv(self.token_tile, MMA_ROWS)
 
     @property
     def cluster_ctas(self) -> int:
-        """See `GemmKernel`."""
+        """The grid is a multiple of this."""
         return self.tile_ctas * self.cluster_n
 
     @property
     def cta_rows(self) -> int:
-        """See `TileShape`."""
+        """The most rows of a tile that one CTA takes."""
         return self.token_tile // self.tile_ctas
 
     @property
     def widths(self) -> tuple[int, ...]:
-        """See `TileShape`. Only the gather narrows; the MMA does not."""
+        """Only the gather narrows; the MMA does not."""
         return self.cta_rows // 2, self.cta_rows
 
     @property

@@ -49,15 +49,6 @@ def scale_rows(
     return [[v + biases[row] for v in pair] for row, pair in enumerate(pairs)] if biases else pairs
 
 
-def activate(spec: Sm90Spec, fc1: Fc1Args, pairs: list[list[Float32]]) -> list[list[Float32]]:
-    """This thread's two values of each 8-channel by 8-token core matrix of a row group."""
-    if spec.epilogue not in activations.GATED:
-        return [[activations.relu2(value) for value in pair] for pair in pairs]
-    function = activations.GATED[spec.epilogue]
-    units = zip(pairs[::2], pairs[1::2], strict=True)
-    return [[function(gates[t], ups[t], fc1) for t in (0, 1)] for gates, ups in units]
-
-
 @cute.jit
 def store_hidden(
     spec: Constexpr[Sm90Spec],
@@ -81,7 +72,8 @@ def store_hidden(
     )
     rows = Int32(cutlass.select_(chunk < args.hidden_chunks, work.rows, Int32(0)))
     for group in cutlass.range_constexpr(sums.shape[0] // 4):
-        pairs = activate(spec, fc1, scale_rows(row_pairs(spec, sums, group), alphas, biases))
+        pairs = scale_rows(row_pairs(spec, sums, group), alphas, biases)
+        pairs = activations.activate(spec.epilogue, pairs, fc1)
         if const_expr(spec.w4a4):
             pairs = round_matrices(pairs, fc1.hidden_encode, staging, warp)
         for index in cutlass.range_constexpr(len(pairs)):

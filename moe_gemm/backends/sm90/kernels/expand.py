@@ -4,7 +4,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int32, Int64, Uint32, cute
 
 from moe_gemm.backends.cutedsl.kernels import fp4, ptx
-from moe_gemm.backends.cutedsl.kernels.specs import ExpandArgs, ExpandSpec
+from moe_gemm.backends.sm90.kernels.spec import ExpandArgs, ExpandSpec
 from moe_gemm.formats.geometry import SCALE_BLOCK
 
 
@@ -30,7 +30,7 @@ def expand(args: ExpandArgs) -> None:
 
 @cute.jit
 def launch(spec: Constexpr[ExpandSpec], values: tuple, grid: Int32, stream: CUstream) -> None:
-    """See `KernelSpec`."""
+    """Launches the kernel."""
     expand(ExpandArgs(*values)).launch(
         grid=(grid, 1, 1), block=(spec.threads, 1, 1), stream=stream, use_pdl=True
     )

@@ -230,9 +230,9 @@ def start(
 def launch(
     spec: Constexpr[Sm90Spec], values: tuple, own_values: tuple, grid: Int32, stream: CUstream
 ) -> None:
-    """See `KernelSpec`. For plain weights, `values` are `PlainGemmArgs`."""
+    """For plain weights, `values` are `PlainGemmArgs`."""
     args, own = GemmArgs(*values[: len(GemmArgs._fields)]), spec.arguments[1](*own_values)
-    if const_expr(spec.plain):
+    if const_expr(spec.decoder.is_plain):
         weights = plain_map(args.weights, *values[len(args) :])
         start(plain_gemm, spec, (args, own, weights), grid, stream)
     else:

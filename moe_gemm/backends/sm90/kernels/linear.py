@@ -82,7 +82,7 @@ def load_from_rank_if(wanted: Boolean, rank: Int32, address: Int32) -> list[Floa
 
 def load_bias(spec: Sm90LinearSpec, args: LinearArgs, column: Int32) -> list[Float32]:
     """A quad's, or zeros."""
-    if not spec.plain:
+    if not spec.decoder.is_plain:
         return ptx.load_if(args.bias != 0, args.bias + Int64(column) * 4, [Float32(0)] * QUAD)
     words = ptx.load_if(args.bias != 0, args.bias + Int64(column) * 2, [Uint32(0)] * 2)
     return [value for word in words for value in ptx.unpack_pair(word, "bfloat16")]
@@ -122,7 +122,7 @@ def compute(
 ) -> None:
     """The role of the math warps. The partial sums take the stages' place."""
     alpha, threads, quads = Float32(1), spec.math_warps * WARP, spec.n_tile // QUAD
-    if const_expr(not spec.plain):
+    if const_expr(not spec.decoder.is_plain):
         alpha = ptx.load(args.global_scale, kind=Float32)[0] * spec.weight_scale
     sums, _ = multiply_tile(spec, stages, first_cursor(), warp, chunks, spec.token_tile)
     cute.arch.barrier(barrier_id=1, number_of_threads=threads)
@@ -180,10 +180,10 @@ def plain_linear(spec: Constexpr[Sm90LinearSpec], args: LinearArgs, weights: Map
 
 @cute.jit
 def launch(spec: Constexpr[Sm90LinearSpec], values: tuple, grid: Int32, stream: CUstream) -> None:
-    """See `KernelSpec`."""
+    """Launches the kernel."""
     args = LinearArgs(*values)
     clusters = (args.splits, 1, 1)
-    if const_expr(spec.plain):
+    if const_expr(spec.decoder.is_plain):
         weights = plain_map(args.weights, 1, args.n, args.k)
         start(plain_linear, spec, (args, weights), grid, stream, cluster=clusters)
     else:

@@ -1,6 +1,6 @@
 """The K loop of the math warps: decode one batch of fragments while the last one multiplies."""
 
-from typing import TypeAlias
+from typing import Any
 
 import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, Uint32, const_expr, cute
@@ -9,56 +9,32 @@ from cutlass.cute.nvgpu import warpgroup
 from moe_gemm.backends.cutedsl.kernels import ptx
 from moe_gemm.backends.cutedsl.kernels.ring import Cursor, Ring
 from moe_gemm.backends.sm90.kernels import wgmma
-from moe_gemm.backends.sm90.kernels.decode import decode_fragment, decode_scales
 from moe_gemm.backends.sm90.kernels.spec import STEP_K, Sm90Spec
 from moe_gemm.formats.geometry import (
     CHUNK_K,
     CHUNK_ROW_BYTES,
     PANEL_UNITS,
-    UNIT_BYTES,
-    UNIT_CODE_BYTES,
-    UNIT_ROWS,
 )
 
 CHUNK_STEPS = CHUNK_K // STEP_K
-Chunk: TypeAlias = list[tuple[list[Uint32], list[Uint32]]] | Int32
-"""A thread's code words and scale words for each of its warp's units, or an address."""
 
 
 def weight_offsets(spec: Sm90Spec, warp: Int32) -> tuple[Int32, ...]:
-    """Where in a stage this thread's first codes and scales lie, or the piece that it fetches."""
-    lane, unit = cute.arch.lane_idx(), warp * spec.warp_units
-    start = (unit // PANEL_UNITS) * spec.stage_panel_bytes + spec.stage_token_bytes
-    if spec.plain:
-        row = (unit % PANEL_UNITS) * UNIT_ROWS + (lane & 15)
-        return (start + row * CHUNK_ROW_BYTES + (((lane >> 4) ^ (lane & 7)) << 4),)
-    start += (unit % PANEL_UNITS) * UNIT_BYTES
-    return start + lane * 16, start + UNIT_CODE_BYTES + (lane >> 2) * 8
+    """Where in a stage this thread starts to read weights."""
+    unit = warp * spec.warp_units
+    panel = (unit // PANEL_UNITS) * spec.stage_panel_bytes + spec.stage_token_bytes
+    return spec.decoder.code.weight_offsets(spec, panel, unit % PANEL_UNITS)
 
 
-def load_chunk(spec: Sm90Spec, stage: Int32, offsets: tuple[Int32, ...], chunk: int) -> Chunk:
-    """Reads one chunk of a stage. Plain weights are read only when they are multiplied."""
-    first = chunk * spec.panel_chunk_bytes
-    if spec.plain:
-        return stage + offsets[0] + first
-    codes, scales = (stage + offset for offset in offsets)
-    starts = [first + unit * UNIT_BYTES for unit in range(spec.warp_units)]
-    return [(ptx.load(codes + at, 4, Uint32), ptx.load(scales + at, 2, Uint32)) for at in starts]
-
-
-def make_fragment(spec: Sm90Spec, weights: Chunk, step: int, unit: int) -> list[Uint32]:
-    """Wgmma's A operand for one K step of a chunk."""
-    if not isinstance(weights, list):
-        return ptx.load_matrices((weights ^ (step << 5)) + unit * UNIT_ROWS * CHUNK_ROW_BYTES)
-    (codes, scales), dtype = weights[unit], spec.math_dtype
-    step_scales = decode_scales(scales[step // 2], step % 2 == 1, dtype)
-    return decode_fragment(codes[step], step_scales, dtype)
+def load_chunk(spec: Sm90Spec, stage: Int32, offsets: tuple[Int32, ...], chunk: int) -> Any:
+    """What the decoder holds of one chunk of a stage."""
+    return spec.decoder.code.load_chunk(spec, stage, offsets, chunk * spec.panel_chunk_bytes)
 
 
 def multiply_batch(
     spec: Sm90Spec,
     sums: cute.Tensor,
-    weights: Chunk,
+    weights: Any,
     descriptor: Int32,
     first_step: int,
     width: int,
@@ -67,7 +43,7 @@ def multiply_batch(
     chunk, first_step = divmod(first_step, CHUNK_STEPS)
     chunk_offset, dtype = chunk * spec.token_tile * CHUNK_ROW_BYTES, spec.math_dtype
     fragments = {
-        (step, unit): make_fragment(spec, weights, step, unit)
+        (step, unit): spec.decoder.code.make_fragment(spec, weights, step, unit)
         for step in range(first_step, first_step + spec.batch_steps)
         for unit in range(spec.warp_units)
     }

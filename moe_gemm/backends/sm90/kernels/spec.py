@@ -14,17 +14,15 @@ from moe_gemm.backends.cutedsl.kernels.specs import (
     Fc2Args,
     GemmArgs,
 )
+from moe_gemm.backends.cutedsl.kernels.toolchain import CuteSpec
+from moe_gemm.backends.sm90.kernels.decoders import DECODERS, Decoder
 from moe_gemm.formats.geometry import (
-    CHUNK_K,
     CHUNK_ROW_BYTES,
-    PANEL_CHUNK_BYTES,
     PANEL_ROWS,
     ROW_GROUP,
     UNIT_ROWS,
+    cdiv,
 )
-
-DECODE_SCALE = 256.0
-"""Weights are decoded to their value divided by this."""
 
 WARPGROUP_WARPS = 4
 STEP_K = 16
@@ -60,13 +58,12 @@ class LinearArgs(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sm90Spec:
+class Sm90Spec(CuteSpec):
     """One FC1 or FC2 kernel.
 
     `epilogue` is FC1's activation, or FC2's `atomic` or `ordered`. `dtype` is that of x for FC1
     and that of the stored rows for FC2; between the two, values are always bfloat16. A `w4a4`
-    FC1 takes and gives NVFP4 codes times their block scales. `plain` weights are row-major
-    bfloat16.
+    FC1 takes and gives NVFP4 codes times their block scales.
     """
 
     epilogue: str
@@ -77,9 +74,8 @@ class Sm90Spec:
     ctas_per_sm: int = 1
     biased: bool = False
     w4a4: bool = False
-    plain: bool = False
+    decoder: Decoder = DECODERS["nvfp4"]
 
-    native_fp4: ClassVar[bool] = False
     tile_ctas: ClassVar[int] = 1
     cluster_ctas: ClassVar[int] = 1
     module: ClassVar[str] = "moe_gemm.backends.sm90.kernels.gemm"
@@ -89,21 +85,31 @@ class Sm90Spec:
 
     @property
     def name(self) -> str:
-        """See `KernelSpec`."""
+        """The kernel's name, in files and in profiles."""
         return (
             f"{'fc1' if self.is_fc1 else 'fc2'}_{self.epilogue}_{self.dtype}"
             f"_n{self.n_tile}_k{self.stage_k}_t{self.token_tile}_c{self.ctas_per_sm}"
-            f"{'_bias' * self.biased}{'_w4a4' * self.w4a4}{'_plain' * self.plain}"
+            f"{'_bias' * self.biased}{'_w4a4' * self.w4a4}{self.decoder.suffix}"
         )
 
     @property
     def arguments(self) -> tuple[type, ...]:
-        """See `KernelSpec`."""
-        return PlainGemmArgs if self.plain else GemmArgs, Fc1Args if self.is_fc1 else Fc2Args
+        """The named tuples that a launch takes."""
+        shared = PlainGemmArgs if self.decoder.is_plain else GemmArgs
+        return shared, Fc1Args if self.is_fc1 else Fc2Args
+
+    def map_arguments(self, data_shape: tuple[int, ...]) -> tuple[int, ...]:
+        """What follows `GemmArgs`: the shape of row-major weights."""
+        return tuple(data_shape) if self.decoder.is_plain else ()
+
+    @property
+    def chunk_k(self) -> int:
+        """The K of a chunk."""
+        return self.decoder.chunk_k
 
     @property
     def compile_effort(self) -> float:
-        """See `KernelSpec`. It grows with the main loops and epilogues of all widths."""
+        """The effort grows with the main loops and epilogues of all widths."""
         return 1 + sum(self.stage_k / 256 + width * self.warp_units / 200 for width in self.widths)
 
     @property
@@ -113,7 +119,7 @@ class Sm90Spec:
 
     @property
     def cta_rows(self) -> int:
-        """See `TileShape`."""
+        """The most rows of a tile that one CTA takes."""
         return self.token_tile
 
     @property
@@ -124,12 +130,12 @@ class Sm90Spec:
     @property
     def weight_scale(self) -> float:
         """What the weights that are multiplied must be scaled by."""
-        return 1.0 if self.plain else DECODE_SCALE
+        return self.decoder.weight_scale
 
     @property
     def panel_chunk_bytes(self) -> int:
         """One chunk of one panel."""
-        return PANEL_ROWS * CHUNK_ROW_BYTES if self.plain else PANEL_CHUNK_BYTES
+        return self.decoder.panel_chunk_bytes
 
     @property
     def warp_units(self) -> int:
@@ -157,7 +163,7 @@ class Sm90Spec:
     @property
     def stage_chunks(self) -> int:
         """Chunks of K per stage."""
-        return self.stage_k // CHUNK_K
+        return self.stage_k // self.chunk_k
 
     @property
     def batch_steps(self) -> int:
@@ -190,7 +196,7 @@ class Sm90Spec:
     @property
     def stage_bytes(self) -> int:
         """A multiple of the swizzle's period."""
-        return -(-(self.stage_token_bytes + self.panels * self.stage_panel_bytes) // 1024) * 1024
+        return cdiv(self.stage_token_bytes + self.panels * self.stage_panel_bytes, 1024) * 1024
 
     @property
     def queue_slot_bytes(self) -> int:
@@ -229,12 +235,12 @@ class Sm90LinearSpec(Sm90Spec):
 
     @property
     def name(self) -> str:
-        """See `KernelSpec`."""
+        """The kernel's name, in files and in profiles."""
         return super().name.removeprefix("fc1_")
 
     @property
     def arguments(self) -> tuple[type, ...]:
-        """See `KernelSpec`."""
+        """The named tuples that a launch takes."""
         return (LinearArgs,)
 
     @cached_property
@@ -246,3 +252,24 @@ class Sm90LinearSpec(Sm90Spec):
     def partial_row_bytes(self) -> int:
         """Of one token's float32 sums, padded so that a warp's stores hit every bank once."""
         return 4 * (self.n_tile + 4)
+
+
+class ExpandArgs(NamedTuple):
+    """Arguments of the decoder that gives Hopper an NVFP4 input in bfloat16."""
+
+    codes: Address
+    block_scales: Address
+    values: Address
+    blocks: int
+
+
+@dataclass(frozen=True)
+class ExpandSpec(CuteSpec):
+    """From NVFP4 to code times block scale, which bfloat16 holds exactly."""
+
+    module: ClassVar[str] = "moe_gemm.backends.sm90.kernels.expand"
+    threads: ClassVar[int] = 256
+    shared_bytes: ClassVar[int] = 0
+    name: ClassVar[str] = "expand"
+    arguments: ClassVar[tuple[type, ...]] = (ExpandArgs,)
+    compile_effort: ClassVar[float] = 1

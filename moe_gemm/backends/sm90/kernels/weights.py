@@ -67,7 +67,7 @@ def load_weight_chunks(
         for index in cutlass.range_constexpr(spec.panels):
             target = stages.slot(cursor) + (spec.stage_token_bytes + index * spec.stage_panel_bytes)
             barrier = stages.full.address(cursor)
-            if const_expr(spec.plain):
+            if const_expr(spec.decoder.is_plain):
                 for step in cutlass.range_constexpr(spec.stage_chunks):
                     at = [(chunk + step) * CHUNK_K, panels[index] * PANEL_ROWS, work.expert]
                     _copy_box(

@@ -11,7 +11,7 @@ from moe_gemm.backends.triton.kernels.sort import read_tile
 def _gate(
     values: tl.tensor, limit: tl.tensor, alpha: tl.tensor, cubic: tl.tensor, beta: tl.tensor
 ) -> tl.tensor:
-    """See `Fc1Args`. Rows alternate 8 of gate and 8 of up. NaN passes through the clamps."""
+    """Rows alternate 8 of gate and 8 of up. NaN passes through the clamps."""
     rows: tl.constexpr = values.shape[0]
     tokens: tl.constexpr = values.shape[1]
     gate, up = tl.split(tl.permute(tl.reshape(values, (rows // 16, 2, 8, tokens)), (0, 2, 3, 1)))

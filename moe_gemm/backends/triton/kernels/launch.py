@@ -10,7 +10,8 @@ from typing import Any
 from cuda.bindings import driver
 
 from moe_gemm.backends.triton.kernels.binary import Binary
-from moe_gemm.backends.triton.kernels.specs import Long, Pointer, TritonSpec
+from moe_gemm.backends.triton.kernels.specs import Long, Pointer
+from moe_gemm.jit.spec import KernelSpec
 
 _C_TYPES = {
     Pointer: ctypes.c_void_p,
@@ -60,7 +61,7 @@ def _despite_capture() -> Iterator[None]:
 class TritonKernel:
     """One kernel, loaded onto each device when it is first launched there."""
 
-    def __init__(self, spec: TritonSpec, binary: Binary) -> None:
+    def __init__(self, spec: KernelSpec, binary: Binary) -> None:
         self.spec, self._binary = spec, binary
         own = tuple(_C_TYPES[kind] for kind in spec.arguments[0].__annotations__.values())
         self._no_scratch = (0,) * (binary.parameters - len(own))

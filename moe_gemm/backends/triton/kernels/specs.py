@@ -4,7 +4,10 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, NamedTuple
 
-from moe_gemm.backends.triton.kernels.toolchain import mma_kind
+from typing_extensions import override
+
+from moe_gemm.backends.triton.kernels.toolchain import TritonToolchain, mma_kind
+from moe_gemm.jit.spec import Toolchain
 
 Pointer = Annotated[int, "pointer"]
 """A device address. The spec says what lies there."""
@@ -117,6 +120,7 @@ class ReduceArgs(NamedTuple):
 class TritonSpec(ABC):
     """A `KernelSpec` that Triton compiles. The loaded kernel is a `launch.TritonKernel`."""
 
+    toolchain: ClassVar[Toolchain] = TritonToolchain()
     module: ClassVar[str]
     function: ClassVar[str]
     """In `module`. It takes the fields of the one named tuple in `arguments`, then `constants`."""
@@ -168,27 +172,27 @@ class SortSpec(TritonSpec):
     clear_block: ClassVar[int] = 16384
 
     @property
+    @override
     def name(self) -> str:
-        """See `KernelSpec`."""
         return self.function
 
     @property
+    @override
     def pointees(self) -> dict[str, str]:
-        """See `TritonSpec`."""
         return dict.fromkeys(("ids", "slot_count", "tiles", "row_routes", "clear"), "int32")
 
     @property
+    @override
     def multiples(self) -> dict[str, int]:
-        """See `TritonSpec`."""
         return {"clear": VECTOR_BYTES, "clear_words": VECTOR_BYTES // 4}
 
+    @override
     def constants(self, capability: int) -> dict[str, object]:
-        """See `TritonSpec`."""
         return {"block": self.block, "clear_block": self.clear_block}
 
     @property
+    @override
     def warps(self) -> int:
-        """See `TritonSpec`."""
         return 8
 
 
@@ -216,13 +220,13 @@ class CombineSpec(_SumSpec):
     block = 1024
 
     @property
+    @override
     def pointees(self) -> dict[str, str]:
-        """See `TritonSpec`."""
         return {"rows": "bfloat16", "ids": "int32", "out": self.dtype}
 
     @property
+    @override
     def multiples(self) -> dict[str, int]:
-        """See `TritonSpec`."""
         return {"rows": VECTOR_BYTES, "out": VECTOR_BYTES, "width": VECTOR}
 
 
@@ -235,8 +239,8 @@ class ReduceSpec(_SumSpec):
     block = 256
 
     @property
+    @override
     def pointees(self) -> dict[str, str]:
-        """See `TritonSpec`."""
         return {"parts": "float32", "out": self.dtype}
 
     @property
@@ -273,18 +277,15 @@ class GemmSpec(TritonSpec):
     out_dtype: str
 
     compile_effort = 2.0
-    tile_ctas: ClassVar[int] = 1
-    cluster_ctas: ClassVar[int] = 1
-    native_fp4: ClassVar[bool] = False
 
     @property
     def n_tile(self) -> int:
-        """See `GemmKernel`."""
+        """Weight rows per tile."""
         return self.tile.n_tile
 
     @property
     def token_tile(self) -> int:
-        """See `GemmKernel`."""
+        """The most rows in a tile."""
         return self.tile.token_tile
 
     @property
@@ -293,14 +294,14 @@ class GemmSpec(TritonSpec):
         """What else tells the kernel from others, for its name."""
 
     @property
+    @override
     def name(self) -> str:
-        """See `KernelSpec`."""
         dtypes = f"{'nvfp4' if self.packed else 'plain'}_{self.x_dtype}_{self.out_dtype}"
         return f"{self.function}_{self.variant}_{dtypes}_{self.tile}"
 
     @property
+    @override
     def pointees(self) -> dict[str, str]:
-        """See `TritonSpec`."""
         return {
             **dict.fromkeys(("slot_count", "tiles", "row_routes"), "int32"),
             **dict.fromkeys(("global_scales", "biases", "route_weights"), "float32"),
@@ -310,13 +311,13 @@ class GemmSpec(TritonSpec):
         }
 
     @property
+    @override
     def multiples(self) -> dict[str, int]:
-        """See `TritonSpec`."""
         pointers = dict.fromkeys(("weights", "x", "out"), VECTOR_BYTES)
         return {**pointers, "n": 16, "k": 16, "x_stride": VECTOR}
 
+    @override
     def constants(self, capability: int) -> dict[str, object]:
-        """See `TritonSpec`."""
         return {
             "n_tile": self.tile.n_tile,
             "token_tile": self.tile.token_tile,
@@ -325,13 +326,13 @@ class GemmSpec(TritonSpec):
         }
 
     @property
+    @override
     def warps(self) -> int:
-        """See `TritonSpec`."""
         return self.tile.warps
 
     @property
+    @override
     def stages(self) -> int:
-        """See `TritonSpec`."""
         return self.tile.stages
 
     def max_registers(self, capability: int) -> int | None:
@@ -351,12 +352,12 @@ class Fc1Spec(GemmSpec):
     arguments = (Fc1Args,)
 
     @property
+    @override
     def variant(self) -> str:
-        """See `GemmSpec`."""
         return "gated" if self.gated else "relu2"
 
+    @override
     def constants(self, capability: int) -> dict[str, object]:
-        """See `TritonSpec`."""
         return {**super().constants(capability), "gated": self.gated}
 
 
@@ -371,12 +372,12 @@ class Fc2Spec(GemmSpec):
     arguments = (Fc2Args,)
 
     @property
+    @override
     def variant(self) -> str:
-        """See `GemmSpec`."""
         return "ordered" if self.ordered else "atomic"
 
+    @override
     def constants(self, capability: int) -> dict[str, object]:
-        """See `TritonSpec`."""
         return {**super().constants(capability), "ordered": self.ordered}
 
 
@@ -392,8 +393,8 @@ class LinearSpec(GemmSpec):
     arguments = (LinearArgs,)
 
     @property
+    @override
     def variant(self) -> str:
-        """See `GemmSpec`."""
         return f"ld{VECTOR if self.wide_loads else 1}_st{VECTOR if self.wide_stores else 1}"
 
     @property
@@ -402,8 +403,8 @@ class LinearSpec(GemmSpec):
         return {**super().pointees, "biases": "float32" if self.packed else self.x_dtype}
 
     @property
+    @override
     def multiples(self) -> dict[str, int]:
-        """See `TritonSpec`."""
         loads = {"weights": VECTOR_BYTES, "x": VECTOR_BYTES, "k": VECTOR, "x_stride": VECTOR}
         stores = {"out": VECTOR_BYTES, "n": VECTOR}
         return (loads if self.wide_loads else {}) | (stores if self.wide_stores else {})

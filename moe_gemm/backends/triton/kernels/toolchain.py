@@ -1,9 +1,15 @@
 """What is known of Triton and its targets without importing it."""
 
 import re
+from collections.abc import Mapping
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+
+from typing_extensions import override
+
+from moe_gemm.backends.triton.kernels.binary import Binary
+from moe_gemm.jit.spec import Kernel, KernelSpec, Toolchain
 
 OLDEST_VERSION = (3, 6)
 OLDEST_CAPABILITY = 80
@@ -53,3 +59,22 @@ def rejection(arch: str) -> str | None:
     if tuple(map(int, re.findall(r"\d+", installed)[:2])) < OLDEST_VERSION:
         return f"needs Triton {'.'.join(map(str, OLDEST_VERSION))} or later, not {installed}"
     return None
+
+
+class TritonToolchain(Toolchain):
+    """Its objects hold no host code."""
+
+    title, suffix = "Triton", "bin"
+    worker = "moe_gemm.backends.triton.kernels.build"
+    shared_source = Path(__file__).parent
+
+    @override
+    def versions(self) -> Mapping[str, str]:
+        return {"triton": version() or "none"}
+
+    @override
+    def load(self, spec: KernelSpec, path: Path, code: bytes) -> Kernel:
+        # The driver's bindings take long to import, and only GPU work needs them.
+        from moe_gemm.backends.triton.kernels.launch import TritonKernel  # noqa: PLC0415
+
+        return TritonKernel(spec, Binary.from_bytes(code))

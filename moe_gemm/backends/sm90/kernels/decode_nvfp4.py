@@ -1,8 +1,15 @@
-"""Exact decoding of packed NVFP4 into wgmma's A fragment. `hopper.packing` is the other half."""
+"""Exact decoding of packed NVFP4 into wgmma's A fragment. `nvfp4_fragments` is the other half."""
 
-from cutlass import Uint32
+from typing import TypeAlias
+
+from cutlass import Int32, Uint32, cute
 
 from moe_gemm.backends.cutedsl.kernels import ptx
+from moe_gemm.backends.sm90.kernels.spec import Sm90Spec
+from moe_gemm.formats.geometry import UNIT_BYTES, UNIT_CODE_BYTES
+
+Chunk: TypeAlias = list[tuple[list[Uint32], list[Uint32]]]
+"""A thread's code words and scale words, for each of its warp's units."""
 
 E2M1_IN_BFLOAT16 = 0x81C081C0
 E2M1_IN_FLOAT16 = 0x8E008E00
@@ -41,7 +48,7 @@ def decode_codes(word: Uint32, dtype: str) -> list[Uint32]:
 
 
 def decode_fragment(codes: Uint32, scales: Uint32, dtype: str) -> list[Uint32]:
-    """A thread's 8 weights of one K step, divided by `DECODE_SCALE`. No product is rounded."""
+    """A thread's 8 weights of one K step, divided by 256. No product is rounded."""
     fragment = []
     for index, pair in enumerate(decode_codes(codes, dtype)):
         half = ("low", "high")[index % 2]
@@ -52,3 +59,23 @@ def decode_fragment(codes: Uint32, scales: Uint32, dtype: str) -> list[Uint32]:
         )
         fragment += ptx.asm(text, [pair, scales], [Uint32])
     return fragment
+
+
+def weight_offsets(spec: Sm90Spec, panel: Int32, unit: Int32) -> tuple[Int32, ...]:
+    """Where in a stage this thread's first codes and scales lie, from its panel's place."""
+    lane, start = cute.arch.lane_idx(), panel + unit * UNIT_BYTES
+    return start + lane * 16, start + UNIT_CODE_BYTES + (lane >> 2) * 8
+
+
+def load_chunk(spec: Sm90Spec, stage: Int32, offsets: tuple[Int32, ...], first: int) -> Chunk:
+    """Reads the chunk that starts `first` bytes into the panel."""
+    codes, scales = (stage + offset for offset in offsets)
+    starts = [first + unit * UNIT_BYTES for unit in range(spec.warp_units)]
+    return [(ptx.load(codes + at, 4, Uint32), ptx.load(scales + at, 2, Uint32)) for at in starts]
+
+
+def make_fragment(spec: Sm90Spec, chunk: Chunk, step: int, unit: int) -> list[Uint32]:
+    """The A operand of one K step."""
+    (codes, scales), dtype = chunk[unit], spec.math_dtype
+    step_scales = decode_scales(scales[step // 2], step % 2 == 1, dtype)
+    return decode_fragment(codes[step], step_scales, dtype)

@@ -1,0 +1,44 @@
+"""Hopper's family."""
+
+from collections.abc import Sequence
+from types import MappingProxyType
+
+from typing_extensions import override
+
+from autotune import Device
+from moe_gemm.backends.base import LinearTactic, Tiling
+from moe_gemm.backends.cutedsl.family import CuteFamily
+from moe_gemm.backends.cutedsl.intake import Intake
+from moe_gemm.backends.cutedsl.pipeline import Dataflow
+from moe_gemm.backends.sm90.dataflow import CoreMatrices, ExpandingIntake
+from moe_gemm.backends.sm90.linear import sm90_linears
+from moe_gemm.backends.sm90.tactics import TILINGS
+from moe_gemm.formats.bf16 import BF16_ROWS
+from moe_gemm.formats.nvfp4_fragments import NVFP4_FRAGMENTS
+from moe_gemm.ops.moe import Problem
+
+
+class Sm90Family(CuteFamily):
+    """Weights are decoded in registers, and multiplied by wgmma."""
+
+    name, title, archs = "sm90", "Hopper", ("sm_90",)
+    build, has_run, linear_search = "sm90-r1", True, 5
+    packings = MappingProxyType(
+        {
+            ("nvfp4", "w4a16"): NVFP4_FRAGMENTS,
+            ("nvfp4", "w4a4"): NVFP4_FRAGMENTS,
+            ("bf16", "bf16"): BF16_ROWS,
+        }
+    )
+
+    @override
+    def dataflow(self, problem: Problem) -> Dataflow:
+        return Dataflow((ExpandingIntake if problem.w4a4 else Intake)(problem), CoreMatrices())
+
+    @override
+    def all_tilings(self, problem: Problem) -> Sequence[Tiling]:
+        return TILINGS
+
+    @override
+    def linear_tactics(self, device: Device) -> Sequence[LinearTactic]:
+        return sm90_linears()

@@ -1,0 +1,41 @@
+"""A decoder is how one weight format gets from memory into wgmma's A operand."""
+
+import importlib
+from dataclasses import dataclass
+from typing import Any
+
+from moe_gemm.formats.geometry import CHUNK_K, CHUNK_ROW_BYTES, PANEL_CHUNK_BYTES, PANEL_ROWS
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """What the host needs to know of a decoder, and where its device code is.
+
+    Attributes:
+        module: In this folder. It has `weight_offsets`, `load_chunk` and `make_fragment`.
+        suffix: Ends its kernels' names.
+        panel_chunk_bytes: The size of one chunk of one panel.
+        weight_scale: Weights are decoded to their value divided by this.
+        is_plain: Whether the weights are a row-major tensor with no scales. A tensor map then
+            loads them, and a dense product's bias has their dtype.
+        chunk_k: The K of a chunk.
+    """
+
+    module: str
+    suffix: str
+    panel_chunk_bytes: int
+    weight_scale: float = 1.0
+    is_plain: bool = False
+    chunk_k: int = CHUNK_K
+
+    @property
+    def code(self) -> Any:
+        """The device module. Importing it loads the compiler."""
+        return importlib.import_module(f"{__package__}.{self.module}")
+
+
+DECODERS = {
+    "nvfp4": Decoder("decode_nvfp4", "", PANEL_CHUNK_BYTES, weight_scale=256.0),
+    "bf16": Decoder("decode_bf16", "_plain", PANEL_ROWS * CHUNK_ROW_BYTES, is_plain=True),
+}
+"""By weight format, those that feed the 16-bit tensor cores."""

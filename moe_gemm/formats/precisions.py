@@ -1,0 +1,66 @@
+"""A precision says how a layer's activations meet its weights. This is the table of them."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from typing_extensions import override
+
+from moe_gemm.formats import nvfp4
+from moe_gemm.formats.base import Matrix
+
+
+@dataclass(frozen=True)
+class InputFormat:
+    """What both GEMMs' inputs are rounded to. This base leaves them in 16 bits."""
+
+    is_quantized: ClassVar[bool] = False
+    is_calibrated: ClassVar[bool] = False
+    """Whether it takes its global scales from a layer's `input_scales`."""
+
+    def takes_as_it_is(self, x: Matrix) -> bool:
+        """Whether x comes in this very format, and so is not rounded again."""
+        return False
+
+    def round_x(self, values: torch.Tensor, scale: float | None) -> torch.Tensor:
+        """FC1's input, as it is multiplied."""
+        return values
+
+    def round_hidden(self, values: torch.Tensor, scale: float | None) -> torch.Tensor:
+        """FC2's input, as it is multiplied."""
+        return self.round_x(values, scale)
+
+
+class NVFP4Inputs(InputFormat):
+    """Blocks of 16 have dynamic scales, under a calibrated global scale."""
+
+    is_quantized = is_calibrated = True
+
+    @override
+    def takes_as_it_is(self, x: Matrix) -> bool:
+        return isinstance(x, nvfp4.NVFP4Tensor)
+
+    @override
+    def round_x(self, values: torch.Tensor, scale: float | None) -> torch.Tensor:
+        global_scale = torch.tensor(scale, dtype=torch.float32, device=values.device)
+        return nvfp4.quantize_with_scale(values, global_scale).dequantize().to(values.dtype)
+
+
+@dataclass(frozen=True)
+class Precision:
+    """One row of the table. Each `WeightFormat` names the precisions that take it."""
+
+    name: str
+    inputs: InputFormat
+    implied_weights: str = ""
+    """The format that a key stands for if it names none, as keys did when there was one."""
+
+
+PRECISIONS = {
+    precision.name: precision
+    for precision in (
+        Precision("w4a16", InputFormat(), "nvfp4"),
+        Precision("w4a4", NVFP4Inputs(), "nvfp4"),
+        Precision("bf16", InputFormat(), "bf16"),
+    )
+}
