@@ -75,7 +75,7 @@ def test_a_kernel_object_is_sound_under_the_name_that_this_version_gives_it(tmp_
     pytest.importorskip("cutlass")
     cache = kernel_cache.KernelCache(tmp_path, "sm_90")
     shutil.copytree(RELEASE / "kernels", tmp_path / "kernels")
-    for spec in (CombineSpec("float16"), triton_specs.CombineSpec("bfloat16")):
+    for spec in (CombineSpec("float16"), triton_specs.combine_spec("bfloat16")):
         (stored,) = (tmp_path / "kernels").glob(f"{spec.name}-*")
         renamed = stored.rename(stored.with_name(kernel_cache.file_name(spec, "sm_90")))
         assert cache.find(spec) == renamed

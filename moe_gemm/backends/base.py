@@ -20,8 +20,8 @@ Route = Callable[..., tuple[torch.Tensor, torch.Tensor]]
 """Is called like `route_in_torch`."""
 
 
-class GemmKernel(KernelSpec, Protocol):
-    """What the host needs to know of an FC1 or FC2 kernel."""
+class GemmKernel(Protocol):
+    """What the cost model needs to know of an FC1 or FC2 kernel."""
 
     @property
     def n_tile(self) -> int:

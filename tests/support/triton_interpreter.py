@@ -17,11 +17,15 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from moe_gemm.backends.triton.kernels.specs import Long, Pointer
-from moe_gemm.backends.triton.kernels.toolchain import capability
+from moe_gemm.backends.triton.kernels.arguments import Long, Pointer
+from moe_gemm.backends.triton.kernels.specs import DeviceModule, TritonSpec
 
 SCALARS = {int: (tl.int32, np.int32), Long: (tl.int64, np.int64), float: (tl.float32, np.float32)}
-DEVICE_MODULES = ("decode", "mainloop", "sort", "sums", "experts", "linear")
+DEVICE_MODULES = [
+    path.stem
+    for path in sorted(TritonSpec.toolchain.shared_source.glob("*.py"))
+    if "@triton.jit" in path.read_text()
+]
 # How many cache hints follow the first three arguments depends on Triton's version.
 LOAD_HINTS, STORE_HINTS = (
     [None] * (method.__code__.co_argcount - 4)
@@ -153,8 +157,8 @@ def interpreting(function):
 class Interpreted:
     """Stands in for a `TritonKernel`. It also holds the host to the spec's promises."""
 
-    def __init__(self, spec, arch, tensors):
-        self.spec, self.arch, self.tensors = spec, arch, tensors
+    def __init__(self, spec, tensors):
+        self.spec, self.tensors = spec, tensors
 
     def argument(self, name, kind, value):
         assert value % self.spec.multiples[name] == 0 if name in self.spec.multiples else True, name
@@ -171,9 +175,13 @@ class Interpreted:
         arguments = [self.argument(*kind, value) for kind, value in zip(kinds, values, strict=True)]
         storages = [tensor.untyped_storage() for tensor in self.tensors if tensor is not None]
         BUILDER.spans = [(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages]
+        constants = {
+            name: MODULES[value.path] if isinstance(value, DeviceModule) else value
+            for name, value in spec.constants.items()
+        }
         assert grid > 0
         BUILDER.set_grid_dim(grid, 1, 1)
         with interpreting(function):
             for index in range(grid):
                 BUILDER.set_grid_idx(index, 0, 0)
-                function(*arguments, **spec.constants(capability(self.arch)))
+                function(*arguments, **constants)

@@ -4,10 +4,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from moe_gemm.backends.cost import soft_max, steady_us
-from moe_gemm.backends.triton.kernels.specs import GemmSpec
+from moe_gemm.backends.triton.kernels.specs import TritonLoop
 from moe_gemm.backends.triton.kernels.toolchain import capability
 from moe_gemm.formats.geometry import cdiv
-from moe_gemm.formats.nvfp4 import NVFP4
 from moe_gemm.ops.linear import LinearProblem
 from moe_gemm.ops.moe import Problem
 
@@ -37,44 +36,39 @@ _GRAPHICS_CARD = Rates(384, 0.85e6)
 
 
 def rates(arch: str) -> Rates:
-    """Of a typical card."""
+    """The rates of a typical card of an architecture."""
     return _RATES.get(capability(arch), _GRAPHICS_CARD)
 
 
-def weight_bytes(spec: GemmSpec) -> float:
-    """Of one weight."""
-    return NVFP4.bytes_per_weight if spec.packed else 2.0
-
-
-def tile_us(spec: GemmSpec, rows: int, k: int, arch: str) -> float:
-    """With an SM to itself. Unlike Hopper's own kernels, a tile multiplies its padding too."""
-    math = spec.n_tile * spec.token_tile / rates(arch).products
-    if spec.packed:
-        math += spec.n_tile / DECODED_PER_CYCLE
-    loads = (spec.n_tile * weight_bytes(spec) + 2 * rows) / L2_BYTES_PER_CYCLE
-    loop = k * (soft_max(math, loads) + STAGE_CYCLES / spec.tile.stage_k)
-    return (loop + TILE_CYCLES + spec.n_tile * rows / STORED_PER_CYCLE) / CYCLES_PER_US
+def tile_us(loop: TritonLoop, rows: int, k: int, arch: str) -> float:
+    """The time of a tile that has an SM to itself. It multiplies its padding too."""
+    math = loop.n_tile * loop.token_tile / rates(arch).products
+    if not loop.decoder.is_plain:
+        math += loop.n_tile / DECODED_PER_CYCLE
+    loads = (loop.n_tile * loop.decoder.bits / 8 + 2 * rows) / L2_BYTES_PER_CYCLE
+    cycles = k * (soft_max(math, loads) + STAGE_CYCLES / loop.stage_k)
+    return (cycles + TILE_CYCLES + loop.n_tile * rows / STORED_PER_CYCLE) / CYCLES_PER_US
 
 
 @lru_cache(maxsize=4096)
 def gemm_us(
-    problem: Problem, op: str, spec: GemmSpec, tokens: int, sm_count: int, arch: str
+    problem: Problem, op: str, loop: TritonLoop, tokens: int, sm_count: int, arch: str
 ) -> float:
     """The expected time of `fc1`, with the sort, or of `fc2`."""
 
-    def tile_time(spec: GemmSpec, rows: int, k: int) -> float:
-        return tile_us(spec, rows, k, arch)
+    def tile_time(loop: TritonLoop, rows: int, k: int) -> float:
+        return tile_us(loop, rows, k, arch)
 
-    steady = steady_us(problem, op, spec, tokens, max(sm_count, 1), tile_time, rates(arch).memory)
+    steady = steady_us(problem, op, loop, tokens, max(sm_count, 1), tile_time, rates(arch).memory)
     return steady + LAUNCH_US + (SORT_US if op == "fc1" else 0.0)
 
 
 def linear_us(
-    problem: LinearProblem, spec: GemmSpec, splits: int, tokens: int, sm_count: int, arch: str
+    problem: LinearProblem, loop: TritonLoop, splits: int, tokens: int, sm_count: int, arch: str
 ) -> float:
     """The expected time of a dense product, with the sum over its splits."""
-    ctas = splits * cdiv(problem.n, spec.n_tile) * cdiv(tokens, spec.token_tile)
-    each_us = tile_us(spec, min(tokens, spec.token_tile), cdiv(problem.k, splits), arch)
+    ctas = splits * cdiv(problem.n, loop.n_tile) * cdiv(tokens, loop.token_tile)
+    each_us = tile_us(loop, min(tokens, loop.token_tile), cdiv(problem.k, splits), arch)
     memory = rates(arch).memory
     memory_us = (problem.weight_bytes + 2 * tokens * problem.k) / memory
     gemm = LAUNCH_US + soft_max(memory_us, cdiv(ctas, sm_count) * each_us)

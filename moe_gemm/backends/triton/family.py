@@ -54,7 +54,7 @@ class TritonFamily(Family):
 
     @override
     def kernels(self, problem: Problem, fc1: TritonTactic, fc2: TritonTactic) -> list[KernelSpec]:
-        return kernel_specs(problem, fc1.fc1_kernel(problem), fc2.fc2_kernel(problem))
+        return kernel_specs(problem, fc1, fc2)
 
     @override
     def launcher(
@@ -66,12 +66,11 @@ class TritonFamily(Family):
         sm_count: int,
     ) -> TritonPipeline:
         assert isinstance(weights, PackedWeights)
-        gemms = tactics[0].fc1_kernel(problem), tactics[1].fc2_kernel(problem)
-        return TritonPipeline(problem, weights, gemms, kernels)
+        return TritonPipeline(problem, weights, tactics, kernels)
 
     @override
     def scratch_bytes(self, arch: str, problem: Problem, tokens: int) -> int:
-        return scratch_for(problem, tokens, ordered=toolchain.lacks_atomics(arch)).size
+        return scratch_for(problem, tokens, arch).size
 
     @override
     def linear_tactics(self, device: Device) -> Sequence[LinearTactic]:

@@ -12,8 +12,14 @@ from moe_gemm.backends import launch
 from moe_gemm.backends.base import LinearTactic
 from moe_gemm.backends.triton.cost import linear_us
 from moe_gemm.backends.triton.kernels import toolchain
-from moe_gemm.backends.triton.kernels.specs import VECTOR, LinearSpec, ReduceSpec
-from moe_gemm.backends.triton.tiles import plan_tile
+from moe_gemm.backends.triton.kernels.decoders import DECODERS, PLAIN
+from moe_gemm.backends.triton.kernels.specs import (
+    REDUCE_BLOCK,
+    TritonLoop,
+    linear_spec,
+    reduce_spec,
+)
+from moe_gemm.backends.triton.tiles import plan_loop
 from moe_gemm.formats.geometry import cdiv
 from moe_gemm.jit.spec import Kernel, KernelSpec
 from moe_gemm.ops.linear import LinearProblem, Multiply, Operands
@@ -49,35 +55,34 @@ class TritonLinear(LinearTactic):
             return f"K is too short for {self.splits} splits"
         return None
 
-    def _gemm(self, problem: LinearProblem) -> LinearSpec:
-        packed = problem.weights == "nvfp4"
-        tile = plan_tile(self.n_tile, self.token_tile, packed, self.arch)
-        out_dtype = "float32" if self.splits > 1 else problem.out_dtype
-        wide = problem.k % VECTOR == 0, problem.n % VECTOR == 0
-        return LinearSpec(tile, packed, problem.dtype, out_dtype, *wide)
+    def loop(self, problem: LinearProblem) -> TritonLoop:
+        """Its main loop."""
+        decoder = DECODERS[problem.weights] if problem.format else PLAIN
+        return plan_loop(decoder, self.n_tile, self.token_tile, self.arch)
 
     @override
     def estimate(self, problem: LinearProblem, tokens: int, sm_count: int) -> float:
-        return linear_us(problem, self._gemm(problem), self.splits, tokens, sm_count, self.arch)
+        return linear_us(problem, self.loop(problem), self.splits, tokens, sm_count, self.arch)
 
     @override
     def kernels(self, problem: LinearProblem) -> list[KernelSpec]:
-        gemm = self._gemm(problem)
-        return [gemm, ReduceSpec(problem.out_dtype)] if self.splits > 1 else [gemm]
+        out_dtype = "float32" if self.splits > 1 else problem.out_dtype
+        gemm = linear_spec(self.loop(problem), problem.dtype, out_dtype, problem.n, problem.k)
+        return [gemm, reduce_spec(problem.out_dtype)] if self.splits > 1 else [gemm]
 
     @override
     def bind(self, problem: LinearProblem, kernels: Sequence[Kernel]) -> Multiply:
-        return _Multiply(problem, self._gemm(problem), self.splits, kernels)
+        return _Multiply(problem, self.loop(problem), self.splits, kernels)
 
 
 class _Multiply:
     def __init__(
-        self, problem: LinearProblem, spec: LinearSpec, splits: int, kernels: Sequence[Kernel]
+        self, problem: LinearProblem, loop: TritonLoop, splits: int, kernels: Sequence[Kernel]
     ) -> None:
         self._shape, self._dtype = (problem.n, problem.k), getattr(torch, problem.out_dtype)
         self._gemm, self._reduce = kernels[0], kernels[1] if splits > 1 else None
-        self._token_tile, self._blocks = spec.token_tile, cdiv(problem.n, spec.n_tile)
-        stages = cdiv(problem.k, spec.tile.stage_k)
+        self._token_tile, self._blocks = loop.token_tile, cdiv(problem.n, loop.n_tile)
+        stages = cdiv(problem.k, loop.stage_k)
         self._split_stages = cdiv(stages, splits)
         # Rounding up may leave the last splits with nothing to do.
         self._splits = cdiv(stages, self._split_stages)
@@ -95,7 +100,7 @@ class _Multiply:
         self._gemm((*matrix, *rows), ctas, device, stream)
         if self._reduce:
             reduce = sums.data_ptr(), out.data_ptr(), tokens * n, splits
-            self._reduce(reduce, cdiv(tokens * n, ReduceSpec.block), device, stream)
+            self._reduce(reduce, cdiv(tokens * n, REDUCE_BLOCK), device, stream)
         return out
 
 

@@ -11,7 +11,9 @@ from typing_extensions import override
 from moe_gemm.backends.base import Launcher
 from moe_gemm.backends.launch import Call, Launch, Step, run
 from moe_gemm.backends.scratch import ScratchMap, aligned, bfloat16_hidden_bytes, plan_scratch
-from moe_gemm.backends.triton.kernels.specs import CombineSpec, Fc1Spec, Fc2Spec, SortSpec
+from moe_gemm.backends.triton.kernels import specs
+from moe_gemm.backends.triton.kernels.toolchain import lacks_atomics
+from moe_gemm.backends.triton.tactics import TritonTactic
 from moe_gemm.formats.geometry import cdiv
 from moe_gemm.formats.storage import PackedGemm, PackedWeights
 from moe_gemm.jit.spec import Kernel, KernelSpec
@@ -37,20 +39,20 @@ class _Sizes(NamedTuple):
     grids: tuple[int, int, int, int]
 
 
-def _sizes_for(problem: Problem, fc1: Fc1Spec, fc2: Fc2Spec, tokens: int) -> _Sizes:
+def _sizes_for(problem: Problem, fc1: TritonTactic, fc2: TritonTactic, tokens: int) -> _Sizes:
     routes, experts = tokens * problem.top_k, problem.local_experts
-    shares = min(cdiv(routes, SortSpec.block), cdiv(SORT_CTAS, experts))
-    clear_words = 0 if fc2.ordered else tokens * problem.hidden // 2
+    shares = min(cdiv(routes, specs.SORT_BLOCK), cdiv(SORT_CTAS, experts))
+    clear_words = 0 if is_ordered(problem, fc2.arch) else tokens * problem.hidden // 2
     # A CTA with no tile still takes an SM for a moment, so the grid is not for the worst routing.
     rows = min(int(SPARE_SHARE * routes * experts / problem.num_experts) + SPARE_ROUTES, routes)
     tiles = min(rows, experts) + (rows - min(rows, experts)) // fc1.token_tile
     grids = (
-        experts * shares + cdiv(clear_words, SortSpec.clear_block),
+        experts * shares + cdiv(clear_words, specs.CLEAR_BLOCK),
         tiles * cdiv(problem.fc1_rows, fc1.n_tile),
         tiles * cdiv(problem.hidden, fc2.n_tile),
-        tokens * cdiv(problem.hidden, CombineSpec.block),
+        tokens * cdiv(problem.hidden, specs.COMBINE_BLOCK),
     )
-    return _Sizes(scratch_for(problem, tokens, ordered=fc2.ordered), shares, clear_words, grids)
+    return _Sizes(scratch_for(problem, tokens, fc2.arch), shares, clear_words, grids)
 
 
 def _swiglu_constants(activation: Activation) -> GateConstants:
@@ -68,11 +70,17 @@ GATE_CONSTANTS = {
     "geglu": _geglu_constants,
     "relu2": _swiglu_constants,
 }
-"""The activations that FC1 has, each with the last four of `Fc1Args`. ReLU2 ignores them."""
+"""The activations that FC1 has, each with the last four of `TritonFc1Args`. ReLU2 ignores them."""
 
 
-def scratch_for(problem: Problem, tokens: int, *, ordered: bool) -> ScratchMap:
+def is_ordered(problem: Problem, arch: str) -> bool:
+    """Whether a token's rows are stored and then summed in order."""
+    return problem.ordered or lacks_atomics(arch)
+
+
+def scratch_for(problem: Problem, tokens: int, arch: str) -> ScratchMap:
     """Lays out the scratch of a call."""
+    ordered = is_ordered(problem, arch)
     return plan_scratch(problem, tokens, bfloat16_hidden_bytes(problem, tokens), ordered=ordered)
 
 
@@ -83,10 +91,15 @@ def _matrix_arguments(gemm: PackedGemm) -> tuple[int, ...]:
     return gemm.data.data_ptr(), gemm.scales.data_ptr(), *biases, *shape
 
 
-def kernel_specs(problem: Problem, fc1: Fc1Spec, fc2: Fc2Spec) -> list[KernelSpec]:
+def kernel_specs(problem: Problem, fc1: TritonTactic, fc2: TritonTactic) -> list[KernelSpec]:
     """All that a call launches, in order."""
-    specs: list[KernelSpec] = [SortSpec(), fc1, fc2]
-    return [*specs, CombineSpec(problem.dtype)] if fc2.ordered else specs
+    ordered = is_ordered(problem, fc2.arch)
+    return [
+        specs.sort_spec(),
+        specs.fc1_spec(fc1.loop(problem), problem.fc1_dtype, gated=problem.activation.gated),
+        specs.fc2_spec(fc2.loop(problem), problem.dtype, ordered=ordered),
+        *([specs.combine_spec(problem.dtype)] if ordered else []),
+    ]
 
 
 class TritonPipeline(Launcher):
@@ -96,13 +109,14 @@ class TritonPipeline(Launcher):
         self,
         problem: Problem,
         weights: PackedWeights,
-        gemms: tuple[Fc1Spec, Fc2Spec],
+        tactics: tuple[TritonTactic, TritonTactic],
         kernels: Sequence[Kernel],
     ) -> None:
         self.problem, self.weights, self._kernels = problem, weights, kernels
-        self.fc1, self.fc2 = fc1, fc2 = gemms
+        self.fc1, self.fc2 = fc1, fc2 = tactics
+        self._ordered = is_ordered(problem, fc2.arch)
         if fc1.token_tile != fc2.token_tile:
-            raise ValueError(f"{fc1.name} and {fc2.name} disagree on the layout between them")
+            raise ValueError(f"{fc1} and {fc2} disagree on the layout between them")
         self._gate = GATE_CONSTANTS[problem.activation.name](problem.activation)
         self._matrices = _matrix_arguments(weights.fc1), _matrix_arguments(weights.fc2)
         # No bound method: the cycle would keep the weights alive after the layer is deleted.
@@ -116,7 +130,7 @@ class TritonPipeline(Launcher):
         at, shares, clear_words, grids = self._sizes(tokens)
         base, out, id_words = aligned(scratch.data_ptr()), out_tensor.data_ptr(), ids.itemsize // 4
         tables, hidden = (base, base + at.tiles, base + at.row_routes), base + at.hidden
-        rows = base + at.rows if self.fc2.ordered else out
+        rows = base + at.rows if self._ordered else out
         local = expert_offset, problem.local_experts
 
         grouping = id_words, tokens * top_k, *local, self.fc1.token_tile, shares
@@ -128,7 +142,7 @@ class TritonPipeline(Launcher):
             ("fc1", kernels[1], (fc1, grids[1], device)),
             ("fc2", kernels[2], (fc2, grids[2], device)),
         ]
-        if self.fc2.ordered:
+        if self._ordered:
             combine = rows, ids.data_ptr(), out, id_words, top_k, *local, width
             steps.append(("fc2", kernels[3], (combine, grids[3], device)))
         return steps

@@ -7,9 +7,9 @@ from typing_extensions import override
 
 from moe_gemm.backends.base import GemmTactic, Tiling
 from moe_gemm.backends.triton.cost import gemm_us
-from moe_gemm.backends.triton.kernels.specs import Fc1Spec, Fc2Spec, Tile
-from moe_gemm.backends.triton.kernels.toolchain import lacks_atomics
-from moe_gemm.backends.triton.tiles import plan_tile
+from moe_gemm.backends.triton.kernels.decoders import DECODERS
+from moe_gemm.backends.triton.kernels.specs import TritonLoop
+from moe_gemm.backends.triton.tiles import plan_loop
 from moe_gemm.ops.moe import Problem
 from moe_gemm.settings import N_TILES
 
@@ -30,20 +30,9 @@ class TritonTactic(GemmTactic):
     def __str__(self) -> str:
         return f"n{self.n_tile}_t{self.token_tile}"
 
-    def _main_loop(self, problem: Problem) -> tuple[Tile, bool]:
-        packed = problem.weights != "bf16"
-        return plan_tile(self.n_tile, self.token_tile, packed, self.arch), packed
-
-    def fc1_kernel(self, problem: Problem) -> Fc1Spec:
-        """The one that runs it as FC1."""
-        gated = problem.activation.gated
-        return Fc1Spec(*self._main_loop(problem), problem.fc1_dtype, "bfloat16", gated)
-
-    def fc2_kernel(self, problem: Problem) -> Fc2Spec:
-        """The one that runs it as FC2."""
-        ordered = problem.ordered or lacks_atomics(self.arch)
-        rows = "bfloat16" if ordered else problem.dtype
-        return Fc2Spec(*self._main_loop(problem), "bfloat16", rows, ordered)
+    def loop(self, problem: Problem) -> TritonLoop:
+        """Its main loop, which is the same in FC1 and FC2."""
+        return plan_loop(DECODERS[problem.weights], self.n_tile, self.token_tile, self.arch)
 
     def rejection(self, problem: Problem, op: str) -> str | None:
         """Every tile fits, and takes every shape."""
@@ -51,8 +40,7 @@ class TritonTactic(GemmTactic):
 
     @override
     def estimate(self, problem: Problem, op: str, tokens: int, sm_count: int) -> float:
-        spec = self.fc1_kernel(problem) if op == "fc1" else self.fc2_kernel(problem)
-        return gemm_us(problem, op, spec, tokens, sm_count, self.arch)
+        return gemm_us(problem, op, self.loop(problem), tokens, sm_count, self.arch)
 
 
 @dataclass(frozen=True)

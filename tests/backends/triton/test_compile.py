@@ -5,7 +5,8 @@ import re
 import pytest
 
 from moe_gemm.backends.triton.kernels import toolchain
-from moe_gemm.backends.triton.kernels.specs import GemmSpec, ReduceSpec, SortSpec
+from moe_gemm.backends.triton.kernels.decoders import DECODERS
+from moe_gemm.backends.triton.kernels.specs import TritonLoop, reduce_spec, sort_spec
 from moe_gemm.backends.triton.tiles import shared_bytes
 from moe_gemm.jit import cache as kernel_cache
 from moe_gemm.jit.cache import KernelCache
@@ -26,7 +27,16 @@ ARCHS = ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_103", "sm_120"]
 
 @pytest.fixture(autouse=True)
 def triton_cache(monkeypatch, request):
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(request.config.cache.mkdir("triton")))
+    """By fingerprint, since Triton's own key does not cover a decoder that is passed in."""
+    folder = request.config.cache.mkdir("triton") / kernel_cache.fingerprint(sort_spec())
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(folder))
+
+
+def loop_of(spec):
+    constants = spec.constants
+    decoder = next(d for d in DECODERS.values() if constants["decoder"].stem == f"decode_{d.name}")
+    sizes = (constants[name] for name in ("mma", "n_tile", "token_tile", "stage_k"))
+    return TritonLoop(decoder, *sizes, spec.stages)
 
 
 def check_compiles(spec, arch, folder):
@@ -36,16 +46,16 @@ def check_compiles(spec, arch, folder):
     assert binary.threads == 32 * spec.warps
     assert binary.parameters >= len(spec.arguments[0]._fields)
     assert not re.search(r"atom\S*\.cas", ptx), spec.name
-    if not isinstance(spec, GemmSpec):
+    if "decoder" not in spec.constants:
         return
     assert compiled.metadata.num_stages == spec.stages, spec.name
-    budget = shared_bytes(spec.tile, spec.packed, arch)
+    budget = shared_bytes(loop_of(spec))
     assert binary.shared_bytes <= budget <= toolchain.shared_limit(arch), spec.name
-    if getattr(spec, "wide_loads", True):
+    if "x" in spec.multiples:
         assert "cp.async.cg" in ptx, spec.name
     if spec.pointees["biases"] == "float32":
         assert not re.search(r"ld\.global\S*\.b16", ptx), spec.name
-    if arch == "sm_90" and spec.packed:
+    if arch == "sm_90" and not loop_of(spec).decoder.is_plain:
         (folder / "kernel.cubin").write_bytes(binary.cubin)
         loops = sass.main_loops(sass.disassemble(folder / "kernel.cubin"))
         assert loops and not any(map(sass.overwrites_in_flight, loops)), spec.name
@@ -80,10 +90,10 @@ def test_every_tactic_compiles_within_its_budget(arch, tmp_path):
 def test_the_cache_builds_them_in_a_worker_and_mends_them(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setattr(kernel_cache, "_loaded", {})
-    cache, spec = KernelCache(tmp_path, "sm_86"), ReduceSpec("float16")
+    cache, spec = KernelCache(tmp_path, "sm_86"), reduce_spec("float16")
     cache.compile([spec], ptx_dir=tmp_path)
     assert ".target sm_86" in (tmp_path / f"{spec.name}.ptx").read_text()
-    assert cache.missing([spec, SortSpec()]) == [SortSpec()]
+    assert cache.missing([spec, sort_spec()]) == [sort_spec()]
 
     path = cache.find(spec)
     whole = path.read_bytes()
@@ -95,6 +105,7 @@ def test_the_cache_builds_them_in_a_worker_and_mends_them(tmp_path, monkeypatch)
 
 
 def test_another_triton_makes_other_files(monkeypatch):
-    before = kernel_cache.triton_fingerprint()
+    fingerprint, spec = kernel_cache._fingerprint.__wrapped__, sort_spec()
+    before = fingerprint(spec.toolchain, spec.module)
     monkeypatch.setattr(toolchain, "version", lambda: "99.0")
-    assert kernel_cache.triton_fingerprint.__wrapped__() != before
+    assert fingerprint(spec.toolchain, spec.module) != before

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from moe_gemm.backends.triton.kernels.specs import SortSpec
+from moe_gemm.backends.triton.kernels import specs
 from tests.support.triton_cases import (
     LINEAR_OPTIONS,
     OPTIONS,
@@ -32,12 +32,12 @@ def no_stream(monkeypatch):
 
 
 def tensors_of(gemm):
-    return [gemm.data, gemm.global_scales, gemm.biases]
+    return [gemm.data, gemm.scales, gemm.biases]
 
 
 def interpret(case, weights, call):
     tensors = [*call[:5], *tensors_of(weights.fc1), *tensors_of(weights.fc2)]
-    kernels = [Interpreted(spec, case.arch, tensors) for spec in case.specs]
+    kernels = [Interpreted(spec, tensors) for spec in case.specs]
     case.launcher(weights, kernels).launch(call, 0)
 
 
@@ -65,8 +65,8 @@ def test_other_architectures_match(arch, dtype):
 
 
 def test_a_sort_in_several_shares_and_blocks(monkeypatch):
-    monkeypatch.setattr(SortSpec, "block", 16)
-    monkeypatch.setattr(SortSpec, "clear_block", 512)
+    monkeypatch.setattr(specs, "SORT_BLOCK", 16)
+    monkeypatch.setattr(specs, "CLEAR_BLOCK", 512)
     monkeypatch.setattr("moe_gemm.backends.triton.pipeline.SORT_CTAS", 15)
     check_layer(LayerCase(rows=(33, 0, 1, 48, 15), sizes=(32, 16)))
 
@@ -89,7 +89,7 @@ def multiply(case, x, operands, monkeypatch):
         return tensors[-1]
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
-    kernels = [Interpreted(spec, case.arch, tensors) for spec in case.specs]
+    kernels = [Interpreted(spec, tensors) for spec in case.specs]
     return case.tactic.bind(case.problem, kernels)(x, operands)
 
 

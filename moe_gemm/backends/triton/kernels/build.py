@@ -13,8 +13,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from moe_gemm.backends.triton.kernels import toolchain
+from moe_gemm.backends.triton.kernels.arguments import Long, Pointer
 from moe_gemm.backends.triton.kernels.binary import Binary
-from moe_gemm.backends.triton.kernels.specs import Long, Pointer, TritonSpec
+from moe_gemm.backends.triton.kernels.specs import DeviceModule, TritonSpec
 from moe_gemm.jit import cache as kernel_cache
 
 WARP = 32
@@ -28,9 +29,13 @@ _POINTERS = {
 }
 
 
-def _source(spec: TritonSpec, capability: int) -> ASTSource:
+def _source(spec: TritonSpec) -> ASTSource:
     function = getattr(importlib.import_module(spec.module), spec.function)
-    kinds, constants = spec.arguments[0].__annotations__, spec.constants(capability)
+    kinds = spec.arguments[0].__annotations__
+    constants = {
+        name: importlib.import_module(value.path) if isinstance(value, DeviceModule) else value
+        for name, value in spec.constants.items()
+    }
     if function.arg_names != [*kinds, *constants]:
         raise TypeError(f"{spec.function} and its spec disagree on its arguments")
     signature = {
@@ -51,12 +56,12 @@ def compile_spec(spec: TritonSpec, arch: str) -> Any:
     target = GPUTarget("cuda", toolchain.capability(arch), WARP)
     options = {
         "num_warps": spec.warps,
-        "maxnreg": spec.max_registers(target.arch),
+        "maxnreg": spec.max_registers,
         "enable_fp_fusion": True,
     }
     for stages in range(spec.stages, 0, -1):
         options["num_stages"] = stages
-        compiled = triton.compile(_source(spec, target.arch), target=target, options=options)
+        compiled = triton.compile(_source(spec), target=target, options=options)
         if compiled.metadata.shared <= toolchain.shared_limit(arch):
             return compiled
     raise RuntimeError(f"{spec.name} needs more shared memory than {arch} has")

@@ -40,6 +40,7 @@ def triton_fc1(
     alpha: tl.tensor,
     cubic: tl.tensor,
     beta: tl.tensor,
+    decoder: tl.constexpr,
     n_tile: tl.constexpr,
     token_tile: tl.constexpr,
     stage_k: tl.constexpr,
@@ -56,9 +57,8 @@ def triton_fc1(
             rows, is_row = first_row + tl.arange(0, token_tile), tl.arange(0, token_tile) < count
             tokens = tl.load(row_routes + rows, mask=is_row, other=0) // top_k
             x_rows = x + tokens.to(tl.int64) * x_stride
-            sums = multiply(
-                weights, expert, block, n, k, x_rows, is_row, 0, stages, n_tile, stage_k, mma
-            )
+            starts = decoder.locate_rows(weights, expert, block, n, k, n_tile)
+            sums = multiply(decoder, starts, k, x_rows, is_row, 0, stages, n_tile, stage_k, mma)
             w_rows = block * n_tile + tl.arange(0, n_tile)
             scales = tl.load(global_scales + expert * parts + w_rows // 8 % parts)
             values = (
@@ -91,6 +91,7 @@ def triton_fc2(
     out: tl.tensor,
     route_weights: tl.tensor,
     top_k: tl.tensor,
+    decoder: tl.constexpr,
     n_tile: tl.constexpr,
     token_tile: tl.constexpr,
     stage_k: tl.constexpr,
@@ -105,9 +106,8 @@ def triton_fc2(
         if count > 0:
             rows, is_row = first_row + tl.arange(0, token_tile), tl.arange(0, token_tile) < count
             x_rows = x + rows.to(tl.int64) * k
-            sums = multiply(
-                weights, expert, block, n, k, x_rows, is_row, 0, stages, n_tile, stage_k, mma
-            )
+            starts = decoder.locate_rows(weights, expert, block, n, k, n_tile)
+            sums = multiply(decoder, starts, k, x_rows, is_row, 0, stages, n_tile, stage_k, mma)
             columns = block * n_tile + tl.arange(0, n_tile)
             values = sums * tl.load(global_scales + expert)
             values += load_biases(biases, biased, expert, columns, n)[:, None]

@@ -9,8 +9,8 @@ from typing import Any
 
 from cuda.bindings import driver
 
+from moe_gemm.backends.triton.kernels.arguments import Long, Pointer
 from moe_gemm.backends.triton.kernels.binary import Binary
-from moe_gemm.backends.triton.kernels.specs import Long, Pointer
 from moe_gemm.jit.spec import KernelSpec
 
 _C_TYPES = {

@@ -19,12 +19,14 @@ def triton_linear(
     x_stride: tl.tensor,
     tokens: tl.tensor,
     split_stages: tl.tensor,
+    decoder: tl.constexpr,
     n_tile: tl.constexpr,
     token_tile: tl.constexpr,
     stage_k: tl.constexpr,
     mma: tl.constexpr,
+    scaled: tl.constexpr,
 ) -> None:
-    """A CTA takes one tile of one split. The first split has the bias; NVFP4 has a global scale."""
+    """A CTA takes one tile of one split. The first split has the bias."""
     tiles, blocks = tl.cdiv(tokens, token_tile), tl.cdiv(n, n_tile)
     split = tl.program_id(0) // (tiles * blocks)
     tile, block = locate(tl.program_id(0) % (tiles * blocks), tiles, blocks)
@@ -32,9 +34,10 @@ def triton_linear(
     x_rows, is_row, expert = x + rows * x_stride, rows < tokens, tl.zeros((), tl.int32)
     first = split * split_stages
     end = tl.minimum(first + split_stages, tl.cdiv(k, stage_k))
-    sums = multiply(weights, expert, block, n, k, x_rows, is_row, first, end, n_tile, stage_k, mma)
+    starts = decoder.locate_rows(weights, expert, block, n, k, n_tile)
+    sums = multiply(decoder, starts, k, x_rows, is_row, first, end, n_tile, stage_k, mma)
     columns = block * n_tile + tl.arange(0, n_tile)
-    values = sums * tl.load(global_scales) if weights.dtype.element_ty == tl.uint32 else sums
+    values = sums * tl.load(global_scales) if scaled else sums
     values += load_biases(biases, tl.where(split == 0, biased, 0), expert, columns, n)[:, None]
     targets = out + (split.to(tl.int64) * tokens + rows)[None, :] * n + columns[:, None]
     inside = is_row[None, :] & (columns < n)[:, None]

@@ -7,9 +7,9 @@ atomics and no scratch that someone has cleared, and sets no limit on the number
 import triton
 import triton.language as tl
 
-from moe_gemm.backends.triton.kernels import specs
+from moe_gemm.backends.triton.kernels import arguments
 
-ENTRY_WORDS = tl.constexpr(specs.TILE_ENTRY_WORDS)
+ENTRY_WORDS = tl.constexpr(arguments.TILE_ENTRY_WORDS)
 ENTRIES_AT_ONCE = tl.constexpr(256)
 
 

@@ -7,8 +7,18 @@ then keeps every value in the thread that loaded it.
 import triton
 import triton.language as tl
 
-DECODE_SCALE = tl.constexpr(256.0)
+from moe_gemm.formats import geometry
+
+SCALE = tl.constexpr(256.0)
 """Decoded weights are this many times too small."""
+IN_REGISTERS = tl.constexpr(True)
+
+CHUNK_K = tl.constexpr(geometry.CHUNK_K)
+PANEL_ROWS = tl.constexpr(geometry.PANEL_ROWS)
+PANEL_UNITS = tl.constexpr(geometry.PANEL_UNITS)
+UNIT_CODE_WORDS = tl.constexpr(geometry.UNIT_CODE_BYTES // 4)
+UNIT_WORDS = tl.constexpr(geometry.UNIT_BYTES // 4)
+CHUNK_WORDS = tl.constexpr(geometry.PANEL_CHUNK_BYTES // 4)
 
 
 @triton.constexpr_function
@@ -76,3 +86,47 @@ def in_fours(x: tl.tensor) -> tl.tensor:
     """Reorders `[K, tokens]` so that the four values which a thread has of a step are adjacent."""
     steps = tl.reshape(x, (x.shape[0] // 16, 2, 4, 2, x.shape[1]))
     return tl.reshape(tl.permute(steps, (0, 2, 1, 3, 4)), x.shape)
+
+
+@triton.jit
+def locate_rows(
+    weights: tl.tensor,
+    expert: tl.tensor,
+    block: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    n_tile: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where the codes and the scales of each pair of rows start."""
+    panels, pair = tl.cdiv(n, PANEL_ROWS), tl.arange(0, n_tile // 2)
+    unit = block * (n_tile // 16) + pair // 8
+    panel = expert.to(tl.int64) * panels + tl.minimum(unit // PANEL_UNITS, panels - 1)
+    start = weights + panel * tl.cdiv(k, CHUNK_K) * CHUNK_WORDS + unit % PANEL_UNITS * UNIT_WORDS
+    return start + pair % 8 * 16, start + UNIT_CODE_WORDS + pair % 8 * 2
+
+
+@triton.jit
+def _load_chunks(
+    starts: tl.tensor, first_k: tl.tensor, k: tl.tensor, stage_k: tl.constexpr, words: tl.constexpr
+) -> tl.tensor:
+    chunk = (tl.arange(0, stage_k // CHUNK_K) + first_k // CHUNK_K)[None, :, None]
+    along = chunk * CHUNK_WORDS + tl.arange(0, words)[None, None, :]
+    return tl.load(starts[:, None, None] + along, mask=chunk * CHUNK_K < k, other=0)
+
+
+@triton.jit
+def load_stage(
+    starts: tl.tuple,
+    first_k: tl.tensor,
+    k: tl.tensor,
+    x: tl.tensor,
+    mma: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A stage's weights, and x with its K in their order."""
+    code_words = _load_chunks(starts[0], first_k, k, x.shape[0], 16)
+    scale_words = _load_chunks(starts[1], first_k, k, x.shape[0], 2)
+    # For mma.sync, Triton gives a thread four adjacent K of an operand that is decoded.
+    w = decode(code_words, scale_words, x.dtype, mma == "sync")
+    if mma == "sync":
+        x = in_fours(x)
+    return w, x
