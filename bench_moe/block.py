@@ -11,7 +11,7 @@ import torch
 from autotune import Trial, tuning
 from autotune.timing import capture
 from bench_moe.measure import Inputs, is_captured, timer_for
-from moe_gemm import FusedMoE, ReLU2
+from moe_gemm import FusedMoE
 from moe_gemm.formats.base import values_of
 from moe_gemm.modules.block import MoEBlock
 from moe_gemm.modules.parallel import ParallelMoE
@@ -51,7 +51,7 @@ class BlockParts:
         )
         self._shared: DenseMatrices | None = None
         if width:
-            gate = None if isinstance(model.activation, ReLU2) else matrix(width, hidden)
+            gate = matrix(width, hidden) if model.activation.gated else None
             self._shared = gate, matrix(width, hidden), matrix(hidden, width)
 
     def around(self, experts: FusedMoE | ParallelMoE) -> MoEBlock:

@@ -14,12 +14,13 @@ if TYPE_CHECKING:
     from moe_gemm.modules.linear import Linear
     from moe_gemm.modules.parallel import ParallelMoE
     from moe_gemm.modules.router import Router
-    from moe_gemm.ops.activations import GeGLU, ReLU2, SwiGLU
+    from moe_gemm.ops.activations import GELU, GeGLU, ReLU2, SiLU, SiTU, StepSwiGLU, SwiGLU
     from moe_gemm.settings import TilePolicy
     from moe_gemm.tuning.count_recorder import record_expert_counts
 
 __version__ = "0.1.0"
 __all__ = [
+    "GELU",
     "FusedMoE",
     "GeGLU",
     "Linear",
@@ -28,6 +29,9 @@ __all__ = [
     "ParallelMoE",
     "ReLU2",
     "Router",
+    "SiLU",
+    "SiTU",
+    "StepSwiGLU",
     "SwiGLU",
     "TilePolicy",
     "load_pretrained",
@@ -38,6 +42,7 @@ __all__ = [
 # Imported on first use, so that the compile workers start without torch.
 _HOMES = {
     "FusedMoE": "modules.fused_moe",
+    "GELU": "ops.activations",
     "GeGLU": "ops.activations",
     "Linear": "modules.linear",
     "MoEBlock": "modules.block",
@@ -45,6 +50,9 @@ _HOMES = {
     "ParallelMoE": "modules.parallel",
     "ReLU2": "ops.activations",
     "Router": "modules.router",
+    "SiLU": "ops.activations",
+    "SiTU": "ops.activations",
+    "StepSwiGLU": "ops.activations",
     "SwiGLU": "ops.activations",
     "TilePolicy": "settings",
     "load_pretrained": "integrations.transformers",

@@ -7,7 +7,6 @@ import torch
 from torch.nn import functional
 
 from bench_moe.peers import Variants
-from moe_gemm import ReLU2
 from moe_gemm.formats.base import values_of
 from moe_gemm.formats.storage import Weights
 from moe_gemm.ops.moe import Problem
@@ -29,7 +28,7 @@ class GroupedMatmul:
 
     def _activate(self, rows: torch.Tensor) -> torch.Tensor:
         activation = self._problem.activation
-        if isinstance(activation, ReLU2):
+        if not activation.gated:
             return activation(rows)
         return activation(*rows.chunk(2, -1))
 

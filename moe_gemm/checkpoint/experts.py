@@ -205,7 +205,7 @@ class Experts:
                 f"found no hidden_act in {self._config.path}, so {activation} is assumed",
                 stacklevel=2,
             )
-        if self.is_gated == isinstance(activation, ReLU2):
+        if self.is_gated != activation.gated:
             gate = self.matrix("gate", 0).projection.stem[:-1]
             state = "there, but has no use with" if self.is_gated else "missing, but is needed by"
             raise CheckpointError(f"{gate} is {state} the activation {activation}")

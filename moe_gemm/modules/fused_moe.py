@@ -41,7 +41,7 @@ class FusedMoE(torch.nn.Module):
             copy, on their device.
         num_experts: Over all ranks. L by default.
         expert_offset: The global id of the first local expert.
-        activation: `SwiGLU(...)`, `GeGLU()` or `ReLU2()`.
+        activation: Such as `SwiGLU(...)`, `GeGLU()` or, with no gate, `ReLU2()`.
         precision: `w4a16`, `w4a4`, or `auto`: w4a4 on Blackwell if `input_scales` is given.
             That of plain weights is `bf16`.
         input_scales: The calibrated global scales of FC1's and FC2's inputs, for w4a4.

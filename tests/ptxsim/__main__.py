@@ -5,9 +5,9 @@ import sys
 import time
 from collections.abc import Sequence
 
-from moe_gemm import GeGLU, ReLU2, SwiGLU
 from moe_gemm.backends.registry import FAMILIES, family_on
 from moe_gemm.formats.nvfp4 import BLOCK
+from moe_gemm.ops.activations import ACTIVATIONS
 from moe_gemm.settings import read_settings
 from tests.ptxsim import layer
 from tests.ptxsim.faults import KernelError
@@ -15,7 +15,6 @@ from tests.ptxsim.layer_case import LayerCase
 from tests.ptxsim.machine import Machine
 from tests.ptxsim.ptx_cache import compile_ptx
 
-ACTIVATIONS = {activation.name: activation for activation in (SwiGLU(), GeGLU(), ReLU2())}
 SIZES = {"tokens": 40, "hidden": 256, "intermediate": 128, "experts": 4, "top_k": 2, "sm_count": 2}
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from moe_gemm import NVFP4Tensor, ReLU2, SwiGLU, quantize_nvfp4
+from moe_gemm import NVFP4Tensor, SwiGLU, quantize_nvfp4
 from moe_gemm.formats.nvfp4 import NVFP4
 from moe_gemm.ops.activations import Activation
 from moe_gemm.ops.moe import MAX_RELATIVE_ERROR, MAX_ROW_ERROR, Problem
@@ -81,7 +81,7 @@ class LayerCase:
         generator = torch.Generator().manual_seed(self.seed)
         inward = (self.experts, self.intermediate, self.hidden)
         shapes = {"gate": inward, "up": inward, "down": (self.experts, self.hidden, inward[1])}
-        if isinstance(self.activation, ReLU2):
+        if not self.activation.gated:
             del shapes["gate"]
         matrices = {name: NVFP4.random(shape, generator) for name, shape in shapes.items()}
         if self.precision == "bf16":

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from moe_gemm import FusedMoE, NVFP4Tensor, ReLU2, SwiGLU
+from moe_gemm import FusedMoE, NVFP4Tensor, SwiGLU
 from tests.support import reference
 
 ROOT = Path(__file__).parents[2]
@@ -76,7 +76,7 @@ class Random:
             activation,
         )
         self.matrices = (
-            None if activation == ReLU2() else self.matrix(intermediate, hidden),
+            self.matrix(intermediate, hidden) if activation.gated else None,
             self.matrix(intermediate, hidden),
             self.matrix(hidden, intermediate),
         )

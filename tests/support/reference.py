@@ -41,17 +41,39 @@ def round_to_nvfp4(values, global_scale):
     return (blocks.sign() * codes * scales * global_scale).flatten(-2)
 
 
-def activate(activation, gate, up):
-    kind = type(activation).__name__
-    if kind == "ReLU2":
-        return torch.where(up > 0, up * up, 0.0)
-    if kind == "GeGLU":
-        return (
-            gate / 2 * (1 + torch.tanh(math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3))) * up
-        )
-    limit = activation.limit or math.inf
+def sigmoid(values):
+    return 1 / (1 + torch.exp(-values))
+
+
+def gelu(values, approximate):
+    if approximate == "none":
+        return values / 2 * torch.erfc(-values / math.sqrt(2))
+    return values / 2 * (1 + torch.tanh(math.sqrt(2 / math.pi) * (values + 0.044715 * values**3)))
+
+
+def soft_cap(values, cap):
+    return values if cap is None else cap * torch.tanh(values / cap)
+
+
+def swiglu(a, gate, up):
+    limit = a.limit or math.inf
     gate, up = gate.clamp(-math.inf, limit), up.clamp(-limit, limit)
-    return gate / (1 + torch.exp(-activation.alpha * gate)) * (up + activation.beta)
+    return gate * sigmoid(a.alpha * gate) * (up + a.beta)
+
+
+FORMULAS = {
+    "SwiGLU": swiglu,
+    "StepSwiGLU": lambda a, g, u: (g * sigmoid(g)).clamp(max=a.limit) * u.clamp(-a.limit, a.limit),
+    "SiTU": lambda a, g, u: soft_cap(g, a.beta) * sigmoid(g) * soft_cap(u, a.linear_beta),
+    "GeGLU": lambda a, g, u: gelu(g, a.approximate) * u,
+    "ReLU2": lambda a, g, u: torch.where(u <= 0, 0.0, u * u),
+    "SiLU": lambda a, g, u: u * sigmoid(u),
+    "GELU": lambda a, g, u: gelu(u, a.approximate),
+}
+
+
+def activate(activation, gate, up):
+    return FORMULAS[type(activation).__name__](activation, gate, up)
 
 
 def linear(rows, matrix, bias, expert):

@@ -7,15 +7,11 @@ from typing_extensions import override
 
 from autotune import Device
 from moe_gemm.backends.base import Family, LinearTactic
+from moe_gemm.backends.triton.activations import FORMULAS
 from moe_gemm.backends.triton.kernels import toolchain
 from moe_gemm.backends.triton.kernels.specs import TritonSpec
 from moe_gemm.backends.triton.linear import triton_linears
-from moe_gemm.backends.triton.pipeline import (
-    GATE_CONSTANTS,
-    TritonPipeline,
-    kernel_specs,
-    scratch_for,
-)
+from moe_gemm.backends.triton.pipeline import TritonPipeline, kernel_specs, scratch_for
 from moe_gemm.backends.triton.tactics import TOKEN_TILES, TritonTactic, TritonTiling
 from moe_gemm.formats.bf16 import BF16_ROWS
 from moe_gemm.formats.nvfp4_fragments import NVFP4_FRAGMENTS
@@ -44,7 +40,7 @@ class TritonFamily(Family):
                     f"the Triton kernels do not quantise activations, as {problem.precision} needs"
                 )
             return f"the Triton kernels do not read {problem.format.title} weights"
-        if problem.activation.name not in GATE_CONSTANTS:
+        if problem.activation.name not in FORMULAS:
             return f"it has no kernel for the activation {problem.activation}"
         return toolchain.rejection(device.arch)
 

@@ -1,6 +1,5 @@
 """The Triton launches of one call: sort, FC1, FC2 and, for ordered sums, the combine."""
 
-import math
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -11,23 +10,19 @@ from typing_extensions import override
 from moe_gemm.backends.base import Launcher
 from moe_gemm.backends.launch import Call, Launch, Step, run
 from moe_gemm.backends.scratch import ScratchMap, aligned, bfloat16_hidden_bytes, plan_scratch
+from moe_gemm.backends.triton.activations import FORMULAS, formula_constants
 from moe_gemm.backends.triton.kernels import specs
 from moe_gemm.backends.triton.kernels.toolchain import lacks_atomics
 from moe_gemm.backends.triton.tactics import TritonTactic
 from moe_gemm.formats.geometry import cdiv
 from moe_gemm.formats.storage import PackedGemm, PackedWeights
 from moe_gemm.jit.spec import Kernel, KernelSpec
-from moe_gemm.ops.activations import Activation
 from moe_gemm.ops.moe import Problem
 
 SORT_CTAS = 256
 """With fewer experts than this, several CTAs share an expert's routes."""
 SPARE_SHARE, SPARE_ROUTES = 1.25, 4
 """The grids have room for so much more than this rank's expected routes."""
-GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
-GELU_CUBIC = 0.044715
-
-GateConstants = tuple[float, float, float, float]
 
 
 class _Sizes(NamedTuple):
@@ -55,24 +50,6 @@ def _sizes_for(problem: Problem, fc1: TritonTactic, fc2: TritonTactic, tokens: i
     return _Sizes(scratch_for(problem, tokens, fc2.arch), shares, clear_words, grids)
 
 
-def _swiglu_constants(activation: Activation) -> GateConstants:
-    limit, alpha, beta = activation.constants
-    return limit, alpha, 0.0, beta
-
-
-def _geglu_constants(_: Activation) -> GateConstants:
-    """GELU's tanh form is a sigmoid, since (1 + tanh(z)) / 2 = sigmoid(2z)."""
-    return math.inf, GELU_SLOPE, GELU_SLOPE * GELU_CUBIC, 0.0
-
-
-GATE_CONSTANTS = {
-    "swiglu": _swiglu_constants,
-    "geglu": _geglu_constants,
-    "relu2": _swiglu_constants,
-}
-"""The activations that FC1 has, each with the last four of `TritonFc1Args`. ReLU2 ignores them."""
-
-
 def is_ordered(problem: Problem, arch: str) -> bool:
     """Whether a token's rows are stored and then summed in order."""
     return problem.ordered or lacks_atomics(arch)
@@ -94,9 +71,10 @@ def _matrix_arguments(gemm: PackedGemm) -> tuple[int, ...]:
 def kernel_specs(problem: Problem, fc1: TritonTactic, fc2: TritonTactic) -> list[KernelSpec]:
     """All that a call launches, in order."""
     ordered = is_ordered(problem, fc2.arch)
+    formula, gated = FORMULAS[problem.activation.name].name, problem.activation.gated
     return [
         specs.sort_spec(),
-        specs.fc1_spec(fc1.loop(problem), problem.fc1_dtype, gated=problem.activation.gated),
+        specs.fc1_spec(fc1.loop(problem), problem.fc1_dtype, formula, gated=gated),
         specs.fc2_spec(fc2.loop(problem), problem.dtype, ordered=ordered),
         *([specs.combine_spec(problem.dtype)] if ordered else []),
     ]
@@ -117,7 +95,7 @@ class TritonPipeline(Launcher):
         self._ordered = is_ordered(problem, fc2.arch)
         if fc1.token_tile != fc2.token_tile:
             raise ValueError(f"{fc1} and {fc2} disagree on the layout between them")
-        self._gate = GATE_CONSTANTS[problem.activation.name](problem.activation)
+        self._gate = formula_constants(problem.activation)
         self._matrices = _matrix_arguments(weights.fc1), _matrix_arguments(weights.fc2)
         # No bound method: the cycle would keep the weights alive after the layer is deleted.
         self._sizes = lru_cache(maxsize=64)(partial(_sizes_for, problem, fc1, fc2))

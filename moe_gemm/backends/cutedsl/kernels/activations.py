@@ -14,25 +14,38 @@ from moe_gemm.formats.geometry import PANEL_ROWS
 LOG2_E = math.log2(math.e)
 GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715
+LOG2_NORMAL_TAIL = (
+    -9.564748e-07,
+    4.12836e-05,
+    -7.49324e-04,
+    7.721629e-03,
+    -5.224639e-02,
+    -0.4601844,
+    -1.150663,
+    -1.0,
+)
+"""A fit of `log2(erfc(x / sqrt(2)) / 2)` for x >= 0, highest power first. It falls without end.
+
+The tail that it gives has a relative error under 5e-5 up to x = 4, and under 2e-4 up to 6.
+"""
+
+
+def _exp2(exponent: Float32) -> Float32:
+    return ptx.asm("ex2.approx.ftz.f32 $0, $1;", [exponent], [Float32])[0]
 
 
 def _sigmoid_of_minus_log2(exponent: Float32) -> Float32:
     # Not tanh.approx: its absolute error would swamp the small values of a closed gate.
-    power = ptx.asm("ex2.approx.ftz.f32 $0, $1;", [exponent], [Float32])[0]
-    return cute.arch.rcp_approx(power + 1.0)
+    return cute.arch.rcp_approx(_exp2(exponent) + 1.0)
 
 
-def swiglu(gate: Float32, up: Float32, args: Fc1Args) -> Float32:
-    """No limit is an infinite one. NaN passes through the clamps."""
-    gate = cute.arch.fmin(gate, args.limit, nan=True)
-    up = ptx.asm("min.NaN.xorsign.abs.f32 $0, $1, $2;", [up, args.limit], [Float32])[0]
-    return gate * _sigmoid_of_minus_log2(gate * (args.alpha * -LOG2_E)) * (up + args.beta)
+def _clamp(value: Float32, limit: Float32) -> Float32:
+    return ptx.asm("min.NaN.xorsign.abs.f32 $0, $1, $2;", [value, limit], [Float32])[0]
 
 
-def geglu(gate: Float32, up: Float32, _: Fc1Args) -> Float32:
-    """The tanh form, written with (1 + tanh(z)) / 2 = sigmoid(2z)."""
-    slope = gate * gate * (-LOG2_E * GELU_SLOPE * GELU_CUBIC) - LOG2_E * GELU_SLOPE
-    return gate * _sigmoid_of_minus_log2(gate * slope) * up
+def _soft_cap(value: Float32, cap: Float32) -> Float32:
+    ratio = value * cute.arch.rcp_approx(cap)
+    return cap * ptx.asm("tanh.approx.f32 $0, $1;", [ratio], [Float32])[0]
 
 
 def relu2(value: Float32, _: Fc1Args) -> Float32:
@@ -41,7 +54,56 @@ def relu2(value: Float32, _: Fc1Args) -> Float32:
     return positive * positive
 
 
-FUNCTIONS: dict[str, Callable[..., Float32]] = {f.__name__: f for f in (swiglu, geglu, relu2)}
+def silu(value: Float32, _: Fc1Args) -> Float32:
+    """The value times its sigmoid."""
+    return value * _sigmoid_of_minus_log2(value * -LOG2_E)
+
+
+def gelu(value: Float32, _: Fc1Args) -> Float32:
+    """The exact form, from the normal tail, which keeps small values that `1 + erf` would lose."""
+    size = ptx.asm("abs.f32 $0, $1;", [value], [Float32])[0]
+    exponent = Float32(LOG2_NORMAL_TAIL[0])
+    for coefficient in LOG2_NORMAL_TAIL[1:]:
+        exponent = exponent * size + coefficient
+    tail = _exp2(exponent)
+    return value * Float32(cutlass.select_(value < 0.0, tail, 1.0 - tail))
+
+
+def gelu_tanh(value: Float32, _: Fc1Args) -> Float32:
+    """The tanh form, written with (1 + tanh(z)) / 2 = sigmoid(2z)."""
+    slope = value * value * (-LOG2_E * GELU_SLOPE * GELU_CUBIC) - LOG2_E * GELU_SLOPE
+    return value * _sigmoid_of_minus_log2(value * slope)
+
+
+def swiglu(gate: Float32, up: Float32, args: Fc1Args) -> Float32:
+    """No limit is an infinite one. NaN passes through the clamps."""
+    gate = cute.arch.fmin(gate, args.limit, nan=True)
+    up = _clamp(up, args.limit)
+    return gate * _sigmoid_of_minus_log2(gate * (args.alpha * -LOG2_E)) * (up + args.beta)
+
+
+def step_swiglu(gate: Float32, up: Float32, args: Fc1Args) -> Float32:
+    """The gate is capped after its SiLU."""
+    return cute.arch.fmin(silu(gate, args), args.limit, nan=True) * _clamp(up, args.limit)
+
+
+def situ(gate: Float32, up: Float32, args: Fc1Args) -> Float32:
+    """The gate's soft cap is `beta`, and up's is `limit`."""
+    opened = _soft_cap(gate, args.beta) * _sigmoid_of_minus_log2(gate * -LOG2_E)
+    return opened * _soft_cap(up, args.limit)
+
+
+def geglu(gate: Float32, up: Float32, args: Fc1Args) -> Float32:
+    """The gate passes through GELU's tanh form."""
+    return gelu_tanh(gate, args) * up
+
+
+def geglu_erf(gate: Float32, up: Float32, args: Fc1Args) -> Float32:
+    """The gate passes through GELU's exact form."""
+    return gelu(gate, args) * up
+
+
+FUNCTIONS: dict[str, Callable[..., Float32]] = {name: globals()[name] for name in ACTIVATION_INPUTS}
 
 
 def activate(

@@ -18,7 +18,10 @@ WORK_BYTES = 32
 RESERVED_SHARED_BYTES = 1024
 SM_SHARED_BYTES = 228 * 1024
 
-ACTIVATION_INPUTS = {"swiglu": 2, "geglu": 2, "relu2": 1}
+ACTIVATION_INPUTS = {
+    **dict.fromkeys(("swiglu", "step_swiglu", "situ", "geglu", "geglu_erf"), 2),
+    **dict.fromkeys(("relu2", "silu", "gelu", "gelu_tanh"), 1),
+}
 """The functions of `activations`, by name, with how many sums each takes."""
 
 # Byte offsets into the counters, which the sort resets. Each has a cache line of its own.

@@ -28,7 +28,7 @@ class TritonSortArgs(NamedTuple):
 
 
 class TritonFc1Args(NamedTuple):
-    """The gated activations are `g * sigmoid(g * (alpha + cubic * g^2)) * (u + beta)`."""
+    """The last four are the constants of the activation's formula."""
 
     weights: Pointer
     global_scales: Pointer

@@ -3,22 +3,9 @@
 import triton
 import triton.language as tl
 
+from moe_gemm.backends.triton.kernels.activations import activate_gated, activate_ungated
 from moe_gemm.backends.triton.kernels.mainloop import load_biases, locate, multiply
 from moe_gemm.backends.triton.kernels.sort import read_tile
-
-
-@triton.jit
-def _gate(
-    values: tl.tensor, limit: tl.tensor, alpha: tl.tensor, cubic: tl.tensor, beta: tl.tensor
-) -> tl.tensor:
-    """Rows alternate 8 of gate and 8 of up. NaN passes through the clamps."""
-    rows: tl.constexpr = values.shape[0]
-    tokens: tl.constexpr = values.shape[1]
-    gate, up = tl.split(tl.permute(tl.reshape(values, (rows // 16, 2, 8, tokens)), (0, 2, 3, 1)))
-    gate = tl.minimum(gate, limit, tl.PropagateNan.ALL)
-    up = tl.maximum(tl.minimum(up, limit, tl.PropagateNan.ALL), -limit, tl.PropagateNan.ALL)
-    opened = gate / (1 + tl.exp(-gate * (alpha + cubic * gate * gate)))
-    return tl.reshape(opened * (up + beta), (rows // 2, tokens))
 
 
 @triton.jit
@@ -46,6 +33,7 @@ def triton_fc1(
     stage_k: tl.constexpr,
     mma: tl.constexpr,
     gated: tl.constexpr,
+    formula: tl.constexpr,
 ) -> None:
     """Writes a row of activations for each sorted row."""
     parts: tl.constexpr = 2 if gated else 1
@@ -65,10 +53,9 @@ def triton_fc1(
                 sums * scales[:, None] + load_biases(biases, biased, expert, w_rows, n)[:, None]
             )
             if gated:
-                values = _gate(values, limit, alpha, cubic, beta)
+                values = activate_gated(values, limit, alpha, cubic, beta, formula)
             else:
-                values = tl.maximum(values, 0.0, tl.PropagateNan.ALL)
-                values *= values
+                values = activate_ungated(values, alpha, cubic, formula)
             # Written so that Triton sees a multiple of 8, and stores whole vectors.
             width = n // (8 * parts) * 8
             channels = (block * (n_tile // parts) + tl.arange(0, n_tile // parts))[:, None]

@@ -154,11 +154,10 @@ def _gemm(
     )
 
 
-def fc1_spec(loop: TritonLoop, x_dtype: str, *, gated: bool) -> TritonSpec:
-    """Gather, GEMM and activation. With no gate, that is ReLU2."""
-    variant = "gated" if gated else "relu2"
-    entry = _entry("experts", "triton_fc1", arguments.TritonFc1Args, variant)
-    return _gemm(entry, loop, x_dtype, "bfloat16", gated=gated)
+def fc1_spec(loop: TritonLoop, x_dtype: str, formula: str, *, gated: bool) -> TritonSpec:
+    """Gather, GEMM and activation. `formula` names a branch of `activations`."""
+    entry = _entry("experts", "triton_fc1", arguments.TritonFc1Args, formula)
+    return _gemm(entry, loop, x_dtype, "bfloat16", gated=gated, formula=formula)
 
 
 def fc2_spec(loop: TritonLoop, dtype: str, *, ordered: bool) -> TritonSpec:
