@@ -12,16 +12,59 @@ from moe_gemm.jit.spec import Kernel
 VECTOR_BYTES = 16
 
 
+class Padding(NamedTuple):
+    """How an expert-major call lies: each expert has `capacity` rows, and uses the first few."""
+
+    capacity: int
+    like_tokens: int
+    """The call is expected to be as much work as a routed one of so many tokens."""
+    zero_unused: bool
+
+
 class Call(NamedTuple):
-    """One call's tensors, dense and aligned as the kernels need them. W4A4 also has scales."""
+    """One call's tensors, dense and aligned as the kernels need them. W4A4 also has scales.
+
+    An `expert_map` replaces `expert_offset`. With `padding`, `ids` holds each expert's count.
+    """
 
     x: Matrix
     ids: torch.Tensor
-    weights: torch.Tensor
+    weights: torch.Tensor | None
+    """None stands for ones, and needs `padding`."""
     out: torch.Tensor
     scratch: torch.Tensor
     expert_offset: int
     scales: InputScales | None = None
+    expert_map: torch.Tensor | None = None
+    padding: Padding | None = None
+
+    def local_ids(self) -> torch.Tensor:
+        """`[T, k]`, worked out by torch. A route that adds nothing has one outside 0..L-1."""
+        ids = self.ids.long()
+        if self.padding is not None:
+            experts = torch.arange(len(ids), device=ids.device)[:, None]
+            return experts.where(used_rows(ids, self.padding.capacity), -1).view(-1, 1)
+        if self.expert_map is None:
+            return ids - self.expert_offset
+        known = ids.clamp(0, len(self.expert_map) - 1)
+        return self.expert_map[known].long().where(known == ids, -1)
+
+    def factors(self) -> torch.Tensor:
+        """The routing weights, `[T, k]`."""
+        if self.weights is None:
+            return self.out.new_ones((len(self.out), 1), dtype=torch.float32)
+        return self.weights
+
+    def write(self, result: torch.Tensor) -> None:
+        """Copies a result that torch worked out into the rows of `out` that are to be written."""
+        if self.padding is not None and not self.padding.zero_unused:
+            result = result.where(used_rows(self.ids, self.padding.capacity).view(-1, 1), self.out)
+        self.out.copy_(result)
+
+
+def used_rows(counts: torch.Tensor, capacity: int) -> torch.Tensor:
+    """`[L, capacity]`: whether each row of an expert-major call is within its expert's count."""
+    return torch.arange(capacity, device=counts.device) < counts[:, None]
 
 
 class Launch(NamedTuple):

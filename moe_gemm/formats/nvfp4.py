@@ -68,18 +68,32 @@ class NVFP4Tensor(QuantizedTensor):
 
 
 class InputScales(NamedTuple):
-    """W4A4's global scales of the two GEMMs' inputs, rounded to float32."""
+    """W4A4's global scales of the two GEMMs' inputs, in device memory for graphs to see."""
 
-    fc1: float
-    fc2: float
-    fc1_on_device: torch.Tensor
-    """Stands where an NVFP4 input would have its own."""
+    values: torch.Tensor
+    """float32 `[4]`: FC1's and FC2's, and then their reciprocals."""
 
     @staticmethod
     def on(device: torch.device, scales: tuple[float, float]) -> "InputScales":
         """For calls on a device."""
-        values = torch.tensor(scales, dtype=torch.float32, device="cpu")
-        return InputScales(float(values[0]), float(values[1]), values[0].to(device))
+        with torch.inference_mode(False):
+            made = InputScales(torch.empty(4, dtype=torch.float32, device=device))
+        made.overwrite(scales)
+        return made
+
+    def overwrite(self, scales: tuple[float, float]) -> None:
+        """Rounds both to float32, and stores them in place."""
+        pair = torch.tensor(scales, dtype=torch.float32, device="cpu")
+        self.values.copy_(torch.cat([pair, 1 / pair]))
+
+    def pair(self) -> torch.Tensor:
+        """A copy of FC1's and FC2's."""
+        return self.values[:2].clone()
+
+    def read(self) -> tuple[float, float]:
+        """FC1's and FC2's. It waits for the device."""
+        fc1, fc2, *_ = self.values.tolist()
+        return fc1, fc2
 
 
 def check_scales(name: str, tensor: NVFP4Tensor) -> None:

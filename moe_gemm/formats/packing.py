@@ -40,6 +40,9 @@ class Packing(ABC, Generic[M]):
     def unpack(self, packed: Packed, count: int, rows: int, width: int) -> list[Matrix]:
         """Matrices with exactly the values that were packed."""
 
+    def validate(self, name: str, matrix: M) -> None:
+        """Raises `ValueError` for values that it cannot hold. It runs before anything is packed."""
+
     def panels(self, count: int, rows: int) -> int:
         """How many panels an expert's matrices take."""
         return cdiv(count * rows, PANEL_ROWS)

@@ -14,6 +14,7 @@ from moe_gemm.formats.base import (
     Matrix,
     WeightFormat,
     copy_matrix,
+    parts_of,
 )
 from moe_gemm.formats.geometry import PANEL_ROWS
 from moe_gemm.formats.packing import Packed, Packing
@@ -25,7 +26,7 @@ WEIGHTS_PACKED_AT_ONCE = 1 << 25
 
 
 class Weights(ABC):
-    """The experts of one rank. Their storage is private, and never moves."""
+    """The experts of one rank. Their storage never moves."""
 
     def __init__(
         self, matrices: Matrices, device: torch.device, biases: Biases = NO_BIASES
@@ -60,9 +61,31 @@ class Weights(ABC):
 
     def load(self, matrices: Matrices, biases: Biases = NO_BIASES) -> None:
         """Overwrites the values in place, so captured graphs see the new ones."""
-        for name, bias in self.biases.items():
-            bias.copy_(biases[name].detach())
+        self._check(matrices)
+        own = {tensor.untyped_storage().data_ptr() for tensor in self.expert_tensors()}
+
+        def apart(tensor: torch.Tensor) -> torch.Tensor:
+            # A view of this storage might be overwritten before it is read.
+            return tensor.clone() if tensor.untyped_storage().data_ptr() in own else tensor
+
+        matrices = {
+            name: self.format.from_parts(map(apart, parts_of(matrix)))
+            for name, matrix in matrices.items()
+        }
+        for name, bias in {name: apart(biases[name].detach()) for name in self.biases}.items():
+            self.biases[name].copy_(bias)
         self._store(matrices)
+
+    def _check(self, matrices: Matrices) -> None:  # noqa: B027
+        """Raises `ValueError` for values that cannot be stored."""
+
+    @abstractmethod
+    def _matrix_tensors(self) -> list[torch.Tensor]: ...
+
+    def expert_tensors(self) -> list[torch.Tensor]:
+        """All the storage, each tensor `[L, ...]`. Collectives take no float8, so that is uint8."""
+        tensors = [*self._matrix_tensors(), *self.biases.values()]
+        return [t.view(torch.uint8) if t.itemsize == 1 else t for t in tensors if t.numel()]
 
     @abstractmethod
     def overwrite(self, name: str, index: int, matrix: Matrix) -> None:
@@ -87,6 +110,10 @@ class RowMajorWeights(Weights):
     @override
     def _allocate(self) -> None:
         self._matrices = self._blanks()
+
+    @override
+    def _matrix_tensors(self) -> list[torch.Tensor]:
+        return [part for name in sorted(self.names) for part in parts_of(self._matrices[name])]
 
     @override
     def _store(self, matrices: Matrices) -> None:
@@ -146,6 +173,15 @@ class PackedWeights(Weights):
         inward: list[str] = [name for name in ("gate", "up") if name in self.names]
         self.fc1 = gemm(inward, self.intermediate, self.hidden)
         self.fc2 = gemm(["down"], self.hidden, self.intermediate)
+
+    @override
+    def _matrix_tensors(self) -> list[torch.Tensor]:
+        return [part for part in (*self.fc1, *self.fc2) if isinstance(part, torch.Tensor)]
+
+    @override
+    def _check(self, matrices: Matrices) -> None:
+        for name, matrix in matrices.items():
+            self.packing.validate(name, matrix)
 
     @override
     def _store(self, matrices: Matrices) -> None:

@@ -1,8 +1,7 @@
 """Checks of `FusedMoE`'s arguments."""
 
-import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -28,21 +27,23 @@ def check_matrix(name: str, matrix: Any, weights: WeightFormat | None = None) ->
     if weights is None or not weights.holds(matrix):
         own = format_of(name, matrix)
         if weights is not None:
-            raise TypeError(f"{name} must be {weights.title} like up, got {own.title} weights")
+            like = "the layer's" if name == "up" else "up"
+            raise TypeError(f"{name} must be {weights.title} like {like}, got {own.title} weights")
         weights = own
     checked: Matrix = matrix
     weights.validate(name, checked)
     return checked
 
 
-def check_matrices(gate: object, up: object, down: object, activation: Activation) -> Matrices:
+def check_matrices(
+    gate: object, up: object, down: object, activation: Activation, weights: WeightFormat
+) -> Matrices:
     """Returns the matrices by name."""
     if gate is None and activation.gated:
         raise ValueError(f"gate is None, but activation {activation} needs one; ReLU2() does not")
     if gate is not None and not activation.gated:
         raise ValueError(f"gate must be None with activation {activation}, which is not gated")
     given = {"up": up, "down": down} if gate is None else {"up": up, "down": down, "gate": gate}
-    weights = format_of("up", up)
     matrices = {name: check_matrix(name, matrix, weights) for name, matrix in given.items()}
 
     shape, device, block = list(matrices["up"].shape), matrices["up"].device, weights.size_multiple
@@ -61,6 +62,11 @@ def check_matrices(gate: object, up: object, down: object, activation: Activatio
     return matrices
 
 
+def calibrated_precisions(weights: WeightFormat) -> list[str]:
+    """Those of a format that need input scales."""
+    return [name for name in weights.precisions if PRECISIONS[name].inputs.is_calibrated]
+
+
 def check_precision(
     precision: str, weights: WeightFormat, device: torch.device, has_input_scales: bool
 ) -> str:
@@ -72,10 +78,7 @@ def check_precision(
             f"precision {precision!r} needs {alternatives(titles)} weights, "
             f"got {weights.title} ones"
         )
-    calibrated = [name for name in weights.precisions if PRECISIONS[name].inputs.is_calibrated]
-    if has_input_scales and not calibrated:
-        raise ValueError(f"input_scales must be None with {weights.title} weights")
-    if precision in calibrated and not has_input_scales:
+    if precision in calibrated_precisions(weights) and not has_input_scales:
         raise ValueError(f"precision {precision!r} needs input_scales=(fc1, fc2), got None")
     if precision == "auto":
         return auto_precision(weights, Device.of(device).arch, has_input_scales=has_input_scales)
@@ -103,21 +106,38 @@ def check_biases(biases: object, matrices: Matrices) -> Biases:
     return given
 
 
-def check_input_scales(input_scales: object) -> tuple[float, float] | None:
+def _largest_scale(name: str, scale: object) -> float:
+    if not isinstance(scale, torch.Tensor | numbers.Real):
+        raise TypeError(f"{name} must be a float or a tensor, got {scale!r}")
+    given = scale.detach() if isinstance(scale, torch.Tensor) else float(scale)
+    values = torch.as_tensor(given, dtype=torch.float32, device="cpu")
+    # The kernels multiply by both a scale and its reciprocal.
+    if not values.numel() or not ((values > 0) & values.isfinite() & (1 / values).isfinite()).all():
+        raise ValueError(
+            f"{name} must be positive and finite in float32, as must its reciprocal, got {scale}"
+        )
+    return float(values.max())
+
+
+def check_input_scales(input_scales: object, weights: WeightFormat) -> tuple[float, float] | None:
     """Returns two floats. Of a tensor with one scale per expert, the largest serves all."""
     if input_scales is None:
         return None
     if not isinstance(input_scales, Sequence) or len(input_scales) != 2:
         raise TypeError(f"input_scales must be a pair (fc1, fc2) or None, got {input_scales!r}")
-    largest = []
-    for index, scale in enumerate(input_scales):
-        if not isinstance(scale, torch.Tensor | numbers.Real):
-            raise TypeError(f"input_scales[{index}] must be a float or a tensor, got {scale!r}")
-        values = scale.flatten().tolist() if isinstance(scale, torch.Tensor) else [float(scale)]
-        if not values or not all(0 < value < math.inf for value in values):
-            raise ValueError(f"input_scales[{index}] must be positive and finite, got {scale}")
-        largest.append(max(values))
-    return largest[0], largest[1]
+    if not calibrated_precisions(weights):
+        raise ValueError(f"input_scales must be None with {weights.title} weights")
+    fc1, fc2 = (_largest_scale(f"input_scales[{i}]", each) for i, each in enumerate(input_scales))
+    return fc1, fc2
+
+
+def check_x(x: Matrix, device: torch.device) -> torch.dtype:
+    """Returns the output's dtype."""
+    if isinstance(x, torch.Tensor) or not isinstance(x, QuantizedTensor):
+        check_tensor("x", x, ACTIVATION_DTYPES, None, device)
+        return x.dtype
+    check_tensor("x.codes", x.codes, (x.codes.dtype,), None, device)
+    return torch.bfloat16
 
 
 def check_inputs(
@@ -128,13 +148,8 @@ def check_inputs(
     device: torch.device,
 ) -> torch.dtype:
     """Checks a call's three inputs, without reading their data. Returns the output's dtype."""
-    if isinstance(x, torch.Tensor) or not isinstance(x, QuantizedTensor):
-        check_tensor("x", x, ACTIVATION_DTYPES, device=device)
-        dtype = x.dtype
-    else:
-        check_tensor("x.codes", x.codes, (x.codes.dtype,), device=device)
-        dtype = torch.bfloat16
-    check_tensor("topk_ids", ids, ID_DTYPES, device=device)
+    dtype = check_x(x, device)
+    check_tensor("topk_ids", ids, ID_DTYPES, None, device)
     x_shape, ids_shape = x.shape, ids.shape
     if len(x_shape) != 2 or x_shape[1] != hidden:
         raise ValueError(f"x must have shape [tokens, {hidden}], got {list(x_shape)}")
@@ -153,10 +168,25 @@ def new_output(x: Matrix) -> torch.Tensor:
     return x.codes.new_empty(x.shape, dtype=torch.bfloat16)
 
 
-def named_inputs(x: Matrix, ids: torch.Tensor, weights: torch.Tensor) -> dict[str, torch.Tensor]:
-    """Every tensor that a call reads."""
+def check_written(
+    x: Matrix,
+    routing: dict[str, torch.Tensor | None],
+    out: torch.Tensor | None,
+    dtype: torch.dtype,
+    workspace: torch.Tensor | None,
+    workspace_bytes: int,
+) -> None:
+    """Checks the caller's `out` and `workspace`, which may overlap no input, nor each other."""
+    written = {}
+    if out is not None:
+        check_tensor("out", out, (dtype,), x.shape, x.device)
+        written["out"] = out
+    if workspace is not None:
+        _check_workspace(workspace, workspace_bytes, x.device)
+        written["workspace"] = workspace
     parts = {"x": x} if isinstance(x, torch.Tensor) else {f"x.{n}": t for n, t in vars(x).items()}
-    return {**parts, "topk_ids": ids, "topk_weights": weights}
+    if 0 not in x.shape:
+        _check_apart(parts | routing, written)
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:
@@ -178,9 +208,11 @@ def _are_column_ranges_apart(first: torch.Tensor, second: torch.Tensor) -> bool:
     return first.shape[1] <= shift <= pitch - second.shape[1]
 
 
-def check_apart(inputs: dict[str, torch.Tensor], written: dict[str, torch.Tensor]) -> None:
+def _check_apart(
+    inputs: Mapping[str, torch.Tensor | None], written: dict[str, torch.Tensor]
+) -> None:
     """Checks that a tensor which the call writes shares no memory with another."""
-    seen = [(name, tensor, *_span(tensor)) for name, tensor in inputs.items()]
+    seen = [(name, tensor, *_span(tensor)) for name, tensor in inputs.items() if tensor is not None]
     for name, tensor in written.items():
         start, end = _span(tensor)
         for other_name, other, other_start, other_end in seen:
@@ -193,7 +225,7 @@ def check_apart(inputs: dict[str, torch.Tensor], written: dict[str, torch.Tensor
         seen.append((name, tensor, start, end))
 
 
-def check_workspace(workspace: torch.Tensor, needed: int, device: torch.device) -> None:
+def _check_workspace(workspace: torch.Tensor, needed: int, device: torch.device) -> None:
     """Any dense tensor that is large enough will do."""
     if not isinstance(workspace, torch.Tensor):
         raise TypeError(f"workspace must be a torch.Tensor, got {type(workspace).__name__}")

@@ -11,7 +11,7 @@ import autotune
 from autotune import Device
 from moe_gemm.backends import registry
 from moe_gemm.backends.base import GemmTactic, Launcher
-from moe_gemm.backends.launch import Call, Launch, dense_copy, has_aligned_rows, is_dense
+from moe_gemm.backends.launch import Call, Launch, Padding, dense_copy, has_aligned_rows, is_dense
 from moe_gemm.backends.registry import build_launcher
 from moe_gemm.backends.torch.moe import LOOP
 from moe_gemm.formats.base import Matrix
@@ -43,12 +43,12 @@ class Executor:
         weights: Weights,
         problem: ProblemMaker,
         settings: Settings,
-        input_scales: tuple[float, float] | None = None,
+        scales: InputScales | None = None,
         backend: str = "auto",
     ) -> None:
         self.weights, self._problem, self._settings = weights, problem, settings
         self._device_index = weights.device.index
-        self.scales = input_scales and InputScales.on(weights.device, input_scales)
+        self.scales = scales
         card, sample = Device.of(weights.device), problem(1, torch.bfloat16)
         preferred = registry.offered(card, sample, backend)[0]
         self.name, self.is_capturable = preferred.backend, preferred != LOOP
@@ -83,8 +83,7 @@ class Executor:
 
     def __getstate__(self) -> tuple[object, ...]:
         # Plans hold addresses and loaded code, which a copy must not inherit.
-        scales = self.scales and self.scales[:2]
-        return self.weights, self._problem, self._settings, scales, self._dispatcher.backend
+        return self.weights, self._problem, self._settings, self.scales, self._dispatcher.backend
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         Executor.__init__(self, *state)
@@ -121,36 +120,45 @@ class Executor:
         self,
         x: Matrix,
         ids: torch.Tensor,
-        weights: torch.Tensor,
+        weights: torch.Tensor | None,
         out: torch.Tensor,
         scratch: torch.Tensor | None,
-        expert_offset: int,
+        offset: int,
+        expert_map: torch.Tensor | None = None,
+        padding: Padding | None = None,
     ) -> None:
-        """Fills `out`. Tensors that the kernels cannot take as they are get copied."""
+        """Fills `out`, as `Call` describes. What the kernels cannot take as it is gets copied."""
         if self._device_index is not None and torch.cuda.current_device() != self._device_index:
             with torch.cuda.device(self._device_index):
-                self.run(x, ids, weights, out, scratch, expert_offset)
+                self.run(x, ids, weights, out, scratch, offset, expert_map, padding)
             return
-        tokens, top_k = ids.shape
+        tokens, top_k = ids.shape if padding is None else (out.shape[0], 1)
         if tokens * top_k > MAX_ROUTES:
-            raise ValueError(f"topk_ids may have {MAX_ROUTES} entries at most, got {ids.numel()}")
-        chosen = self.launcher(tokens, top_k, out.dtype)
+            raise ValueError(
+                f"topk_ids may have {MAX_ROUTES} entries at most, got {tokens * top_k}"
+            )
+        chosen = self.launcher(tokens if padding is None else padding.like_tokens, top_k, out.dtype)
         if not isinstance(x, torch.Tensor):
             x = chosen.accept(x)
         elif self._takes_bfloat16 and x.dtype != torch.bfloat16:
             x = x.new_empty(x.shape, dtype=torch.bfloat16).copy_(x)
         elif not has_aligned_rows(x):
             x = dense_copy(x)
-        if weights.dtype != torch.float32:
-            weights = weights.float()
-        is_direct = is_dense(out)
-        result = out if is_direct else out.new_empty(out.shape)
+        if weights is not None:
+            weights = (weights if weights.dtype == torch.float32 else weights.float()).contiguous()
+        result = out if is_dense(out) else dense_copy(out)
         if scratch is None:
             scratch = out.new_empty(self.workspace_bytes(tokens, top_k) // 2)
-        ids, weights = ids.contiguous(), weights.contiguous()
-        call = Call(x, ids, weights, result, scratch, expert_offset, self.scales)
-        chosen.launch(call, self._device_index)
-        if not is_direct:
+        ids = ids.contiguous()
+        call = Call(x, ids, weights, result, scratch, offset, self.scales, expert_map, padding)
+        if expert_map is None and padding is None:
+            chosen.launch(call, self._device_index)
+        else:
+            whole = torch.empty_like(result)
+            routed = Call(x, call.local_ids(), call.factors(), whole, scratch, 0, self.scales)
+            chosen.launch(routed, self._device_index)
+            call.write(whole)
+        if result is not out:
             out.copy_(result)
 
     def launcher(self, tokens: int, top_k: int, dtype: torch.dtype) -> Launcher:

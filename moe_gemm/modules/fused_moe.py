@@ -13,11 +13,12 @@ from typing_extensions import override
 from moe_gemm import checkpoint
 from moe_gemm._checks import ACTIVATION_DTYPES, check_choice, check_int, check_tensor
 from moe_gemm.backends import registry
-from moe_gemm.formats.base import Biases, Matrices, Matrix, parts_of
+from moe_gemm.formats.base import Biases, Matrix
+from moe_gemm.formats.nvfp4 import InputScales
 from moe_gemm.formats.precisions import PRECISIONS
 from moe_gemm.formats.registry import format_of
 from moe_gemm.formats.storage import Weights
-from moe_gemm.modules import arguments, fused_moe_op, handles
+from moe_gemm.modules import arguments, fused_moe_op, handles, state, support
 from moe_gemm.modules import expert_major as padded_input
 from moe_gemm.modules.executor import Executor, ProblemMaker
 from moe_gemm.ops.activations import Activation, SwiGLU, check_activation
@@ -25,6 +26,8 @@ from moe_gemm.ops.moe import Problem, dtype_name
 from moe_gemm.settings import Settings, TilePolicy, read_settings
 
 _MAX_EXPERTS = (1 << 31) - 1
+GivenBiases = tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]
+GivenScales = tuple[float | torch.Tensor, float | torch.Tensor]
 
 
 def _make_problem(top_k: int, dtype: torch.dtype, **options: Any) -> Problem:
@@ -61,14 +64,15 @@ class FusedMoE(torch.nn.Module):
         expert_offset: int = 0,
         activation: Activation = SwiGLU(),
         precision: str = "auto",
-        input_scales: tuple[float | torch.Tensor, float | torch.Tensor] | None = None,
+        input_scales: GivenScales | None = None,
         deterministic: bool = False,
         policy: TilePolicy | None = None,
         backend: str = "auto",
-        biases: tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None] | None = None,
+        biases: GivenBiases | None = None,
     ) -> None:
         super().__init__()
-        matrices = arguments.check_matrices(gate, up, down, check_activation(activation))
+        self._activation, self._format = check_activation(activation), format_of("up", up)
+        matrices = arguments.check_matrices(gate, up, down, activation, self._format)
         named_biases = arguments.check_biases(biases, matrices)
         local = up.shape[0]
         self._expert_offset = check_int("expert_offset", expert_offset, 0)
@@ -83,14 +87,39 @@ class FusedMoE(torch.nn.Module):
         check_choice("backend", backend, registry.CHOICES)
         if not isinstance(deterministic, bool):
             raise TypeError(f"deterministic must be True or False, got {deterministic!r}")
-        self._input_scales = arguments.check_input_scales(input_scales)
-        self._format, is_calibrated = format_of("up", up), input_scales is not None
+        scales = arguments.check_input_scales(input_scales, self._format)
         self._precision = arguments.check_precision(
-            precision, self._format, up.device, is_calibrated
+            precision, self._format, up.device, bool(scales)
         )
-        self._activation, self._deterministic = activation, deterministic
+        self._deterministic = deterministic
         self._wanted_backend, self._settings = backend, read_settings(policy)
-        self._adopt(self._place(matrices, named_biases, up.device))
+        self._place(state.Contents(matrices, named_biases, scales), up.device)
+
+    @staticmethod
+    def unsupported(
+        *,
+        hidden_size: int,
+        intermediate_size: int,
+        local_experts: int,
+        weights: str = "nvfp4",
+        activation: Activation = SwiGLU(),
+        precision: str = "auto",
+        device: torch.device | str | int | None = None,
+    ) -> str | None:
+        """Why such a layer cannot be built or has no kernels on a GPU, or None if it is served.
+
+        `weights` is a format's name, as `--weights` spells it. `device` is the current GPU by
+        default, or the CPU if there is none.
+        """
+        return support.why_not(
+            check_int("hidden_size", hidden_size, 1),
+            check_int("intermediate_size", intermediate_size, 1),
+            check_int("local_experts", local_experts, 1),
+            weights,
+            activation,
+            precision,
+            checkpoint.resolve_device(device),
+        )
 
     @classmethod
     def from_checkpoint(
@@ -123,15 +152,17 @@ class FusedMoE(torch.nn.Module):
         target, experts = checkpoint.resolve_device(device), checkpoint.find_experts(path, layer)
         return checkpoint.build_layer(cls, experts, rank, target, quantize, options)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        super().__setstate__(attributes)  # type: ignore[no-untyped-call]
         self._handle = handles.new_handle(self, self.device)
 
     def _adopt(self, executor: Executor) -> None:
         self._executor = self._expert_major_executor = executor
         if self._settings.fc2_n256_min_tokens:
             settings = padded_input.without_token_count(self._settings)
-            self._expert_major_executor = self._executor_on(executor.weights, settings)
+            self._expert_major_executor = self._executor_on(
+                executor.weights, executor.scales, settings
+            )
         self._handle = handles.new_handle(self, self.device)
 
     def _problem(self, shape: torch.Size, biases: Biases) -> ProblemMaker:
@@ -148,25 +179,27 @@ class FusedMoE(torch.nn.Module):
             weights=self._format.name,
         )
 
-    def _place(self, matrices: Matrices, biases: Biases, device: torch.device) -> Executor:
+    def _place(self, contents: state.Contents, device: torch.device) -> None:
+        matrices, biases, pair = contents
         problem = self._problem(matrices["up"].shape, biases)(1, torch.bfloat16)
-        wanted = self._wanted_backend
-        executor = self._executor_on(
-            registry.place_weights(matrices, biases, device, problem, wanted)
-        )
+        weights = registry.place_weights(matrices, biases, device, problem, self._wanted_backend)
+        is_calibrated = PRECISIONS[self._precision].inputs.is_calibrated
+        scales = InputScales.on(device, pair) if pair and is_calibrated else None
+        executor = self._executor_on(weights, scales, self._settings)
         executor.announce_fallback()
-        return executor
+        self._adopt(executor)
 
-    def _executor_on(self, weights: Weights, settings: Settings | None = None) -> Executor:
+    def _executor_on(
+        self, weights: Weights, scales: InputScales | None, settings: Settings
+    ) -> Executor:
         problem = self._problem(weights.shape("up"), weights.biases)
-        scales = self._input_scales if PRECISIONS[self._precision].inputs.is_calibrated else None
-        return Executor(weights, problem, settings or self._settings, scales, self._wanted_backend)
+        return Executor(weights, problem, settings, scales, self._wanted_backend)
 
     def _sharing_weights(self, expert_offset: int, settings: Settings) -> Self:
         """Another rank or policy on the same storage, which lets a benchmark compare them."""
         twin = copy.copy(self)
         twin._expert_offset, twin._settings = expert_offset, settings
-        twin._adopt(twin._executor_on(self._executor.weights))
+        twin._adopt(twin._executor_on(self._executor.weights, self._executor.scales, settings))
         return twin
 
     @property
@@ -222,58 +255,126 @@ class FusedMoE(torch.nn.Module):
         out: torch.Tensor | None = None,
         workspace: torch.Tensor | None = None,
         *,
+        expert_map: torch.Tensor | None = None,
         expert_counts: torch.Tensor | None = None,
+        expected_rows: int | None = None,
+        zero_unused: bool = True,
     ) -> torch.Tensor:
-        """Returns `[T, H]` in x's dtype: the sum over each token's local experts.
+        """Returns the sum over each token's local experts, in x's shape and dtype.
 
         Args:
-            x: `[T, H]`, bfloat16 or float16; or an `NVFP4Tensor`, which gives bfloat16.
-            topk_ids: `[T, k]` global expert ids. One outside the local range adds nothing.
+            x: `[T, H]`, bfloat16 or float16; or a quantised tensor, which gives bfloat16.
+            topk_ids: `[T, k]` global expert ids. One that is not local adds nothing.
             topk_weights: `[T, k]`.
             out: Is overwritten and returned. It may not overlap an input.
             workspace: At least `workspace_bytes(T, k)` bytes to use as scratch.
+            expert_map: int32 `[E]`: each id's local slot, or -1. It replaces `expert_offset`.
             expert_counts: `[L]`, in place of `topk_ids`, for expert-major input. x is then
-                `[L * C, H]`, and local expert e takes so many rows from `e * C` on. The weights
-                are `[L * C, 1]`, or None for ones.
+                `[L, C, H]` or `[L * C, H]`, and each expert takes so many of its C rows. The
+                weights are `[L * C, 1]`, or None for ones.
+            expected_rows: A guess at the sum of the counts, which chooses the tactic.
+            zero_unused: Whether the output's rows beyond the counts are zeroed, or left alone.
         """
         if is_compiling():
-            routing = topk_ids, topk_weights, expert_counts
-            return fused_moe_op.trace_call(self._handle, x, routing, out)
-        return self._run(x, topk_ids, topk_weights, out, workspace, expert_counts)
+            routing = topk_ids, topk_weights, expert_map, expert_counts
+            return fused_moe_op.trace_call(
+                self._handle, x, routing, expected_rows, zero_unused, out
+            )
+        if expert_counts is None:
+            if expected_rows is not None or not zero_unused:
+                raise ValueError("expected_rows and zero_unused need expert_counts, which is None")
+            return self._run_routed(x, topk_ids, topk_weights, out, workspace, expert_map)
+        if topk_ids is not None or expert_map is not None:
+            name = "expert_map" if topk_ids is None else "topk_ids"
+            raise ValueError(
+                f"{name} must be None with expert_counts: a row's place names its expert"
+            )
+        return self._run_expert_major(
+            x, expert_counts, topk_weights, out, workspace, expected_rows, zero_unused
+        )
 
-    def _run(
+    def _run_routed(
         self,
         x: Matrix,
-        topk_ids: Any,
-        topk_weights: Any,
+        ids: Any,
+        factors: Any,
         out: torch.Tensor | None,
         workspace: torch.Tensor | None,
-        expert_counts: torch.Tensor | None,
+        expert_map: torch.Tensor | None,
     ) -> torch.Tensor:
-        executor, offset = self._executor, self._expert_offset
+        executor = self._executor
         device = executor.weights.device
-        if expert_counts is not None:
-            executor, offset = self._expert_major_executor, 0
-            topk_ids, topk_weights = padded_input.routes(
-                x, topk_ids, topk_weights, expert_counts, executor.weights.experts, device
-            )
-        dtype = arguments.check_inputs(x, topk_ids, topk_weights, executor.weights.hidden, device)
-        written = {}
+        dtype = arguments.check_inputs(x, ids, factors, executor.weights.hidden, device)
+        if expert_map is not None:
+            check_tensor("expert_map", expert_map, (torch.int32,), (self._num_experts,), device)
+            expert_map = expert_map.contiguous()
+        tokens, top_k = ids.shape
+        if out is not None or workspace is not None:
+            routing = {"topk_ids": ids, "topk_weights": factors, "expert_map": expert_map}
+            needed = executor.workspace_bytes(tokens, top_k)
+            arguments.check_written(x, routing, out, dtype, workspace, needed)
         if out is None:
             out = arguments.new_output(x)
-        else:
-            check_tensor("out", out, (dtype,), x.shape, device)
-            written["out"] = out
-        tokens, top_k = topk_ids.shape
-        if workspace is not None:
-            arguments.check_workspace(workspace, executor.workspace_bytes(tokens, top_k), device)
-            written["workspace"] = workspace
         if tokens:
-            if written:
-                inputs = arguments.named_inputs(x, topk_ids, topk_weights)
-                arguments.check_apart(inputs, written)
-            executor.run(x, topk_ids, topk_weights, out, workspace, offset)
+            executor.run(x, ids, factors, out, workspace, self._expert_offset, expert_map)
         return out
+
+    def _run_expert_major(
+        self,
+        x: Matrix,
+        counts: torch.Tensor,
+        factors: torch.Tensor | None,
+        out: torch.Tensor | None,
+        workspace: torch.Tensor | None,
+        expected_rows: int | None,
+        zero_unused: bool,
+    ) -> torch.Tensor:
+        executor = self._expert_major_executor
+        local = executor.weights.experts
+        dtype, capacity = padded_input.check_inputs(x, counts, factors, executor.weights)
+        padding = padded_input.check_padding(
+            capacity, local, self._num_experts, expected_rows, zero_unused
+        )
+        if out is not None or workspace is not None:
+            routing = {"expert_counts": counts, "topk_weights": factors}
+            needed = executor.workspace_bytes(local * capacity, 1)
+            arguments.check_written(x, routing, out, dtype, workspace, needed)
+        if out is None:
+            out = arguments.new_output(x)
+        if capacity:
+            rows, factors = out.flatten(0, -2), None if factors is None else factors.flatten(0, -2)
+            executor.run(
+                padded_input.as_rows(x), counts, factors, rows, workspace, 0, None, padding
+            )
+            if rows.data_ptr() != out.data_ptr():
+                out.copy_(rows.view_as(out))
+        return out
+
+    def expert_tensors(self) -> list[torch.Tensor]:
+        """All that belongs to an expert, as contiguous `[L, ...]` tensors: the storage itself.
+
+        Copying row j of each into row i of a like layer's moves that expert there.
+        """
+        return self._executor.weights.expert_tensors()
+
+    def load_weights(
+        self,
+        gate: Matrix | None,
+        up: Matrix,
+        down: Matrix,
+        biases: GivenBiases | None = None,
+        input_scales: GivenScales | None = None,
+    ) -> None:
+        """Overwrites all the weights in place, or raises and changes nothing.
+
+        The arguments are the constructor's, in this layer's format and shape, on any device.
+        Without `input_scales`, the layer keeps its own.
+        """
+        matrices = arguments.check_matrices(gate, up, down, self._activation, self._format)
+        scales = arguments.check_input_scales(input_scales, self._format)
+        contents = state.Contents(matrices, arguments.check_biases(biases, matrices), scales)
+        state.check_fit(self._executor.weights, contents)
+        state.load(self._executor.weights, self._executor.scales, contents)
 
     def workspace_bytes(self, tokens: int, top_k: int) -> int:
         """The scratch that a call of up to `tokens` needs, whatever its routing and tactics."""
@@ -331,18 +432,14 @@ class FusedMoE(torch.nn.Module):
         # A move shows on a byte tensor; a dtype cast, which must change nothing, does not.
         device = fn(torch.empty(0, dtype=torch.uint8, device=self.device)).device
         if device != self.device:
-            weights = self._executor.weights
-            self._adopt(self._place(weights.row_major(), weights.biases, device))
+            weights, scales = self._executor.weights, self._executor.scales
+            pair = scales and scales.read()
+            self._place(state.Contents(weights.row_major(), weights.biases, pair), device)
         return self
 
-    def _keys(self, matrix: str) -> list[str]:
-        return [f"{matrix}.{part}" for part in self._format.part_names]
-
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        for name, matrix in self._executor.weights.row_major().items():
-            destination.update(zip(self._keys(prefix + name), parts_of(matrix), strict=True))
-        for name, bias in self._executor.weights.biases.items():
-            destination[f"{prefix}{name}.bias"] = bias
+        for key, tensor in state.to_state(self._executor.weights, self._executor.scales).items():
+            destination[prefix + key] = tensor
 
     def _load_from_state_dict(
         self,
@@ -356,25 +453,17 @@ class FusedMoE(torch.nn.Module):
     ) -> None:
         """Loads all of the weights, in place, or none."""
         weights = self._executor.weights
-        keys = {name: self._keys(prefix + name) for name in weights.names}
-        bias_keys = {name: f"{prefix}{name}.bias" for name in weights.biases}
-        own = [*(key for names in keys.values() for key in names), *bias_keys.values()]
-        unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in own]
+        own = [prefix + key for key in state.required_keys(weights)]
+        known = {*own, prefix + state.INPUT_SCALES}
+        unexpected_keys += [k for k in state_dict if k.startswith(prefix) and k not in known]
         if absent := [key for key in own if key not in state_dict]:
             missing_keys += absent
             if len(absent) < len(own):
                 error_msgs.append(f"FusedMoE loads all its tensors or none; {absent[0]} is missing")
             return
-        matrices = {}
-        for name, names in keys.items():
-            try:
-                matrix = matrices[name] = self._format.from_parts(state_dict[key] for key in names)
-                arguments.check_matrix(name, matrix, self._format)
-                if matrix.shape != weights.shape(name):
-                    raise ValueError(f"expected shape {weights.shape(name)}, got {matrix.shape}")
-                if name in bias_keys:
-                    arguments.check_bias("bias", state_dict[bias_keys[name]], matrix, None)
-            except (TypeError, ValueError) as error:
-                error_msgs.append(f"{prefix}{name}: {error}")
-                return
-        weights.load(matrices, {name: state_dict[key] for name, key in bias_keys.items()})
+        try:
+            state.load(
+                weights, self._executor.scales, state.from_state(weights, state_dict, prefix)
+            )
+        except (TypeError, ValueError) as error:
+            error_msgs.append(str(error))

@@ -3,6 +3,7 @@
 import torch
 
 from moe_gemm._checks import ACTIVATION_DTYPES, check_tensor
+from moe_gemm.backends.launch import used_rows
 from moe_gemm.formats.base import Matrix
 from moe_gemm.formats.nvfp4 import NVFP4Tensor
 from moe_gemm.modules import handles
@@ -16,14 +17,25 @@ def fused_moe(
     global_scale: torch.Tensor | None,
     topk_ids: torch.Tensor | None,
     topk_weights: torch.Tensor | None,
+    expert_map: torch.Tensor | None,
     expert_counts: torch.Tensor | None,
+    expected_rows: int | None,
+    zero_unused: bool,
 ) -> torch.Tensor:
     """An eager call, with all its checks. With the two scales, x is an `NVFP4Tensor`'s codes."""
     tokens: torch.Tensor | NVFP4Tensor = x
     if scale_bytes is not None and global_scale is not None:
         tokens = NVFP4Tensor(x, scale_bytes.view(torch.float8_e4m3fn), global_scale)
     layer = handles.owner_of(handle, "FusedMoE")
-    out: torch.Tensor = layer._run(tokens, topk_ids, topk_weights, None, None, expert_counts)
+    out: torch.Tensor = layer.forward(
+        tokens,
+        topk_ids,
+        topk_weights,
+        expert_map=expert_map,
+        expert_counts=expert_counts,
+        expected_rows=expected_rows,
+        zero_unused=zero_unused,
+    )
     return out
 
 
@@ -40,9 +52,11 @@ def trace_call(
     handle: torch.Tensor,
     x: Matrix,
     routing: tuple[torch.Tensor | None, ...],
+    expected_rows: int | None,
+    zero_unused: bool,
     out: torch.Tensor | None,
 ) -> torch.Tensor:
-    """Puts a call into the graph. `routing` is the op's last three arguments."""
+    """Puts a call into the graph. `routing` is the op's four tensors after x's."""
     parts: tuple[torch.Tensor | None, ...]
     if isinstance(x, NVFP4Tensor):
         parts = x.codes, x.block_scales.view(torch.uint8), x.global_scale
@@ -52,8 +66,11 @@ def trace_call(
         parts = x, None, None
     # As in an eager call, the output carries no gradient.
     tensors = (None if tensor is None else tensor.detach() for tensor in (*parts, *routing))
-    result: torch.Tensor = fused_moe(handle, *tensors)
+    result: torch.Tensor = fused_moe(handle, *tensors, expected_rows, zero_unused)
     if out is None:
         return result
     check_tensor("out", out, (result.dtype,), result.shape, result.device)
+    if (counts := routing[-1]) is not None and not zero_unused:
+        is_used = used_rows(counts, out.numel() // (counts.shape[0] * out.shape[-1]))
+        result = result.where(is_used.view(*out.shape[:-1], 1), out)
     return out.copy_(result)

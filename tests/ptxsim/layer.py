@@ -101,7 +101,7 @@ def _allocate_inputs(memory: GlobalMemory, weights: PackedWeights, call: Call) -
     """From host addresses to the checker's."""
     inputs = dict(vars(call.x)) if isinstance(call.x, NVFP4Tensor) else {"x": call.x}
     inputs |= {"ids": call.ids, "routing weights": call.weights}
-    inputs["x's scale"] = call.scales and call.scales.fc1_on_device
+    inputs["input scales"] = call.scales and call.scales.values
     for op in ("fc1", "fc2"):
         inputs |= {f"{op} {name}": part for name, part in getattr(weights, op)._asdict().items()}
     tensors = {name: t for name, t in inputs.items() if isinstance(t, torch.Tensor)}

@@ -106,9 +106,9 @@ class NVFP4Intake(Intake):
             step: Step = "sort", kernels["sort"], (sort, sort_ctas)
         else:
             assert isinstance(x, torch.Tensor) and scales is not None
-            parts, global_scale = (base + at.x_codes, base + at.x_scales), scales.fc1_on_device
+            parts, global_scale = (base + at.x_codes, base + at.x_scales), scales.values
             shape = tokens, 2 * x.stride()[0], self.problem.hidden // BLOCK, row_blocks
-            quantize = x.data_ptr(), *parts, *shape, sort_ctas, 1 / scales.fc1
+            quantize = x.data_ptr(), *parts, *shape, sort_ctas, global_scale.data_ptr()
             ctas = sort_ctas + min(cdiv(tokens * row_blocks, SortSpec.threads), sizes.sm_count)
             step = "sort", kernels["quantize"], (sort, quantize, ctas)
         row_bytes = row_blocks * BLOCK // 2

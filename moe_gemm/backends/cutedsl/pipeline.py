@@ -101,16 +101,14 @@ class CutePipeline(Launcher):
         self._fc1_map = fc1.map_arguments(weights.fc1.data.shape)
         self._fc2_map = fc2.map_arguments(weights.fc2.data.shape)
         self._fc1_ctas, self._fc2_ctas = (sm_count - sm_count % g.cluster_ctas for g in gemms)
-        self._fc1_counts = blocks * fc1.tile_ctas, self._fc1_ctas
-        self._grouping, self._weight_scale = (
-            (problem.local_experts, fc1.token_tile),
-            fc2.weight_scale,
-        )
+        self._fc2_constants = blocks * fc1.tile_ctas, self._fc1_ctas, fc2.weight_scale
+        self._grouping = problem.local_experts, fc1.token_tile
         # No bound method: the cycle would keep the weights alive after the layer is deleted.
         self._sizes = lru_cache(maxsize=64)(partial(_sizes_for, flow, fc2, sm_count))
 
     def _steps(self, call: Call) -> list[Step]:
-        _, ids, route_weights, out_tensor, scratch, expert_offset, scales = call
+        _, ids, route_weights, out_tensor, scratch, expert_offset, scales, *_ = call
+        assert route_weights is not None
         problem, kernels = self.problem, self._kernels
         tokens, width = out_tensor.shape
         at, tiles, _, combine_ctas, clear_bytes, slab_blocks, _ = sizes = self._sizes(tokens)
@@ -122,10 +120,9 @@ class CutePipeline(Launcher):
         routes = ids.itemsize, tokens * problem.top_k, problem.top_k, expert_offset
         sort = ids.data_ptr(), *tables, row_routes, route_rows, *routes, *self._grouping
         steps, x = self._intake_steps(call, kernels, sizes, base, sort)
-        hidden_scale = 1.0 if scales is None else scales.fc2
-        fc1 = *x[:3], out, clear_bytes, *x[3:], *self._activation, 1 / hidden_scale
-        hidden_scale *= self._weight_scale
-        fc2 = rows, row_routes, route_weights.data_ptr(), width, *self._fc1_counts, hidden_scale
+        input_scales = 0 if scales is None else scales.values.data_ptr()
+        fc1 = *x[:3], out, clear_bytes, *x[3:], *self._activation, input_scales
+        fc2 = rows, row_routes, route_weights.data_ptr(), width, *self._fc2_constants, input_scales
         fc1_gemm = *self._fc1_weights, *shared, *self._fc1_shape, *self._fc1_map
         fc2_gemm = *self._fc2_weights, *shared, *self._fc2_shape, slab_blocks, *self._fc2_map
         steps += (
@@ -155,7 +152,7 @@ class CutePipeline(Launcher):
         start = aligned(call.scratch.data_ptr()) - call.scratch.data_ptr()
         scratch = call.scratch.view(-1).view(torch.uint8)[start:]
         rows = scratch[at.route_rows :][: 4 * call.ids.numel()].view(torch.int32)[routes].long()
-        local_ids = call.ids.flatten().long() - call.expert_offset
+        local_ids = call.local_ids().flatten()
         counts = local_ids[(local_ids >= 0) & (local_ids < self.weights.experts)].bincount()
         padded_rows = int((cdiv(counts, ROW_GROUP) * ROW_GROUP).sum())
         if not 0 <= int(rows.min()) <= int(rows.max()) < padded_rows:

@@ -75,9 +75,9 @@ class Loop(Launcher):
                 "the torch backend reads the ids on the host, so it cannot be captured "
                 "in a CUDA graph"
             )
-        inputs = call.x, call.ids.long() - call.expert_offset, call.weights
-        scales = call.scales and (call.scales.fc1, call.scales.fc2)
-        call.out.copy_(run_experts(self.problem, self.weights, *inputs, scales))
+        inputs = call.x, call.local_ids(), call.factors()
+        scales = call.scales and call.scales.read()
+        call.write(run_experts(self.problem, self.weights, *inputs, scales))
 
     @override
     def accept(self, x: QuantizedTensor) -> Matrix:
@@ -95,7 +95,7 @@ class Grouped(Launcher):
     def launch(self, call: Call, device_index: int) -> None:
         assert isinstance(call.x, torch.Tensor)
         experts, fc1, fc2 = self.weights.experts, self.weights.fc1.data, self.weights.fc2.data
-        ids = call.ids.long() - call.expert_offset
+        ids = call.local_ids()
         is_local = (ids >= 0) & (ids < experts)
         sorted_ids, routes = ids.where(is_local, experts).flatten().sort(stable=True)
         numbers = torch.arange(max(len(routes), experts), device=ids.device)
@@ -106,8 +106,8 @@ class Grouped(Launcher):
             rows = multiply(self._activate(sums), fc2.mT, offs=ends)
             row_of = torch.empty_like(routes).scatter_(0, routes, numbers[: len(routes)])
             # Rows of other ranks' routes are never written, and may hold NaN.
-            weighted = rows[row_of.view_as(ids)] * call.weights[..., None]
-            call.out.copy_(weighted.masked_fill_(~is_local[..., None], 0).sum(1))
+            weighted = rows[row_of.view_as(ids)] * call.factors()[..., None]
+            call.write(weighted.masked_fill_(~is_local[..., None], 0).sum(1))
 
     def _activate(self, sums: torch.Tensor) -> torch.Tensor:
         activation = self.problem.activation

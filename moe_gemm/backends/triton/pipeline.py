@@ -101,8 +101,8 @@ class TritonPipeline(Launcher):
         self._sizes = lru_cache(maxsize=64)(partial(_sizes_for, problem, fc1, fc2))
 
     def _steps(self, call: Call, device: int) -> list[Step]:
-        x, ids, route_weights, out_tensor, scratch, expert_offset, _ = call
-        assert isinstance(x, torch.Tensor)
+        x, ids, route_weights, out_tensor, scratch, expert_offset, *_ = call
+        assert isinstance(x, torch.Tensor) and route_weights is not None
         problem, kernels, top_k = self.problem, self._kernels, self.problem.top_k
         tokens, width = out_tensor.shape
         at, shares, clear_words, grids = self._sizes(tokens)

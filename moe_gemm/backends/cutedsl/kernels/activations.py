@@ -8,7 +8,12 @@ from cutlass import Float32, Int32, Int64, cute
 
 from moe_gemm.backends.cutedsl.kernels import ptx
 from moe_gemm.backends.cutedsl.kernels.scheduler import Work
-from moe_gemm.backends.cutedsl.kernels.specs import ACTIVATION_INPUTS, Fc1Args, GemmArgs
+from moe_gemm.backends.cutedsl.kernels.specs import (
+    ACTIVATION_INPUTS,
+    HIDDEN_ENCODE,
+    Fc1Args,
+    GemmArgs,
+)
 from moe_gemm.formats.geometry import PANEL_ROWS
 
 LOG2_E = math.log2(math.e)
@@ -125,6 +130,11 @@ def load_fc1_alphas(
         return alphas
     x_scale = ptx.load(fc1.x_global_scale, kind=Float32)[0]
     return [alpha * x_scale for alpha in alphas]
+
+
+def load_hidden_encode(fc1: Fc1Args) -> Float32:
+    """Under W4A4, what FC1's output is multiplied by before it is quantised."""
+    return ptx.load(fc1.input_scales + HIDDEN_ENCODE, kind=Float32)[0]
 
 
 def bias_address(args: GemmArgs, work: Work, row: Int32, span: int) -> Int64:

@@ -41,7 +41,9 @@ def clear_output(args: GemmArgs, fc1: Fc1Args) -> None:
 def fc2_alpha(args: GemmArgs, fc2: Fc2Args, work: Work) -> Float32:
     """What turns a sum into the expert's result."""
     alpha = ptx.load(args.global_scales + Int64(work.expert) * 4, kind=Float32)[0]
-    return alpha * fc2.hidden_scale
+    scale_at = fc2.input_scales + specs.HIDDEN_SCALE
+    hidden_scale = ptx.load_if(fc2.input_scales != 0, scale_at, [Float32(1.0)])[0]
+    return alpha * (hidden_scale * fc2.weight_scale)
 
 
 @cute.jit

@@ -2,12 +2,12 @@
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Constexpr, Int32, Int64, Uint32, cute
+from cutlass import Constexpr, Float32, Int32, Int64, Uint32, cute
 
 from moe_gemm.backends.cutedsl.kernels import fp4, ptx
 from moe_gemm.backends.cutedsl.kernels.scheduler import divide
 from moe_gemm.backends.cutedsl.kernels.sort import sort_routes
-from moe_gemm.backends.cutedsl.kernels.specs import QuantizeArgs, QuantizeSpec, SortArgs
+from moe_gemm.backends.cutedsl.kernels.specs import X_ENCODE, QuantizeArgs, QuantizeSpec, SortArgs
 from moe_gemm.formats.geometry import SCALE_BLOCK
 
 BLOCKS_IN_FLIGHT = 2
@@ -21,9 +21,11 @@ def load_block(args: QuantizeArgs, index: Int32) -> list[Uint32]:
     return [word for at in (0, 16) for word in ptx.load_if(exists, first + at, [Uint32(0)] * 4)]
 
 
-def store_block(spec: QuantizeSpec, args: QuantizeArgs, index: Int32, words: list[Uint32]) -> None:
+def store_block(
+    spec: QuantizeSpec, args: QuantizeArgs, index: Int32, words: list[Uint32], encode: Float32
+) -> None:
     """Quantises what `load_block` gave."""
-    values = [value * args.encode for word in words for value in ptx.unpack_pair(word, spec.dtype)]
+    values = [value * encode for word in words for value in ptx.unpack_pair(word, spec.dtype)]
     codes, scale = fp4.quantize_block(values, native=spec.converts_in_hardware)
     exists = index < args.tokens * args.row_blocks
     ptx.store_if(exists, args.codes + Int64(index) * (SCALE_BLOCK // 2), *codes)
@@ -36,12 +38,13 @@ def quantize_rows(spec: Constexpr[QuantizeSpec], args: QuantizeArgs) -> None:
     cta, ctas = cute.arch.block_idx()[0] - args.sort_ctas, cute.arch.grid_dim()[0] - args.sort_ctas
     own, step = cta * spec.threads + cute.arch.thread_idx()[0], ctas * spec.threads
     cute.arch.griddepcontrol_wait()
+    encode = ptx.load(args.input_scales + X_ENCODE, kind=Float32)[0]
     for first in cutlass.range(
         own, args.tokens * args.row_blocks, step * BLOCKS_IN_FLIGHT, unroll=1
     ):
         blocks = [load_block(args, first + i * step) for i in range(BLOCKS_IN_FLIGHT)]
         for i in cutlass.range_constexpr(BLOCKS_IN_FLIGHT):
-            store_block(spec, args, first + i * step, blocks[i])
+            store_block(spec, args, first + i * step, blocks[i], encode)
 
 
 @cute.kernel

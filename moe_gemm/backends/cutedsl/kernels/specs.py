@@ -30,6 +30,11 @@ FC1_TICKET = 128
 FC2_TICKET = 256
 CLEARED_CTAS = 384
 
+# Byte offsets into `InputScales.values`, which starts with the scale of x.
+HIDDEN_SCALE = 4
+X_ENCODE = 8
+HIDDEN_ENCODE = 12
+
 
 class SortArgs(NamedTuple):
     """Arguments of the routing sort. A route is `token * top_k + slot`."""
@@ -73,7 +78,7 @@ class GemmArgs(NamedTuple):
 class Fc1Args(NamedTuple):
     """FC1's own arguments. It clears `clear_bytes` at `clear` for FC2 to add into.
 
-    The scales are W4A4's: x's decode multiplier, and the reciprocal of that of FC1's output.
+    The scales are W4A4's: those that decode x, and the layer's `InputScales`.
     """
 
     x: Address
@@ -86,11 +91,14 @@ class Fc1Args(NamedTuple):
     limit: float
     alpha: float
     beta: float
-    hidden_encode: float
+    input_scales: Address
 
 
 class Fc2Args(NamedTuple):
-    """FC2's own arguments. The two counts tell when FC1 has done its part."""
+    """FC2's own arguments. The two counts tell when FC1 has done its part.
+
+    `input_scales` is zero if the layer has none.
+    """
 
     out: Address
     row_routes: Address
@@ -98,7 +106,8 @@ class Fc2Args(NamedTuple):
     out_width: int
     fc1_blocks: int
     fc1_ctas: int
-    hidden_scale: float
+    weight_scale: float
+    input_scales: Address
 
 
 class QuantizeArgs(NamedTuple):
@@ -112,7 +121,7 @@ class QuantizeArgs(NamedTuple):
     blocks: int
     row_blocks: int
     sort_ctas: int
-    encode: float
+    input_scales: Address
 
 
 class CombineArgs(NamedTuple):

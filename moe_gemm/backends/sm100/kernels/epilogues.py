@@ -46,6 +46,7 @@ class HiddenRow(NamedTuple):
 
     row: Int32
     alphas: list[Float32]
+    encode: Float32
 
 
 def find_hidden_row(
@@ -53,7 +54,7 @@ def find_hidden_row(
 ) -> HiddenRow:
     """The lanes take consecutive rows."""
     alphas = activations.load_fc1_alphas(spec.epilogue, args, fc1, work, w4a4=True)
-    return HiddenRow(first_row + cute.arch.lane_idx(), alphas)
+    return HiddenRow(first_row + cute.arch.lane_idx(), alphas, activations.load_hidden_encode(fc1))
 
 
 def activate(spec: Sm100Spec, fc1: Fc1Args, values: list[Float32]) -> list[list[Float32]]:
@@ -76,7 +77,7 @@ def store_hidden(
     words: list[Uint32] = []
     scales = Uint32(0)
     for index, block in enumerate(blocks):
-        codes, scale = fp4.quantize_block([v * fc1.hidden_encode for v in block], native=True)
+        codes, scale = fp4.quantize_block([v * own.encode for v in block], native=True)
         words, scales = words + codes, scales | scale << 8 * index
     first_block = column >> (3 + ACTIVATION_INPUTS[spec.epilogue])
     wanted = (own.row < work.stored_rows) & (first_block < args.hidden_chunks * STEP_BLOCKS)

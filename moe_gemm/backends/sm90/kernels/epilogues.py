@@ -63,6 +63,7 @@ def store_hidden(
     """FC1's epilogue. A warp's store is one whole core matrix of FC2's operand."""
     alphas = [scale * spec.weight_scale for scale in scales]
     biases = load_biases(spec, args, work, warp)
+    encode = activations.load_hidden_encode(fc1) if const_expr(spec.w4a4) else None
     matrix = first_unit(spec, work, warp) * (2 // len(scales))
     chunk = matrix // CHUNK_CORE_MATRICES
     target = hidden_tile(args, work) + (
@@ -75,7 +76,7 @@ def store_hidden(
         pairs = scale_rows(row_pairs(spec, sums, group), alphas, biases)
         pairs = activations.activate(spec.epilogue, pairs, fc1)
         if const_expr(spec.w4a4):
-            pairs = round_matrices(pairs, fc1.hidden_encode, staging, warp)
+            pairs = round_matrices(pairs, encode, staging, warp)
         for index in cutlass.range_constexpr(len(pairs)):
             offset = group * GROUP_BYTES + index * CORE_MATRIX_BYTES
             word = ptx.pack_pair(pairs[index][0], pairs[index][1], "bfloat16")
