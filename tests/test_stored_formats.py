@@ -15,6 +15,7 @@ from moe_gemm.backends.cutedsl.kernels.specs import CombineSpec
 from moe_gemm.backends.triton.kernels import specs as triton_specs
 from moe_gemm.cli import main as cli
 from moe_gemm.jit import cache as kernel_cache
+from moe_gemm.jit.naming import file_name
 from moe_gemm.ops.moe import Problem
 from moe_gemm.settings import read_settings
 from moe_gemm.tuning.expert_counts import ExpertCounts
@@ -77,7 +78,7 @@ def test_a_kernel_object_is_sound_under_the_name_that_this_version_gives_it(tmp_
     shutil.copytree(RELEASE / "kernels", tmp_path / "kernels")
     for spec in (CombineSpec("float16"), triton_specs.combine_spec("bfloat16")):
         (stored,) = (tmp_path / "kernels").glob(f"{spec.name}-*")
-        renamed = stored.rename(stored.with_name(kernel_cache.file_name(spec, "sm_90")))
+        renamed = stored.rename(stored.with_name(file_name(spec, "sm_90")))
         assert cache.find(spec) == renamed
 
 

@@ -27,7 +27,7 @@ from moe_gemm.ops.moe import Problem
 from moe_gemm.settings import Settings, read_settings
 from moe_gemm.verify.cases import checked_tilings, rounds_for
 from moe_gemm.verify.first_contact import build_id, record_path, save_record
-from moe_gemm.verify.supervisor import Report, verify
+from moe_gemm.verify.rounds import Report, verify
 
 LEAST_DRIVER = 580
 """The first that runs code built by CUDA 13."""

@@ -16,7 +16,7 @@ class Toolchain(ABC):
     suffix: ClassVar[str]
     """That of its objects' files."""
     worker: ClassVar[str]
-    """The module that compiles a batch of specs when it is run as a program."""
+    """The `module:function` that a compiler's process runs. It calls `worker.answer_specs`."""
     shared_source: ClassVar[Path]
     """The folder of device code that all its kernels may use."""
 

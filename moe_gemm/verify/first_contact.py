@@ -9,15 +9,15 @@ from functools import cache
 from pathlib import Path
 
 import torch
-from filelock import FileLock
 
 from autotune import Device
+from autotune.files import describe_error, lock_beside, make_subfolder, write_whole
 from moe_gemm.backends.registry import TOOLCHAINS, home_family
 from moe_gemm.jit.cache import KernelCache
 from moe_gemm.ops.moe import Problem
 from moe_gemm.settings import Settings
 from moe_gemm.verify.cases import Faults, kernels_of, rounds_for
-from moe_gemm.verify.supervisor import Report, verify
+from moe_gemm.verify.rounds import Report, verify
 
 FORMAT = 1
 log = logging.getLogger(__name__)
@@ -51,12 +51,22 @@ def _read(path: Path) -> Faults | None:
 
 
 def save_record(path: Path, faults: Faults) -> None:
-    """Replaces what is known, in this process and, if it can, on disk."""
+    """Replaces what is known, in this process and then on disk, which may raise `OSError`."""
     _known[path] = faults
     listed = [{"op": op, "tactic": name, "fault": fault} for (op, name), fault in faults.items()]
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps({"format": FORMAT, "faults": listed}, indent=2))
+    make_subfolder(path.parent)
+    write_whole(path, json.dumps({"format": FORMAT, "faults": listed}, indent=2).encode())
+
+
+def _remember(path: Path, faults: Faults) -> None:
+    try:
+        save_record(path, faults)
+    except OSError as error:
+        warnings.warn(
+            f"cannot record the kernels' check ({describe_error(error)}), so every process "
+            "repeats it. Set MOE_GEMM_CACHE_DIR to a writable folder.",
+            stacklevel=2,
+        )
 
 
 def _check(problem: Problem, device: torch.device, arch: str, settings: Settings) -> Report:
@@ -76,15 +86,15 @@ def _load_or_check(problem: Problem, device: torch.device, arch: str, settings: 
         return Report([], _known[path])
     with ExitStack() as stack:
         # Ranks that start together wait for the first, rather than all checking.
-        with suppress(OSError, NotImplementedError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(path.with_suffix(".lock")))
+        with suppress(OSError):
+            make_subfolder(path.parent)
+            stack.enter_context(lock_beside(path))
         if (faults := _read(path)) is not None:
             _known[path] = faults
             return Report([], faults)
         report = _check(problem, device, arch, settings)
         if report.obstacle is None:
-            save_record(path, report.faults)
+            _remember(path, report.faults)
         return report
 
 

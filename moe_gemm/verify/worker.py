@@ -1,9 +1,6 @@
-"""The program that `supervisor` starts. It runs each case that it is sent."""
+"""The process that `rounds` starts. It runs each case that it is sent."""
 
-import os
 import re
-import sys
-import threading
 from collections.abc import Callable
 from functools import partial
 from multiprocessing.connection import Connection
@@ -19,7 +16,7 @@ from moe_gemm.ops.moe import Problem
 from moe_gemm.ops.synthetic import random_experts
 from moe_gemm.tuning.workbench import SEED, LayerWorkbench
 from moe_gemm.verify.cases import Case
-from moe_gemm.verify.supervisor import Answer
+from moe_gemm.verify.rounds import Answer
 
 TOKEN_COUNTS = (4096, 8)
 """Several tiles for every CTA; then empty experts, and CTAs with nothing to do."""
@@ -85,21 +82,9 @@ def _answer_cases(pipe: Connection, bench: Bench) -> None:
             pipe.send(Answer(fault=f"wrong result: {mismatch}"))
 
 
-def _end_with_parent() -> None:
-    """Otherwise a kernel that hangs would keep the GPU after the parent was killed."""
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
-
-
-def serve(make_bench: Callable[[int, KernelCache], Bench] = open_bench) -> None:
-    """Answers on the descriptor that the last argument names, until something raises."""
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    with Connection(int(sys.argv[-1])) as pipe:
-        try:
-            _answer_cases(pipe, make_bench(*pipe.recv()))
-        except Exception as error:  # A failed launch or a bad access can surface as any type.
-            pipe.send(_failure(error))
-
-
-if __name__ == "__main__":
-    serve()
+def serve(pipe: Connection, make_bench: Callable[[int, KernelCache], Bench] = open_bench) -> None:
+    """Answers until something raises."""
+    try:
+        _answer_cases(pipe, make_bench(*pipe.recv()))
+    except Exception as error:  # A failed launch or a bad access can surface as any type.
+        pipe.send(_failure(error))

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from moe_gemm.jit.cache import KernelCache, fingerprint
+from moe_gemm.jit.cache import KernelCache
+from moe_gemm.jit.naming import fingerprint
 from moe_gemm.jit.spec import KernelSpec
 
 

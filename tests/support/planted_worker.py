@@ -11,14 +11,14 @@ from pathlib import Path
 import torch
 
 from autotune import MismatchError, Trial
-from moe_gemm.verify import supervisor, worker
+from moe_gemm.verify import rounds, worker
 
 PLAN = "PLANTED_WORKER"
 
 
 def plant(monkeypatch, failures, log, on_gpu=False):
     """`failures` maps `start`, or an op and a tactic's name, to what goes wrong there."""
-    monkeypatch.setattr(supervisor, "WORKER", ("-m", __name__))
+    monkeypatch.setattr(rounds, "WORKER", f"{__name__}:serve")
     monkeypatch.setenv(PLAN, json.dumps([failures, str(log), on_gpu]))
 
 
@@ -102,5 +102,5 @@ def make_bench(device_index, cache):
     return SpoiltKernels(failures, device_index, cache) if on_gpu else NoKernels(failures, log)
 
 
-if __name__ == "__main__":
-    worker.serve(make_bench)
+def serve(pipe):
+    worker.serve(pipe, make_bench)

@@ -22,38 +22,14 @@ from moe_gemm.cli import main as cli
 from moe_gemm.jit.cache import KernelCache
 from moe_gemm.ops.moe import GEMMS, Problem
 from moe_gemm.settings import read_settings
-from moe_gemm.verify import cases, first_contact, supervisor, worker
+from moe_gemm.verify import cases, first_contact, rounds, worker
 from tests.support import planted_worker
 from tests.support.cases import uniform
+from tests.support.forked import fork_workers
 
 B200 = autotune.Device("sm_100", "NVIDIA B200", 148)
 PROBLEM = Problem(256, 128, 8, 8, 2, "bfloat16", SwiGLU(), "w4a4")
 FORK = multiprocessing.get_context("fork")
-
-
-class ForkedWorker:
-    """Stands in for `Popen`, and saves each process the seconds that importing torch takes."""
-
-    def __init__(self, command, stdout, **_):
-        lifeline, held = os.pipe()
-        self.stdin, self.returncode, self.pid = os.fdopen(held, "wb"), None, os.fork()
-        if not self.pid:
-            try:
-                os.close(held)
-                sys.stdin, sys.argv = os.fdopen(lifeline), command
-                sys.stdout = sys.stderr = os.fdopen(stdout.fileno(), "w")
-                worker.serve(planted_worker.make_bench)
-            finally:
-                os._exit(0)
-        os.close(lifeline)
-
-    def kill(self):
-        if self.returncode is None:
-            os.kill(self.pid, 9)
-
-    def wait(self, _):
-        if self.returncode is None:
-            self.returncode = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
 
 
 @pytest.fixture
@@ -73,7 +49,7 @@ def plant(blackwell, monkeypatch, tmp_path):
     def plant(failures=None, fork=True):
         planted_worker.plant(monkeypatch, failures or {}, log)
         if fork:
-            monkeypatch.setattr(subprocess, "Popen", ForkedWorker)
+            fork_workers(monkeypatch)
         return lambda: log.read_text().split()
 
     return plant
@@ -112,9 +88,9 @@ def wait_for(condition):
 
 
 def test_every_round_holds_every_tactic():
-    rounds = cases.rounds_for(PROBLEM, "sm_100")
-    assert len({round_[0].problem.finalize for round_ in rounds}) == 3
-    for round_ in rounds:
+    every_round = cases.rounds_for(PROBLEM, "sm_100")
+    assert len({round_[0].problem.finalize for round_ in every_round}) == 3
+    for round_ in every_round:
         found = {name for case in round_ for name in case.names}
         assert found == {(op, name) for op in GEMMS for name in names(op)}
 
@@ -150,7 +126,7 @@ def test_an_architecture_that_has_run_is_not_checked(plant, monkeypatch):
 def test_a_tactic_that_fails_is_named_and_not_used(plant, monkeypatch, how, words, processes):
     started = plant({"fc2 n128_t128_x2": how})
     if how == "hang":
-        monkeypatch.setattr(supervisor, "RUN_SECONDS", 1.5)
+        monkeypatch.setattr(rounds, "RUN_SECONDS", 1.5)
     for _ in range(2):  # The second time, from the record.
         first_contact._known.clear()
         with pytest.warns(UserWarning, match="not used: fc2 n128_t128_x2 .*doctor --verify"):
@@ -203,7 +179,7 @@ def test_a_check_that_cannot_start_warns_and_keeps_nothing(
     plant(failures)
     with monkeypatch.context() as patch:
         if "within" in words:
-            patch.setattr(supervisor, "SET_UP_SECONDS", 1)
+            patch.setattr(rounds, "SET_UP_SECONDS", 1)
         with pytest.warns(UserWarning, match=f"unverified.*{words}"):
             layer = build()
     assert (rejected(layer, "fc1"), records(cache_dir)) == ({}, [])
@@ -249,7 +225,8 @@ def test_a_damaged_record_is_made_again(plant, cache_dir, damage):
 def test_a_cache_that_cannot_be_written_costs_one_check_per_process(plant, cache_dir):
     started = plant()
     (cache_dir / "verified").touch()
-    build()
+    with pytest.warns(UserWarning, match="cannot record .*Not a directory"):
+        build()
     build()
     assert len(started()) == 1
 

@@ -9,7 +9,7 @@ from moe_gemm.backends.registry import FAMILIES
 from moe_gemm.backends.sm90.tactics import TILINGS
 from moe_gemm.cli import main as cli
 from moe_gemm.ops.moe import Problem
-from moe_gemm.verify import cases, first_contact, supervisor
+from moe_gemm.verify import cases, first_contact, rounds
 from tests.support.cases import Random
 from tests.support.planted_worker import plant
 
@@ -91,7 +91,7 @@ def test_doctor_outlives_a_bad_access_and_a_hang(capsys, monkeypatch, tmp_path):
     names = fc2_tactics()
     failures = {f"fc2 {names[128]}": "crash", f"fc2 {names[256]}": "hang"}
     plant(monkeypatch, failures, tmp_path / "log", on_gpu=True)
-    monkeypatch.setattr(supervisor, "RUN_SECONDS", 3)
+    monkeypatch.setattr(rounds, "RUN_SECONDS", 3)
     # One FC1 is enough, and each failure costs a process.
     every_pair = cases._every_pair
     monkeypatch.setattr(cases, "_every_pair", lambda *arguments: every_pair(*arguments)[:2])

@@ -1,19 +1,18 @@
-"""Runs the compiler on one kernel. As a program it is the worker of `moe_gemm.jit.cache`."""
+"""Runs the compiler on one kernel. The kernel cache does so in a worker process."""
 
 import importlib
-import pickle
 import shlex
-import shutil
 import sys
 import tempfile
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 from cutlass import Float32, Int32, Int64, cute
 
 from moe_gemm.backends.cutedsl.kernels.specs import Address
 from moe_gemm.backends.cutedsl.kernels.toolchain import ENTRY_POINT
-from moe_gemm.jit import cache as kernel_cache
 from moe_gemm.jit.spec import KernelSpec
+from moe_gemm.jit.worker import Built, answer_specs
 
 _SCALARS = {Address: Int64, int: Int32, float: Float32}
 
@@ -38,21 +37,14 @@ def build(spec: KernelSpec, arch: str, folder: Path) -> None:
     compiled.export_to_c(str(folder / "kernel.o"), ENTRY_POINT)
 
 
-def main() -> None:
-    """Builds the kernels that the parent process names on standard input."""
+def _build_in_scratch(spec: KernelSpec, arch: str) -> Built:
+    with tempfile.TemporaryDirectory() as name:
+        build(spec, arch, Path(name))
+        return Built(*(Path(name, f"kernel.{kind}").read_bytes() for kind in ("o", "ptx", "cubin")))
+
+
+def serve(pipe: Connection) -> None:
+    """Builds the kernels that the parent process sends."""
     # tvm-ffi imports torch if it can, which would cost every worker seconds and is of no use here.
     sys.modules["torch"] = None  # type: ignore[assignment]
-    specs, arch, folder, ptx_dir = pickle.load(sys.stdin.buffer)
-    for spec in specs:
-        with tempfile.TemporaryDirectory() as name:
-            scratch = Path(name)
-            build(spec, arch, scratch)
-            code = (scratch / "kernel.o").read_bytes()
-            kernel_cache.save_object(folder / kernel_cache.file_name(spec, arch), code)
-            if ptx_dir is not None:
-                for suffix in ("ptx", "cubin"):
-                    shutil.copy(scratch / f"kernel.{suffix}", ptx_dir / f"{spec.name}.{suffix}")
-
-
-if __name__ == "__main__":
-    main()
+    answer_specs(pipe, _build_in_scratch)

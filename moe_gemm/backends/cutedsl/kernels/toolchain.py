@@ -33,7 +33,7 @@ class CuteToolchain(Toolchain):
     """Its objects hold host code too, so they depend on the host's processor."""
 
     title, suffix = "CuTeDSL", "o"
-    worker = "moe_gemm.backends.cutedsl.kernels.build"
+    worker = "moe_gemm.backends.cutedsl.kernels.build:serve"
     shared_source = Path(__file__).parent
 
     @override

@@ -1,11 +1,8 @@
-"""Runs Triton's compiler, with no GPU. As a program it is a worker of `moe_gemm.jit.cache`."""
+"""Runs Triton's compiler, with no GPU. The kernel cache does so in a worker process."""
 
 import importlib
-import os
-import pickle
 import re
-import sys
-import tempfile
+from multiprocessing.connection import Connection
 from typing import Any
 
 import triton
@@ -16,7 +13,7 @@ from moe_gemm.backends.triton.kernels import toolchain
 from moe_gemm.backends.triton.kernels.arguments import Long, Pointer
 from moe_gemm.backends.triton.kernels.binary import Binary
 from moe_gemm.backends.triton.kernels.specs import DeviceModule, TritonSpec
-from moe_gemm.jit import cache as kernel_cache
+from moe_gemm.jit.worker import Built, answer_specs
 
 WARP = 32
 _SCALARS = {int: "i32", Long: "i64", float: "fp32"}
@@ -78,19 +75,12 @@ def binary_of(compiled: Any) -> Binary:
     )
 
 
-def main() -> None:
-    """Builds the kernels that the parent process names on standard input."""
-    specs, arch, folder, ptx_dir = pickle.load(sys.stdin.buffer)
-    # Triton's own cache would be a second copy, in a home folder that may be read-only.
-    with tempfile.TemporaryDirectory() as os.environ["TRITON_CACHE_DIR"]:
-        for spec in specs:
-            compiled = compile_spec(spec, arch)
-            binary = binary_of(compiled)
-            kernel_cache.save_object(folder / kernel_cache.file_name(spec, arch), binary.to_bytes())
-            if ptx_dir is not None:
-                (ptx_dir / f"{spec.name}.ptx").write_text(compiled.asm["ptx"])
-                (ptx_dir / f"{spec.name}.cubin").write_bytes(binary.cubin)
+def _build(spec: TritonSpec, arch: str) -> Built:
+    compiled = compile_spec(spec, arch)
+    binary = binary_of(compiled)
+    return Built(binary.to_bytes(), compiled.asm["ptx"].encode(), binary.cubin)
 
 
-if __name__ == "__main__":
-    main()
+def serve(pipe: Connection) -> None:
+    """Builds the kernels that the parent process sends."""
+    answer_specs(pipe, _build)

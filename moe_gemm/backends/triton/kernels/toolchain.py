@@ -3,14 +3,17 @@
 import re
 from collections.abc import Mapping
 from functools import cache
-from importlib.util import find_spec
+from importlib import metadata
 from pathlib import Path
 
+from packaging.version import Version
 from typing_extensions import override
 
 from moe_gemm.backends.triton.kernels.binary import Binary
 from moe_gemm.jit.spec import Kernel, KernelSpec, Toolchain
 
+DISTRIBUTIONS = ("triton", "pytorch-triton", "triton-nightly")
+"""The names under which Triton is installed."""
 OLDEST_VERSION = (3, 6)
 OLDEST_CAPABILITY = 80
 _SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
@@ -19,12 +22,9 @@ _LEAST_SHARED_KIB = 99
 
 @cache
 def version() -> str | None:
-    """From its source, since it is distributed under several names. None if it is absent."""
-    found = find_spec("triton")
-    if found is None or found.origin is None:
-        return None
-    match = re.search(r"__version__ = ['\"](\d+\.\d+.*)['\"]", Path(found.origin).read_text())
-    return match[1] if match else None
+    """Returns the installed version, or None."""
+    found = (wheel for name in DISTRIBUTIONS for wheel in metadata.distributions(name=name))
+    return next((wheel.version for wheel in found), None)
 
 
 def capability(arch: str) -> int:
@@ -56,7 +56,7 @@ def rejection(arch: str) -> str | None:
     installed = version()
     if installed is None:
         return "Triton is not installed"
-    if tuple(map(int, re.findall(r"\d+", installed)[:2])) < OLDEST_VERSION:
+    if Version(installed).release < OLDEST_VERSION:
         return f"needs Triton {'.'.join(map(str, OLDEST_VERSION))} or later, not {installed}"
     return None
 
@@ -65,7 +65,7 @@ class TritonToolchain(Toolchain):
     """Its objects hold no host code."""
 
     title, suffix = "Triton", "bin"
-    worker = "moe_gemm.backends.triton.kernels.build"
+    worker = "moe_gemm.backends.triton.kernels.build:serve"
     shared_source = Path(__file__).parent
 
     @override

@@ -1,0 +1,96 @@
+"""Shares kernels out among compiler processes, one on each core."""
+
+import logging
+import os
+import tempfile
+from collections import deque
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from multiprocessing.connection import wait
+
+from autotune.files import describe_error
+from autotune.progress import Progress
+from autotune.supervisor import Worker, WorkerEndedError, WorkerError
+from moe_gemm.jit.spec import KernelSpec
+from moe_gemm.jit.worker import Built
+
+MAX_WORKERS = 32
+_OUTPUT_SHOWN = 4000
+
+log = logging.getLogger(__name__)
+
+
+def _environment(arch: str, scratch: str) -> dict[str, str]:
+    # Triton's switches change the code, and are no part of the fingerprint. Its tools may be moved.
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("TRITON_") or name.endswith("_PATH")
+    }
+    # Unless it is told the architecture, the DSL starts the CUDA driver to look for a GPU.
+    target = {"CUTE_DSL_ARCH": f"{arch}a", "CUDA_VISIBLE_DEVICES": ""}
+    # Triton's own cache would be a second copy, in a home folder that may be read-only.
+    return inherited | target | {"TMPDIR": scratch, "TRITON_CACHE_DIR": scratch}
+
+
+class _Compiler(ExitStack):
+    """One core's process. It is replaced when the next kernel needs another toolchain."""
+
+    def __init__(self, arch: str) -> None:
+        super().__init__()
+        self._arch = arch
+        self._spec: KernelSpec | None = None
+
+    def begin(self, spec: KernelSpec) -> int:
+        """Returns the descriptor that becomes readable when the kernel is done."""
+        if self._spec is None or self._spec.toolchain is not spec.toolchain:
+            self.close()
+            scratch = tempfile.TemporaryDirectory(prefix="moe-gemm-", ignore_cleanup_errors=True)
+            environ = _environment(self._arch, self.enter_context(scratch))
+            self._worker = self.enter_context(Worker(spec.toolchain.worker, environ=environ))
+        self._spec = spec
+        self._worker.send((spec, self._arch))
+        return self._worker.fileno()
+
+    def finish(self) -> tuple[KernelSpec, str, Built]:
+        spec = self._spec
+        assert spec is not None
+        failed = f"the {spec.toolchain.title} compiler failed on {spec.name} for {self._arch}"
+        try:
+            answer = self._worker.receive()
+        except WorkerEndedError as ended:
+            output = ended.output[-_OUTPUT_SHOWN:]
+            raise WorkerError(f"{failed} (exit status {ended.status}):\n{output}") from None
+        if isinstance(answer, OSError):
+            where = f"its scratch files are in {tempfile.gettempdir()}, which TMPDIR sets"
+            raise WorkerError(f"{failed}: {describe_error(answer)}; {where}")
+        return spec, *answer
+
+
+def compile_all(
+    specs: Collection[KernelSpec], arch: str, keep: Callable[[KernelSpec, str, Built], None]
+) -> None:
+    """Gives each kernel to `keep` as it is done, with its object's name.
+
+    A process that fails is not replaced. The others go on, and then its `WorkerError` is raised.
+    """
+    queue = deque(sorted(specs, key=lambda spec: (spec.toolchain.title, -spec.compile_effort)))
+    count = min(len(queue), len(os.sched_getaffinity(0)), MAX_WORKERS)
+    log.info("compiling %d kernels for %s in %d processes", len(queue), arch, count)
+    failures = []
+    with ExitStack() as stack, Progress("compiling", len(queue)) as progress:
+        compilers = [stack.enter_context(_Compiler(arch)) for _ in range(count)]
+        busy = {compiler.begin(queue.popleft()): compiler for compiler in compilers}
+        while busy:
+            compiler = busy.pop(next(iter(wait(list(busy)))))
+            try:
+                spec, name, built = compiler.finish()
+            except WorkerError as failure:
+                failures.append(failure)
+                continue
+            if queue:
+                busy[compiler.begin(queue.popleft())] = compiler
+            keep(spec, name, built)
+            progress.advance(spec.name)
+    if failures:
+        raise failures[0]
