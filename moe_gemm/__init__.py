@@ -1,4 +1,4 @@
-"""An NVFP4 mixture-of-experts layer on autotuned CuTeDSL kernels.
+"""A quantised mixture-of-experts layer on autotuned CuTeDSL kernels.
 
 The names in `__all__` are the public interface; the modules behind them are not.
 """
@@ -7,6 +7,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from moe_gemm.formats.fp8 import FP8Tensor, quantize_fp8
+    from moe_gemm.formats.mxfp4 import MXFP4Tensor, quantize_mxfp4
     from moe_gemm.formats.nvfp4 import NVFP4Tensor, quantize_nvfp4
     from moe_gemm.integrations.transformers import load_pretrained
     from moe_gemm.modules.block import MoEBlock
@@ -21,9 +23,11 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "GELU",
+    "FP8Tensor",
     "FusedMoE",
     "GeGLU",
     "Linear",
+    "MXFP4Tensor",
     "MoEBlock",
     "NVFP4Tensor",
     "ParallelMoE",
@@ -35,16 +39,20 @@ __all__ = [
     "SwiGLU",
     "TilePolicy",
     "load_pretrained",
+    "quantize_fp8",
+    "quantize_mxfp4",
     "quantize_nvfp4",
     "record_expert_counts",
 ]
 
 # Imported on first use, so that the compile workers start without torch.
 _HOMES = {
+    "FP8Tensor": "formats.fp8",
     "FusedMoE": "modules.fused_moe",
     "GELU": "ops.activations",
     "GeGLU": "ops.activations",
     "Linear": "modules.linear",
+    "MXFP4Tensor": "formats.mxfp4",
     "MoEBlock": "modules.block",
     "NVFP4Tensor": "formats.nvfp4",
     "ParallelMoE": "modules.parallel",
@@ -56,6 +64,8 @@ _HOMES = {
     "SwiGLU": "ops.activations",
     "TilePolicy": "settings",
     "load_pretrained": "integrations.transformers",
+    "quantize_fp8": "formats.fp8",
+    "quantize_mxfp4": "formats.mxfp4",
     "quantize_nvfp4": "formats.nvfp4",
     "record_expert_counts": "tuning.count_recorder",
 }

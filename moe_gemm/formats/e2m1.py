@@ -25,3 +25,8 @@ def encode(values: torch.Tensor) -> torch.Tensor:
         midpoint = (MAGNITUDES[code - 1] + MAGNITUDES[code]) / 2
         codes += magnitudes > midpoint if code % 2 else magnitudes >= midpoint
     return codes[..., 0::2] | (codes[..., 1::2] << 4)
+
+
+def nonzero_blocks(codes: torch.Tensor, block: int) -> torch.Tensor:
+    """`[..., K/block]`: whether each run of `block` codes has one that is not zero."""
+    return (codes.unflatten(-1, (-1, block // 2)) & 0x77).amax(-1) != 0

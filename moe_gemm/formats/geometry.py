@@ -9,6 +9,8 @@ ROW_GROUP = 8
 CHUNK_K = 64
 """K is padded to, and staged in, chunks of this many elements."""
 CHUNK_ROW_BYTES = 2 * CHUNK_K
+FP8_CHUNK_K = CHUNK_ROW_BYTES
+"""With 8-bit activations, a chunk has as many bytes and so twice the elements."""
 SCALE_BLOCK = 16
 """Values under one NVFP4 block scale."""
 PANEL_ROWS = 128

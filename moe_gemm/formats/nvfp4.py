@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from typing_extensions import override
 
 from moe_gemm._checks import check_tensor
-from moe_gemm.formats import e2m1
+from moe_gemm.formats import e2m1, e4m3
 from moe_gemm.formats.base import (
     Allocator,
     Matrix,
@@ -23,6 +23,8 @@ from moe_gemm.formats.e2m1 import MAX_CODE
 BLOCK = 16
 MAX_BLOCK_SCALE = 448.0
 MAX_SCALE_BYTE = 0x7E
+TOP_FOLDED_EXPONENT = 5
+"""W4A8 takes each row's largest scale to this binade, where 6 times it still fits e4m3."""
 _LEAST_RANDOM_SCALE_BYTE = 0x68
 _RMS_OF_RANDOM_VALUES = 667.0
 
@@ -111,6 +113,16 @@ def check_scales(name: str, tensor: NVFP4Tensor) -> None:
         raise ValueError(f"{name}.global_scale must be finite, got {value} at {index}")
 
 
+def row_factors(matrix: NVFP4Tensor) -> torch.Tensor:
+    """`[..., N, 1]`: the powers of two that W4A8 takes out of each row, for the rest to fit e4m3.
+
+    The scale of a block of zeros means nothing, and does not count.
+    """
+    scales = matrix.block_scales.float() * e2m1.nonzero_blocks(matrix.codes, BLOCK)
+    largest = scales.amax(-1, keepdim=True).clamp(min=2.0**-9)
+    return (largest.view(torch.int32) & 0x7F800000).view(torch.float32) / 2**TOP_FOLDED_EXPONENT
+
+
 def quantize_with_scale(tensor: torch.Tensor, global_scale: torch.Tensor) -> NVFP4Tensor:
     """Quantises under a given global scale. Values beyond its range clip; NaN stays NaN."""
     blocks = tensor.float().unflatten(-1, (tensor.shape[-1] // BLOCK, BLOCK))
@@ -146,7 +158,7 @@ class NVFP4Format(WeightFormat):
     name, title, holder = "nvfp4", "NVFP4", "an NVFP4Tensor (see quantize_nvfp4)"
     part_names = NVFP4Tensor.__match_args__
     bytes_per_weight = 1 / 2 + 1 / BLOCK
-    precisions = ("w4a16", "w4a4")
+    precisions = ("w4a16", "w4a8", "w4a4")
     auto_precisions = ("w4a4", "w4a16")
 
     @override
@@ -174,6 +186,14 @@ class NVFP4Format(WeightFormat):
     def validate(self, name: str, matrix: Matrix) -> None:
         assert isinstance(matrix, NVFP4Tensor)
         check_scales(name, matrix)
+
+    @override
+    def multiplied(self, matrix: Matrix, precision: str) -> torch.Tensor:
+        assert isinstance(matrix, NVFP4Tensor)
+        if precision != "w4a8":
+            return matrix.dequantize()
+        unscaled = replace(matrix, global_scale=torch.ones_like(matrix.global_scale)).dequantize()
+        return e4m3.rounded(unscaled, row_factors(matrix)) * matrix.global_scale[..., None, None]
 
     @override
     def random(self, shape: tuple[int, int, int], generator: torch.Generator) -> NVFP4Tensor:

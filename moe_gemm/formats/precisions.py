@@ -4,10 +4,13 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
+from torch.nn.functional import pad
 from typing_extensions import override
 
-from moe_gemm.formats import nvfp4
+from moe_gemm.formats import e4m3, nvfp4
 from moe_gemm.formats.base import Matrix
+from moe_gemm.formats.fp8 import FP8Tensor
+from moe_gemm.formats.geometry import FP8_CHUNK_K
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,27 @@ class NVFP4Inputs(InputFormat):
         return nvfp4.quantize_with_scale(values, global_scale).dequantize().to(values.dtype)
 
 
+class FP8Inputs(InputFormat):
+    """x has a scale per token. FC2's input has a power of two per token and 128 channels."""
+
+    is_quantized = True
+
+    @override
+    def takes_as_it_is(self, x: Matrix) -> bool:
+        return isinstance(x, FP8Tensor) and x.scales.shape[-1] == 1
+
+    @override
+    def round_x(self, values: torch.Tensor, scale: float | None) -> torch.Tensor:
+        return e4m3.rounded(values, e4m3.scale_for(values.abs().amax(-1, keepdim=True)))
+
+    @override
+    def round_hidden(self, values: torch.Tensor, scale: float | None) -> torch.Tensor:
+        width = values.shape[-1]
+        groups = pad(values, (0, -width % FP8_CHUNK_K)).unflatten(-1, (-1, FP8_CHUNK_K))
+        scales = e4m3.power_of_two_above(e4m3.scale_for(groups.abs().amax(-1, keepdim=True)))
+        return e4m3.rounded(groups, scales).flatten(-2)[..., :width]
+
+
 @dataclass(frozen=True)
 class Precision:
     """One row of the table. Each `WeightFormat` names the precisions that take it."""
@@ -60,7 +84,10 @@ PRECISIONS = {
     precision.name: precision
     for precision in (
         Precision("w4a16", InputFormat(), "nvfp4"),
+        Precision("w4a8", FP8Inputs(), "nvfp4"),
         Precision("w4a4", NVFP4Inputs(), "nvfp4"),
+        Precision("w8a16", InputFormat(), "fp8"),
+        Precision("w8a8", FP8Inputs(), "fp8"),
         Precision("bf16", InputFormat(), "bf16"),
     )
 }
