@@ -86,7 +86,9 @@ def _quantize_matrix(matrix: torch.Tensor) -> MXFP4Tensor:
     largest = blocks.abs().amax(-1, keepdim=True)
     # By a tensor: on a GPU, torch multiplies by a number's reciprocal.
     least_scale = largest / torch.full_like(largest, e2m1.MAX_CODE)
-    scales = e4m3.power_of_two_above(least_scale.clamp(e4m3.LEAST_SCALE, 2.0 ** (MAX_SCALE_BYTE - BIAS)))
+    scales = e4m3.power_of_two_above(
+        least_scale.clamp(e4m3.LEAST_SCALE, 2.0 ** (MAX_SCALE_BYTE - BIAS))
+    )
     scale_bytes = (scales.view(torch.int32) >> 23).where(largest > 0, 0)
     return MXFP4Tensor(e2m1.encode((blocks / scales).flatten(-2)), scale_bytes[..., 0].byte())
 

@@ -9,7 +9,9 @@ from moe_gemm.formats.fp8 import FP8_FORMATS
 from moe_gemm.formats.mxfp4 import MXFP4
 from moe_gemm.formats.nvfp4 import NVFP4
 
-FORMATS: dict[str, WeightFormat] = {weights.name: weights for weights in (NVFP4, MXFP4, *FP8_FORMATS, BF16)}
+FORMATS: dict[str, WeightFormat] = {
+    weights.name: weights for weights in (NVFP4, MXFP4, *FP8_FORMATS, BF16)
+}
 
 
 def format_of(name: str, matrix: object) -> WeightFormat:

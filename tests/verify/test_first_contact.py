@@ -2,8 +2,6 @@
 
 import json
 import multiprocessing
-import os
-import subprocess
 import sys
 import time
 import warnings
@@ -22,7 +20,7 @@ from moe_gemm.cli import main as cli
 from moe_gemm.jit.cache import KernelCache
 from moe_gemm.ops.moe import GEMMS, Problem
 from moe_gemm.settings import read_settings
-from moe_gemm.verify import cases, first_contact, rounds, worker
+from moe_gemm.verify import cases, first_contact, rounds
 from tests.support import planted_worker
 from tests.support.cases import uniform
 from tests.support.forked import fork_workers

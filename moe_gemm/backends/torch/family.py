@@ -51,6 +51,11 @@ class TorchFamily(Family):
         return True
 
     @override
+    def is_made_for(self, arch: str, precision: str) -> bool:
+        """A CPU is for judging accuracy, so it rounds as the GPUs that FP8 is meant for do."""
+        return (arch, precision) == ("cpu", "w8a8")
+
+    @override
     def rejection(self, device: Device, problem: Problem) -> str | None:
         return None
 
