@@ -1,5 +1,6 @@
 """The layer's Triton tactics."""
 
+import math
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -40,6 +41,8 @@ class TritonTactic(GemmTactic):
 
     @override
     def estimate(self, problem: Problem, op: str, tokens: int, sm_count: int) -> float:
+        if problem.weights not in DECODERS:
+            return math.inf
         return gemm_us(problem, op, self.loop(problem), tokens, sm_count, self.arch)
 
 

@@ -9,8 +9,11 @@ from moe_gemm import SwiGLU
 from moe_gemm.backends import registry as backends
 from moe_gemm.backends.triton.kernels import toolchain
 from moe_gemm.backends.triton.linear import triton_linears
+from moe_gemm.formats.registry import FORMATS
 from moe_gemm.ops.linear import LinearProblem
 from moe_gemm.ops.moe import Problem
+from moe_gemm.settings import read_settings
+from moe_gemm.tuning.planner import Planner
 from tests.support.cases import run_python
 from tests.support.triton_cases import TRITON
 
@@ -48,6 +51,16 @@ def test_rejections_give_the_reason(installed):
     installed(None)
     with pytest.raises(ValueError, match="Triton is not installed"):
         backends.offered(ADA, PROBLEM, "triton")
+
+
+@pytest.mark.parametrize("arch", ["cpu", "sm_80", "sm_90", "sm_100"])
+def test_every_format_and_precision_is_run_or_rejected_with_a_reason(arch):
+    planner = Planner(read_settings(), Device(arch, "GPU", 0 if arch == "cpu" else 100))
+    for name, weights in FORMATS.items():
+        for precision in weights.precisions:
+            report = planner.explain(replace(PROBLEM, weights=name, precision=precision), 64)
+            layer = report["layer"]
+            assert "triton" in {t["backend"] for t in layer["candidates"] + layer["rejected"]}
 
 
 def test_the_token_tile_grows_with_the_batch():
