@@ -17,7 +17,7 @@ import autotune
 import moe_gemm
 from bench_moe import processes, report
 from bench_moe.measure import recorded_batch
-from bench_moe.peers import PEERS
+from bench_moe.peers import PEERS, peers_for
 from bench_moe.ranks import ARMS, check_memory
 from bench_moe.roofline import Roofline, measure_roofline
 from bench_moe.sweep import Sweep
@@ -25,7 +25,8 @@ from moe_gemm.backends import registry as backends
 from moe_gemm.backends.cutedsl.kernels.toolchain import compiler_versions
 from moe_gemm.cli.flags import add_flag, add_workload_flags, positive_int, read_workload
 from moe_gemm.cli.main import print_warnings_plainly
-from moe_gemm.formats.nvfp4 import BLOCK
+from moe_gemm.formats.precisions import PRECISIONS, FP8Inputs
+from moe_gemm.formats.registry import FORMATS
 from moe_gemm.jit import cache as kernel_cache
 from moe_gemm.ops.presets import Workload
 from moe_gemm.ops.synthetic import ROUTINGS
@@ -33,6 +34,7 @@ from moe_gemm.settings import read_settings
 from moe_gemm.tuning.expert_counts import ExpertCounts
 
 SMALL_HIDDEN, SMALL_INTERMEDIATE, SMALL_EXPERTS, SMALL_TOKENS = 256, 128, 32, 1024
+FIRST_WITH_FP8 = (8, 9)
 
 
 def _some_of(allowed: Collection[str], text: str) -> tuple[str, ...]:
@@ -74,10 +76,10 @@ def _add_measurement_flags(group: Any) -> None:
     add_flag(
         group,
         "peers",
-        type=partial(_some_of, PEERS),
+        type=partial(_some_of, (*PEERS, "all")),
         default=(),
         metavar="NAMES",
-        help=f"also time some of {','.join(PEERS)}, if installed",
+        help=f"also time some of {','.join(PEERS)} if installed, or all that take the format",
     )
     add_flag(group, "backend", choices=backends.CHOICES, default="auto")
     add_flag(group, "iters", type=positive_int, default=15, metavar="N", help="default: 15")
@@ -90,7 +92,8 @@ def _add_measurement_flags(group: Any) -> None:
 def _shrink(workload: Workload, args: argparse.Namespace) -> Workload:
     """A preset at a size that a CPU runs in seconds. What the flags spell out is kept."""
     model = workload.model
-    least_intermediate = BLOCK * workload.world_size if workload.parallel_mode.endswith("TP") else 0
+    block = FORMATS[workload.weights].shard_multiple
+    least_intermediate = block * workload.world_size if workload.parallel_mode.endswith("TP") else 0
     experts = min(model.num_experts, max(SMALL_EXPERTS, workload.world_size, model.top_k))
     if args.expert_counts:
         experts = model.num_experts
@@ -144,6 +147,13 @@ def _notes(sweep: Sweep) -> list[str]:
     return notes
 
 
+def _roofline(sweep: Sweep) -> Roofline | None:
+    if sweep.device.type != "cuda":
+        return None
+    is_fp8 = isinstance(PRECISIONS[sweep.workload.precision].inputs, FP8Inputs)
+    return measure_roofline(fp8=is_fp8 and torch.cuda.get_device_capability() >= FIRST_WITH_FP8)
+
+
 def _environment(sweep: Sweep, roofline: Roofline | None) -> dict[str, Any]:
     return {
         "device": asdict(autotune.Device.of(sweep.device)),
@@ -192,7 +202,8 @@ def _read_sweep(args: argparse.Namespace) -> Sweep:
         for tokens in workload.token_counts:
             recorded_batch(workload, routing, tokens)
     check_memory(workload.name, workload.shares()[0].problem, max(workload.token_counts), device)
-    method = args.backend, args.compare, args.peers, routing, args.iters, args.seed
+    peers = peers_for(workload.weights) if "all" in args.peers else args.peers
+    method = args.backend, args.compare, peers, routing, args.iters, args.seed
     return Sweep(workload, device, *method, args.block, process)
 
 
@@ -201,9 +212,13 @@ def _print_results(
 ) -> None:
     print(f"\n{report.format_table(results)}\n")
     if roofline:
+        rate, unit = (
+            roofline.fp8_tflops or roofline.bf16_tflops,
+            " in FP8" * bool(roofline.fp8_tflops),
+        )
         print(
             f"Roofline on this card: {roofline.launch_us:.1f} us + bytes at "
-            f"{roofline.read_tbps:.2f} TB/s, or {roofline.bf16_tflops:.0f} TFLOP/s."
+            f"{roofline.read_tbps:.2f} TB/s, or {rate:.0f} TFLOP/s{unit}."
         )
     router = results[0]["router_backend"]
     print(
@@ -225,7 +240,7 @@ def _run(args: argparse.Namespace) -> None:
     heading = f"{sweep.workload}, {sweep.routing_name} routing, on {card}"
     print(heading, *_notes(sweep), sep="\n", flush=True)
 
-    roofline = measure_roofline() if sweep.device.type == "cuda" else None
+    roofline = _roofline(sweep)
     results = [report.summarize(*cell, ranks, roofline) for cell, ranks in sweep.run().items()]
     environment = _environment(sweep, roofline)
     _print_results(results, environment, roofline)

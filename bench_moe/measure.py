@@ -114,11 +114,10 @@ def _peer_entry(
     """The fastest of the peer's variants that are right."""
     x, ids, weights = inputs
     ids = (ids - share.expert_offset) % share.problem.num_experts
-    bounds = {"overall": peers.MAX_RELATIVE_ERROR, "per_row": peers.MAX_ROW_ERROR}
     entries = []
     for variant, run in peer.variants(x, ids, weights).items():
         try:
-            error = check_close(run(), expected, **bounds)
+            error = check_close(run(), expected, **peers.bounds(share.problem))
         except (MismatchError, RuntimeError, AssertionError) as fault:
             warnings.warn(f"{name} {variant} is left out at {len(x)} tokens: {fault}", stacklevel=2)
             continue
@@ -157,14 +156,14 @@ def measure_rank(
     expected: Mapping[str, torch.Tensor],
     rounds: int,
 ) -> dict[str, Measurement]:
-    """Raises `MismatchError`, and times nothing, if one of our arms is wrong."""
+    """`expected` is by arm and by peer. Raises `MismatchError` if one of our arms is wrong."""
     x, ids, _ = inputs
     first = next(iter(layers.values()))
     scratch = x.new_empty(first.workspace_bytes(*ids.shape), dtype=torch.uint8)
     call = Call(*inputs, torch.empty_like(x), scratch, share.expert_offset)
     entries = {arm: _own_entry(layer, call, expected[arm]) for arm, layer in layers.items()}
     for name, peer in rivals.items():
-        if entry := _peer_entry(name, peer, share, inputs, next(iter(expected.values()))):
+        if entry := _peer_entry(name, peer, share, inputs, expected[name]):
             entries[name] = entry
 
     timer = timer_for(first)

@@ -1,6 +1,7 @@
 """What a rank's layer should give."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 import torch
 
@@ -43,7 +44,19 @@ def expected_outputs(
             arm: _in_two_steps(layer, reference, share, inputs) for arm, layer in layers.items()
         }
     # The torch backend shows no FC1 output. In float32 like it, the reference picks the same codes.
-    dtype = torch.float32 if scales else torch.float64
+    dtype = torch.float32 if share.problem.inputs.is_quantized else torch.float64
     return dict.fromkeys(
         layers, run_experts(share.problem, experts.original, x, local_ids, weights, scales, dtype)
     )
+
+
+def expected_of_peers(
+    names: Collection[str], experts: Experts, share: Share, inputs: Inputs, ours: torch.Tensor
+) -> dict[str, torch.Tensor]:
+    """By peer. Each rounds activations in its own way, so the reference rounds none."""
+    problem, (x, ids, weights) = share.problem, inputs
+    if not names or not problem.inputs.is_quantized:
+        return dict.fromkeys(names, ours)
+    unrounded = replace(problem, precision=problem.format.auto_precisions[-1])
+    local_ids = ids - share.expert_offset
+    return dict.fromkeys(names, run_experts(unrounded, experts.original, x, local_ids, weights))

@@ -19,7 +19,7 @@ from bench_moe.parallel import measure_parallel
 from bench_moe.peers import Peer, UnavailableError, build_peer
 from bench_moe.processes import Process
 from bench_moe.ranks import Experts, arm_settings, build_experts
-from bench_moe.reference import expected_outputs
+from bench_moe.reference import expected_of_peers, expected_outputs
 from moe_gemm import FusedMoE
 from moe_gemm.formats.storage import Weights
 from moe_gemm.ops.presets import Share, Workload
@@ -130,6 +130,7 @@ class Sweep:
         if self.process:
             processes.take_from_first(inputs)
         expected = expected_outputs(layers, experts, share, inputs)
+        expected |= expected_of_peers(rivals, experts, share, inputs, expected[self.arms[0]])
         results = measure_rank(layers, rivals, share, inputs, expected, self.rounds)
         further: Mapping[str, Mapping[str, Any]] = {}
         if self.process:

@@ -1,4 +1,4 @@
-"""Humming's NVFP4 GEMMs in both of its MoE modes, with vLLM's routing kernels as in vLLM."""
+"""Humming's GEMMs in both of its MoE modes, with vLLM's routing kernels as in vLLM."""
 
 import importlib.util
 import json
@@ -7,23 +7,35 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from humming.forward import humming_forward, may_process_input
 from humming.kernel.humming import HummingKernel
+from humming.schema import HummingInputSchema, HummingWeightSchema
 from humming.schema.modelopt import ModeloptNvfp4WeightSchema
 from humming.transform import prepare_and_transform_humming_tensors
 from humming.tune import get_heuristics_config
 
-from bench_moe.peers import UnavailableError, Variants
-from bench_moe.peers.slot_sum import sum_slots
-from moe_gemm import NVFP4Tensor, SwiGLU
+from bench_moe.peers import UnavailableError, Variants, local_map, stacked_parts
+from bench_moe.peers.glue import sum_slots
+from moe_gemm import NVFP4Tensor
 from moe_gemm.formats.storage import Weights
 from moe_gemm.ops.moe import Problem
 
 MODES = ("indexed", "grouped_contiguous")
 N_MULTIPLE, K_MULTIPLE = 256, 128
+_FORMATS: dict[str, tuple[dict[str, Any], int]] = {
+    "mxfp4": (
+        {"b_dtype": "float4e2m1", "bs_dtype": "float8e8m0", "weight_scale_group_size": 32},
+        0,
+    ),
+    "fp8": (
+        {"b_dtype": "float8e4m3", "weight_scale_group_size": 128, "weight_scale_group_size_n": 128},
+        128,
+    ),
+}
+"""Its schema of the weights, and the channels under one scale of an FP8 input. 0 is all."""
 _SWIGLU = {
     "activation_type": "binary_split",
     "activation_impl": "b * __fdividef(a, 1 + __expf(-a))",
@@ -41,41 +53,55 @@ def _routing_ops() -> Any:
     return torch.ops._moe_C
 
 
-def _convert(parts: Sequence[NVFP4Tensor]) -> tuple[Any, dict[str, torch.Tensor]]:
-    if any(not torch.equal(part.global_scale, parts[0].global_scale) for part in parts):
-        raise UnavailableError("it takes one global scale for gate and up")
-    codes = torch.cat([part.codes for part in parts], 1)
-    tensors = {
-        "weight": codes.view(torch.int32),
-        "weight_scale": torch.cat([part.block_scales for part in parts], 1),
-        "weight_scale_2": parts[0].global_scale.clone(),
+def _schemas(problem: Problem) -> dict[str, Any]:
+    """It multiplies NVFP4 by 16-bit inputs only, so that is what it runs beside our W4A8."""
+    if problem.weights == "nvfp4":
+        return {"weight_schema": ModeloptNvfp4WeightSchema().to_humming_schema(torch.bfloat16)}
+    weights, input_group = _FORMATS[problem.weights]
+    inputs = HummingInputSchema(a_dtype="float8e4m3", input_scale_group_size=input_group)
+    return {
+        "weight_schema": HummingWeightSchema(**weights),
+        "input_schema": inputs if problem.inputs.is_quantized else None,
     }
-    config, converted = prepare_and_transform_humming_tensors(
-        tensors,
-        shape_n=codes.shape[1],
-        shape_k=2 * codes.shape[2],
-        weight_schema=ModeloptNvfp4WeightSchema().to_humming_schema(torch.bfloat16),
-        num_experts=len(codes),
-        pad_n_to_multiple=N_MULTIPLE,
-        pad_k_to_multiple=K_MULTIPLE,
-        torch_dtype=torch.bfloat16,
-    )
-    return config, converted
+
+
+def _convert(problem: Problem, weights: Weights) -> list[tuple[Any, dict[str, torch.Tensor]]]:
+    matrices, gemms = weights.row_major(), []
+    names = ("fc1", "up"), ("fc2", "down")
+    for (op, name), (codes, scales) in zip(names, stacked_parts(weights), strict=True):
+        tensors = {
+            "weight": codes.view(torch.int32),
+            "weight_scale": scales.view(torch.float8_e8m0fnu)
+            if scales.dtype == torch.uint8
+            else scales,
+        }
+        if isinstance(matrix := matrices[name], NVFP4Tensor):
+            tensors["weight_scale_2"] = matrix.global_scale
+        n, k = problem.matrix(op)
+        gemms.append(
+            prepare_and_transform_humming_tensors(
+                {name: tensor.clone() for name, tensor in tensors.items()},
+                shape_n=n,
+                shape_k=k,
+                num_experts=len(codes),
+                pad_n_to_multiple=N_MULTIPLE,
+                pad_k_to_multiple=K_MULTIPLE,
+                torch_dtype=torch.bfloat16,
+                **_schemas(problem),
+            )
+        )
+    return gemms
 
 
 class Humming:
     """Its tiles come from its own heuristics, for the rows that this rank expects."""
 
     def __init__(self, problem: Problem, weights: Weights, token_counts: Sequence[int]) -> None:
-        if problem.activation != SwiGLU():
-            raise UnavailableError("it is driven with plain SwiGLU only")
         self._problem, self._ops, self._device = problem, _routing_ops(), weights.device
-        matrices = cast(dict[str, NVFP4Tensor], weights.row_major())
-        self._gemms = [_convert([matrices["gate"], matrices["up"]]), _convert([matrices["down"]])]
+        self._gemms = _convert(problem, weights)
+        self._is_fp8 = _schemas(problem).get("input_schema") is not None
         self._locks = self._integers(1 << 15).zero_()
-        experts = torch.arange(problem.num_experts, dtype=torch.int32, device=self._device)
-        is_split = problem.local_experts < problem.num_experts
-        self._local_map = experts.where(experts < problem.local_experts, -1) if is_split else None
+        self._local_map = local_map(problem, self._device)
         self._compile(token_counts)
 
     def _integers(self, *shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
@@ -107,16 +133,23 @@ class Humming:
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             list(pool.map(prepare, jobs))
 
-    def _multiply(self, gemm: int, inputs: torch.Tensor, routes: int, **options: Any) -> Any:
-        config, tensors = self._gemms[gemm]
-        out = inputs.new_empty(routes, self._problem.matrix(f"fc{gemm + 1}")[0])
-        humming_forward(config, inputs, outputs=out, locks=self._locks, **tensors, **options)
-        return out
+    def _input(self, gemm: int, source: torch.Tensor, rows: int, **options: Any) -> dict[str, Any]:
+        """Activates, scatters and quantises as far as needed, with its own kernel."""
+        out = None
+        if self._is_fp8 or options:
+            dtype = torch.float8_e4m3fn if self._is_fp8 else source.dtype
+            out = source.new_empty(rows, self._problem.matrix(f"fc{gemm + 1}")[1], dtype=dtype)
+        values, by_group, by_token = may_process_input(
+            self._gemms[gemm][0], source, outputs=out, **options
+        )
+        return {"inputs": values, "input_scale": by_token if by_group is None else by_group}
 
-    def _activate(self, rows: torch.Tensor, **options: Any) -> torch.Tensor:
-        hidden = rows.new_empty(len(rows), self._problem.intermediate)
-        may_process_input(self._gemms[1][0], rows, outputs=hidden, **_SWIGLU, **options)
-        return hidden
+    def _multiply(self, gemm: int, routes: int, **options: Any) -> torch.Tensor:
+        config, tensors = self._gemms[gemm]
+        width = self._problem.matrix(f"fc{gemm + 1}")[0]
+        out = torch.empty(routes, width, dtype=torch.bfloat16, device=self._device)
+        humming_forward(config, outputs=out, locks=self._locks, **tensors, **options)
+        return out
 
     def _align(self, ids: torch.Tensor, tile: int, local_routes: torch.Tensor | None) -> Any:
         routes, experts = ids.numel(), self._problem.num_experts
@@ -141,12 +174,15 @@ class Humming:
         def run() -> torch.Tensor:
             local_routes = self._integers(routes, 1) if skip_remote else None
             tables = self._align(ids, tiles[0], local_routes)
-            rows = self._multiply(0, x, routes, top_k=ids.shape[1], **tables, **first)
+            inputs = self._input(0, x, len(x))
+            rows = self._multiply(0, routes, top_k=ids.shape[1], **inputs, **tables, **first)
             layout = "scatter" if skip_remote else "normal"
-            hidden = self._activate(rows, layout=layout, scatter_idx=local_routes)
+            hidden = self._input(
+                1, rows, routes, layout=layout, scatter_idx=local_routes, **_SWIGLU
+            )
             if tiles[1] != tiles[0]:
                 tables = self._align(ids, tiles[1], None)
-            rows = self._multiply(1, hidden, routes, **tables, **second)
+            rows = self._multiply(1, routes, **hidden, **tables, **second)
             return sum_slots(rows, ids, weights, self._problem.local_experts)
 
         return run
@@ -165,13 +201,11 @@ class Humming:
             self._ops.moe_prepare_scatter(
                 ids, numbers, self._local_map, experts, local, starts, places, *scratch
             )
-            rows, live = x.new_empty(routes, x.shape[1]), {"num_valid_tokens": starts[-1:]}
-            may_process_input(
-                self._gemms[0][0], x, outputs=rows, layout="scatter", scatter_idx=places, **live
-            )
-            rows = self._multiply(0, rows, routes, expert_layout=starts, **first)
-            hidden = self._activate(rows, **live)
-            rows = self._multiply(1, hidden, routes, expert_layout=starts, **second)
+            live = {"num_valid_tokens": starts[-1:]}
+            inputs = self._input(0, x, routes, layout="scatter", scatter_idx=places, **live)
+            rows = self._multiply(0, routes, expert_layout=starts, **inputs, **first)
+            hidden = self._input(1, rows, routes, **live, **_SWIGLU)
+            rows = self._multiply(1, routes, expert_layout=starts, **hidden, **second)
             out = torch.empty_like(x)
             self._ops.moe_unpermute(
                 rows.view(*ids.shape, -1), weights, places.view(-1), starts, ids.shape[1], out

@@ -186,6 +186,34 @@ def test_a_peer_that_cannot_run_is_named_and_the_plot_is_drawn(tmp_path):
     assert "moe-gemm, autotune" in (tmp_path / "out.svg").read_text()
 
 
+@pytest.mark.parametrize(
+    ("flags", "precision"),
+    [
+        ("--weights mxfp4", "w4a16"),
+        ("--weights mxfp4 --precision w4a8", "w4a8"),
+        ("--precision w4a8", "w4a8"),
+        ("--weights fp8 --parallel_mode DTP --world_size 3", "w8a8"),
+        ("--weights fp8_channel --precision w8a16", "w8a16"),
+        ("--weights fp8_tensor --block", "w8a8"),
+        ("--weights bf16", "bf16"),
+    ],
+)
+def test_the_benchmark_takes_every_format(tmp_path, flags, precision):
+    flags = f"--model qwen3_30b {flags} --num_tokens 3 --iters 1 -q -o {tmp_path}/out.json"
+    assert bench.main(flags.split()) == 0
+    document = json.loads((tmp_path / "out.json").read_text())
+    assert document["workload"]["precision"] == precision
+    assert 0 < document["results"][0]["error"] < 0.006
+
+
+def test_all_peers_are_those_of_the_format():
+    with pytest.warns(UserWarning, match="is left out") as caught:
+        assert bench.main(f"{SMALL} --num_tokens 1 --weights bf16 --peers all".split()) == 0
+    assert [str(warning.message).split()[2] for warning in caught] == ["vllm", "ogs", "torch"]
+    with pytest.warns(UserWarning, match="deepgemm is left out: it is driven with --weights fp8"):
+        assert bench.main(f"{SMALL} --num_tokens 1 --peers deepgemm".split()) == 0
+
+
 def test_the_benchmark_prints_no_time_for_a_wrong_result(capsys, monkeypatch):
     run = torch_backend.Loop.launch
 
