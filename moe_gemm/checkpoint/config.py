@@ -1,57 +1,80 @@
-"""What a checkpoint's JSON files say about its experts."""
+"""What a checkpoint's config.json says about its experts."""
 
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from moe_gemm._checks import alternatives
 from moe_gemm.checkpoint.files import CheckpointError, read_json
-from moe_gemm.ops.activations import Activation, GeGLU, ReLU2, SwiGLU
+from moe_gemm.checkpoint.namings import layer_number
 
-_ACTIVATION_KEYS = ("mlp_hidden_act", "hidden_activation", "hidden_act")
-_EXPERT_COUNT_KEYS = ("n_routed_experts", "num_experts", "num_local_experts")
-_SWIGLU_NAMES = ("silu", "swish", "swiglu", "swigluoai")
-_OTHER_ACTIVATIONS: dict[str, Activation] = {
-    "gelu_pytorch_tanh": GeGLU(),
-    "gelu_new": GeGLU(),
-    "gelu_fast": GeGLU(),
-    "relu2": ReLU2(),
-}
-# Per layer, and applied after the sigmoid, which `SwiGLU` cannot express.
-_LATE_LIMIT_KEYS = ("swiglu_limits", "expert_swiglu_limit_list")
-_GPT_OSS = SwiGLU(limit=7.0, alpha=1.702, beta=1.0)
+_EXPERT_COUNT_KEYS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
+_LAYER_COUNT_KEYS = ("num_layers", "num_hidden_layers", "n_layers")
+_DECODER_SECTIONS = ("thinker_config", "llm_config", "language_config", "text_config", "ffn_config")
+_OTHER_SECTIONS = {"vis": "vision_config", "audio": "audio_config", "talker": "talker_config"}
+"""By how a part of a tensor's name starts."""
 _FOLDED_TRANSFORMS = ("weight_input", "weight_output")
 
 
-def _section(parent: dict[str, Any], key: str) -> dict[str, Any]:
+def _section(parent: Mapping[str, Any], key: str) -> dict[str, Any]:
     section = parent.get(key)
     return section if isinstance(section, dict) else {}
 
 
-def _groups(parent: dict[str, Any]) -> list[dict[str, Any]]:
-    groups = _section(parent, "config_groups")
-    return [_section(groups, name) for name in groups]
+def _flattened(section: dict[str, Any]) -> dict[str, Any]:
+    """A wrapper's keys, overridden by those of the language model within it."""
+    for key in _DECODER_SECTIONS:
+        section = section | _section(section, key)
+    return section
+
+
+class LayerConfig:
+    """The keys that hold for one layer. Where a key lists a value per layer, it gives that one."""
+
+    def __init__(self, path: Path, values: Mapping[str, Any], layer: int) -> None:
+        self.path = path
+        self.values = {key: _own(value, layer) for key, value in values.items()}
+
+    def first(self, keys: Iterable[str]) -> str | None:
+        """The first of some keys that has a value."""
+        return next((key for key in keys if self.values.get(key) is not None), None)
+
+    @property
+    def expert_count(self) -> tuple[str, int] | None:
+        """The key that states E, and its value."""
+        if (key := self.first(_EXPERT_COUNT_KEYS)) is None:
+            return None
+        if type(count := self.values[key]) is not int or count < 1:
+            raise CheckpointError(f"{self.path}: {key} must be a positive integer, got {count!r}")
+        return key, count
+
+
+def _own(value: Any, layer: int) -> Any:
+    if not isinstance(value, list) or not value:
+        return value
+    if layer < len(value):
+        return value[layer]
+    return value[0] if value.count(value[0]) == len(value) else None
 
 
 class Config:
-    """`config.json` and ModelOpt's `hf_quant_config.json`. Either may be absent."""
+    """A folder's `config.json`, which may be absent.
+
+    Attributes:
+        defaults: For the language model's keys that the file leaves out.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self.path, modelopt = folder / "config.json", folder / "hf_quant_config.json"
-        whole = read_json(self.path) if self.path.exists() else {}
-        self._model = whole | _section(whole, "llm_config") | _section(whole, "text_config")
-        self._quantization = _section(self._model, "quantization_config")
-        if modelopt.exists():
-            self._quantization = self._quantization | _section(read_json(modelopt), "quantization")
+        self.path = folder / "config.json"
+        self._whole = read_json(self.path) if self.path.exists() else {}
+        self._decoder = _flattened(self._whole)
+        self.defaults: Mapping[str, Any] = {}
+        self._quantization = _section(self._decoder, "quantization_config")
         self._refuse_run_time_transforms()
 
-    def _first(self, keys: tuple[str, ...]) -> tuple[str, Any]:
-        present = (key for key in keys if self._model.get(key) is not None)
-        key = next(present, keys[-1])
-        return key, self._model.get(key)
-
     def _refuse_run_time_transforms(self) -> None:
-        for group in _groups(_section(self._quantization, "transform_config")):
-            for use in group.get("apply") or ():
+        groups = _section(_section(self._quantization, "transform_config"), "config_groups")
+        for name in groups:
+            for use in _section(groups, name).get("apply") or ():
                 if isinstance(use, dict) and use.get("location") not in _FOLDED_TRANSFORMS:
                     raise CheckpointError(
                         f"{self.path}: transform_config rotates activations of "
@@ -59,52 +82,30 @@ class Config:
                     )
 
     @property
-    def model_type(self) -> str | None:
-        """As transformers names it."""
-        return self._model.get("model_type")
+    def model_types(self) -> tuple[str, ...]:
+        """As transformers names the whole model and the language model within it."""
+        types = (section.get("model_type") for section in (self._whole, self._decoder))
+        return tuple(name for name in types if name and isinstance(name, str))
 
     @property
-    def num_experts(self) -> int | None:
-        """E, if stated."""
-        key, count = self._first(_EXPERT_COUNT_KEYS)
-        if count is not None and (type(count) is not int or count < 1):
-            raise CheckpointError(f"{self.path}: {key} must be a positive integer, got {count!r}")
-        return count
+    def layer_count(self) -> int | None:
+        """The decoder's layers, if stated. Any beyond them are a prediction head's."""
+        counts = (self._decoder.get(key) for key in _LAYER_COUNT_KEYS)
+        return next((count for count in counts if type(count) is int), None)
 
     @property
-    def promises_input_scales(self) -> bool:
-        """Whether the producer says that it calibrated 4-bit activations."""
-        inputs = [_section(group, "input_activations") for group in _groups(self._quantization)]
-        return self._quantization.get("quant_algo") == "NVFP4" or any(
-            scheme.get("num_bits") == 4 and scheme.get("dynamic") is not True for scheme in inputs
-        )
+    def fp8_block(self) -> tuple[int, int] | None:
+        """The rows and columns under one FP8 scale, if stated."""
+        match self._quantization.get("weight_block_size"):
+            case [int(rows), int(columns)] if rows > 0 and columns > 0:
+                return rows, columns
+        return None
 
-    def activation(self, layer: int) -> Activation | None:
-        """The experts' activation, if stated."""
-        key, name = self._first(_ACTIVATION_KEYS)
-        if name in _SWIGLU_NAMES or self.model_type == "gpt_oss":
-            return self._swiglu(name, layer)
-        if name is not None and name not in tuple(_OTHER_ACTIVATIONS):
-            raise CheckpointError(
-                f"{self.path}: {key} must be {alternatives([*_SWIGLU_NAMES, *_OTHER_ACTIVATIONS])}"
-                f", got {name!r}. Pass activation= to use one of ours in its place"
-            )
-        return _OTHER_ACTIVATIONS.get(name)
-
-    def _swiglu(self, name: str | None, layer: int) -> SwiGLU:
-        key, limits = self._first(_LATE_LIMIT_KEYS)
-        if isinstance(limits, list) and any(limits[layer : layer + 1]):
-            raise CheckpointError(
-                f"{self.path}: {key} clamps layer {layer} after the sigmoid, which is not "
-                "supported. Pass activation= to use one of ours in its place"
-            )
-        is_gpt_oss = name == "swigluoai" or self.model_type == "gpt_oss"
-        base = _GPT_OSS if is_gpt_oss or self._model.get("swiglu_alpha") else SwiGLU()
-        try:
-            return SwiGLU(
-                self._model.get("swiglu_limit", base.limit) or None,
-                self._model.get("swiglu_alpha") or base.alpha,
-                self._model.get("swiglu_beta", base.beta),
-            )
-        except (TypeError, ValueError) as error:
-            raise CheckpointError(f"{self.path}: {error}") from None
+    def of_layer(self, prefix: str) -> LayerConfig:
+        """What holds for the experts under a prefix, which may be an encoder's."""
+        values = {**self.defaults, **self._decoder}
+        for part in prefix.partition(f".{layer_number(prefix)}.")[0].split("."):
+            for start, key in _OTHER_SECTIONS.items():
+                if part.startswith(start):
+                    values = _flattened(_section(self._decoder, key))
+        return LayerConfig(self.path, values, layer_number(prefix) or 0)

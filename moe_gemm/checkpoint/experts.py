@@ -1,212 +1,154 @@
-"""Finds the routed experts of each layer among a checkpoint's tensor names."""
+"""One layer's routed experts in a checkpoint: their count, their sizes and their matrices."""
 
-import re
-import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
 
-from moe_gemm._checks import alternatives, check_int
+from moe_gemm.checkpoint.activation import read_activation
 from moe_gemm.checkpoint.config import Config
 from moe_gemm.checkpoint.files import CheckpointError, Files
-from moe_gemm.checkpoint.matrix import Matrix
-from moe_gemm.checkpoint.projection import Projection, scheme_of
-from moe_gemm.formats.nvfp4 import BLOCK
-from moe_gemm.ops.activations import Activation, ReLU2, SwiGLU
+from moe_gemm.checkpoint.namings import LayerNames
+from moe_gemm.checkpoint.projection import Projection
+from moe_gemm.checkpoint.readers.base import Reader
+from moe_gemm.checkpoint.readers.registry import reader_for
+from moe_gemm.ops.activations import Activation
 
-_EXPERTS = ".experts."
-_LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
-_TENSOR = re.compile(
-    r"(?:(?P<expert>\d+)\.)?(?P<leaf>gate_up_proj|gate_proj|up_proj|down_proj|w[123])"
-    r"(?:(?P<separator>[._])(?P<part>.+))?"
-)
-_LEAVES = {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
-_MIXTRAL_LEAVES = {"gate": "w1", "up": "w3", "down": "w2"}
-_FUSED_LEAVES = {"gate": "gate_up_proj", "up": "gate_up_proj", "down": "down_proj"}
 _HALVES = {"gate": 0, "up": 1}
 
 
-def layer_number(name: str) -> int | None:
-    """Of a tensor or module."""
-    match = _LAYER.search(name)
-    return int(match[1]) if match else None
-
-
-def group_by_layer(names: Iterable[str]) -> dict[str, list[str]]:
-    """The experts' tensors under their prefixes, such as `model.layers.3.mlp.experts`."""
-    groups = defaultdict(list)
-    for name in names:
-        block, found, _ = name.partition(_EXPERTS)
-        if found:
-            groups[f"{block}{_EXPERTS[:-1]}"].append(name)
-    numbered = [(n, prefix) for prefix in groups if (n := layer_number(prefix)) is not None]
-    return {prefix: groups[prefix] for _, prefix in sorted(numbered)}
-
-
-def no_experts(files: Files) -> CheckpointError:
-    """The fault of a dense model, or of a naming that is not known."""
-    return CheckpointError(f"{files.path} has no tensors named like layers.N.*.experts.*")
-
-
-def find_prefix(files: Files, prefixes: Iterable[str], layer: int | str) -> str:
-    """The prefix that a layer number, or a prefix, stands for."""
-    prefixes = list(prefixes)
-    if not prefixes:
-        raise no_experts(files)
-    if isinstance(layer, str):
-        if layer not in prefixes:
-            raise ValueError(f"layer must be an int or a prefix like {prefixes[0]}, got {layer!r}")
-        return layer
-    layer = check_int("layer", layer, 0)
-    found = [prefix for prefix in prefixes if layer_number(prefix) == layer]
-    # Multi-token prediction heads number their own layers from 0.
-    found = [prefix for prefix in found if "mtp" not in prefix.split(".")]
-    if len(found) > 1:
-        raise ValueError(f"layer {layer} could be {alternatives(found)}; pass one as layer=")
-    if not found:
-        others = prefixes[0] if len(prefixes) == 1 else f"{prefixes[0]} to {prefixes[-1]}"
-        raise CheckpointError(f"layer {layer} has no experts in {files.path}, which has {others}")
-    return found[0]
-
-
 class Experts:
-    """One layer's routed experts. Nothing is read until it is asked for.
+    """Nothing is read until it is asked for.
 
     Attributes:
         count: E.
+        kinds: `up` and `down`, after `gate` if there is one.
         strays: Faults for tensors that are no part of any matrix.
     """
 
-    def __init__(self, files: Files, config: Config, prefix: str, names: list[str]) -> None:
-        self.files, self.prefix, self._config = files, prefix, config
-        matches = {name: _TENSOR.fullmatch(name, len(prefix) + 1) for name in names}
-        known = [match for match in matches.values() if match]
-        if not known:
-            raise CheckpointError(f"{names[0]} is not named like an expert's projection")
-        leaves = {match["leaf"] for match in known}
-        self._leaves = _MIXTRAL_LEAVES if leaves & {"w1", "w2", "w3"} else _LEAVES
-        if "gate_up_proj" in leaves:
-            self._leaves = _FUSED_LEAVES
-        self.is_gated = self._leaves["gate"] in leaves
-        self.kinds = ("gate", "up", "down") if self.is_gated else ("up", "down")
-        self._is_stacked = all(match["expert"] is None for match in known)
-        self._separator = next((m["separator"] for m in known if m["separator"]), "_")
-        self._scheme = scheme_of({match["part"] or "weight" for match in known})
-        self.count = config.num_experts or self._count_stored(known)
-        self.strays: list[CheckpointError] = []
+    def __init__(self, files: Files, config: Config, names: LayerNames) -> None:
+        self.files, self.names, self.prefix = files, names, names.prefix
+        self._config, self._layer_config = config, config.of_layer(names.prefix)
+        self._naming, self._leaves = names.naming, names.naming.leaves
         self._parts: dict[tuple[int | None, str], dict[str, str]] = defaultdict(dict)
-        self._projections: dict[tuple[int | None, str], Projection] = {}
-        for name, match in matches.items():
-            self._file(name, match)
-
-    def _count_stored(self, known: list[re.Match[str]]) -> int:
-        if not self._is_stacked:
-            return 1 + max(int(match["expert"] or 0) for match in known)
-        shapes = [self.files.header(match.string).shape for match in known]
-        return max((shape[0] for shape in shapes if len(shape) > 2), default=1)
-
-    def _file(self, name: str, match: re.Match[str] | None) -> None:
-        expert = int(match["expert"]) if match and match["expert"] else None
-        if (
-            not match
-            or match["leaf"] not in self._leaves.values()
-            or (expert is None) != self._is_stacked
-        ):
-            fault = f"{name} is no part of an expert, and ignoring it could change the result"
-            self.strays.append(CheckpointError(fault))
-        elif expert is not None and expert >= self.count:
-            fault = f"{name} is beyond the {self.count} experts of {self._config.path}"
-            self.strays.append(CheckpointError(fault))
-        else:
-            self._parts[expert, match["leaf"]][match["part"] or "weight"] = name
-
-    def matrix(self, kind: str, expert: int) -> Matrix:
-        """`kind` is `gate`, `up` or `down`."""
-        half = _HALVES.get(kind) if self._leaves is _FUSED_LEAVES else None
-        projection = self._projection(None if self._is_stacked else expert, self._leaves[kind])
-        is_interleaved = half is not None and self._is_interleaved(projection)
-        return Matrix(projection, expert if self._is_stacked else None, half, is_interleaved)
-
-    def _projection(self, expert: int | None, leaf: str) -> Projection:
-        if (expert, leaf) not in self._projections:
-            parts = self._parts[expert, leaf]
-            module = self.prefix if expert is None else f"{self.prefix}.{expert}"
-            self._projections[expert, leaf] = Projection(
-                self.files,
-                f"{module}.{leaf}{self._separator}",
-                parts,
-                scheme_of(set(parts), self._scheme),
-                self.count if self._is_stacked else None,
-                self._is_float_input_major,
+        for name, number, leaf, part in names.tensors:
+            self._parts[None if number is None else number - names.first, leaf][part] = name
+        self._numbers = {number for number, _ in self._parts if number is not None}
+        self._readers: dict[tuple[str, int], Reader] = {}
+        is_gated = any(leaf == self._naming.gate for _, leaf in self._parts)
+        self.kinds = ("gate", "up", "down") if is_gated else ("up", "down")
+        self.count = self._agreed_count()
+        self.strays = [
+            CheckpointError(
+                f"{name} is no part of an expert, and ignoring it could change the result"
             )
-        return self._projections[expert, leaf]
+            for name in names.strays
+        ]
+
+    def _stored_count(self) -> int | None:
+        if self._numbers:
+            return 1 + max(self._numbers)
+        shapes = [self.files.header(tensor.name).shape for tensor in self.names.tensors]
+        counts = Counter(shape[0] for shape in shapes if len(shape) > 2)
+        return max(counts, key=counts.__getitem__, default=None)
+
+    def _agreed_count(self) -> int:
+        stored, stated = self._stored_count(), self._layer_config.expert_count
+        if stated is None:
+            return stored or 1
+        key, count = stated
+        may_be_more = bool(self._numbers) and self.files.may_lack_shards
+        if stored is None or stored == count or (stored < count and may_be_more):
+            return count
+        claim = f"{self._config.path}: {key} is {count}"
+        raise CheckpointError(
+            f"{claim}, but {self.prefix} has {stored} experts", f"{claim} {stored}"
+        )
+
+    def require(self, experts: range) -> None:
+        """Raises at once if any of these has no tensors at all."""
+        absent = (expert for expert in experts if expert not in self._numbers)
+        if self._numbers and (expert := next(absent, None)) is not None:
+            source = f"of {self._config.path}" if self._layer_config.expert_count else "it numbers"
+            raise CheckpointError(
+                f"{self.prefix} has no tensors for expert {expert + self.names.first}, "
+                f"and has only {len(self._numbers)} of the {self.count} experts {source}"
+            )
+
+    def reader(self, kind: str, expert: int) -> Reader:
+        """`kind` is `gate`, `up` or `down`."""
+        if (kind, expert) not in self._readers:
+            half = _HALVES.get(kind) if self._naming.gate == self._naming.up else None
+            projection = self.projection(kind, expert)
+            reader = reader_for(projection, None if self._numbers else expert, half)
+            if half is not None and not self._config.model_types and reader.layout.is_input_major:
+                raise CheckpointError(
+                    f"{projection.stem[:-1]}: gate and up may alternate (gpt_oss) or not (llama4), "
+                    f"and {self._config.path} has no model_type to tell"
+                )
+            self._readers[kind, expert] = reader
+        return self._readers[kind, expert]
+
+    def projection(self, kind: str, expert: int) -> Projection:
+        """The tensors that hold a matrix."""
+        leaf, number = self._leaves[kind], expert if self._numbers else None
+        parts = self._parts.get((number, leaf), {})
+        return Projection(
+            self.files,
+            self.names.stem.format(expert=expert + self.names.first, leaf=leaf),
+            parts,
+            None if self._numbers else self.count,
+            kind in self._naming.input_major or self._is_fused_input_major,
+            # Only GPT-OSS has `blocks`, so they tell even without a config.
+            self._naming.is_interleaved or "blocks" in parts,
+            self._naming.is_flat,
+            self._config.fp8_block,
+        )
 
     @cached_property
-    def _is_float_input_major(self) -> bool:
+    def _is_fused_input_major(self) -> bool:
         """Whether the stacks are `[E, H, 2I]` and `[E, I, H]`."""
-        names = [self._parts[None, leaf].get("weight") for leaf in ("gate_up_proj", "down_proj")]
-        match [self.files.header(name).shape for name in names if name]:
+        parts = [self._parts.get((None, self._leaves[kind]), {}) for kind in ("up", "down")]
+        match [self.files.header(own["weight"]).shape for own in parts if "weight" in own]:
             case [(_, hidden, outputs), (_, intermediate, down_outputs)]:
-                return (hidden, outputs) == (down_outputs, 2 * intermediate)
+                is_fused = self._naming.gate == self._naming.up
+                return is_fused and (hidden, outputs) == (down_outputs, 2 * intermediate)
         return False
-
-    def _is_interleaved(self, projection: Projection) -> bool:
-        if self._config.model_type is None and projection.layout.is_input_major:
-            raise CheckpointError(
-                f"{projection.stem[:-1]}: gate and up may alternate (gpt_oss) or not (llama4), "
-                f"and {self._config.path} has no model_type to tell"
-            )
-        return self._config.model_type == "gpt_oss"
 
     def sizes(self, experts: range) -> tuple[int, int]:
         """I and H, as most of these experts' matrices have them, so that the odd one is blamed."""
+        self.require(experts)
         votes: Counter[tuple[int, int]] = Counter()
         for expert in experts:
             for kind in self.kinds:
                 with suppress(CheckpointError):
-                    rows, columns = self.matrix(kind, expert).shape
+                    rows, columns = self.reader(kind, expert).shape
                     votes[(columns, rows) if kind == "down" else (rows, columns)] += 1
-        first = self.matrix("up", experts[0])
-        sizes = votes.most_common(1)[0][0] if votes else first.shape
-        if sizes[0] % BLOCK or sizes[1] % BLOCK:
-            raise CheckpointError(
-                f"{first.name}: the experts' sizes must be multiples of {BLOCK}, got {list(sizes)}"
-            )
-        return sizes
+        return votes.most_common(1)[0][0] if votes else self.reader("up", experts[0]).shape
 
-    def checked(self, kind: str, expert: int, sizes: tuple[int, int]) -> Matrix:
-        """A matrix whose headers are in order."""
-        matrix = self.matrix(kind, expert)
+    def checked(self, kind: str, expert: int, sizes: tuple[int, int]) -> Reader:
+        """The reader of a matrix whose headers are in order."""
+        reader = self.reader(kind, expert)
         expected = sizes[::-1] if kind == "down" else sizes
-        if matrix.shape != expected:
+        if reader.shape != expected:
             raise CheckpointError(
-                f"{matrix.name} holds {list(matrix.shape)} values per matrix, "
+                f"{reader.name} holds {list(reader.shape)} values per matrix, "
                 f"but the layer's other matrices call for {list(expected)}"
             )
-        return matrix
+        return reader
 
     def has_bias(self, kind: str) -> bool:
         """If any expert has one, all must."""
         wanted = self._leaves[kind]
         return any(leaf == wanted and "bias" in parts for (_, leaf), parts in self._parts.items())
 
-    @property
-    def has_input_scales(self) -> bool:
-        """Whether any matrix has one."""
-        return any(self._scheme.input_scale in parts for parts in self._parts.values())
-
     def activation(self, chosen: Activation | None = None) -> Activation:
         """The caller's choice or else the config's, checked against the tensors."""
-        activation = chosen or self._config.activation(layer_number(self.prefix) or 0)
-        if activation is None:
-            activation = SwiGLU() if self.is_gated else ReLU2()
-            warnings.warn(
-                f"found no hidden_act in {self._config.path}, so {activation} is assumed",
-                stacklevel=2,
-            )
-        if self.is_gated != activation.gated:
-            gate = self.matrix("gate", 0).projection.stem[:-1]
-            state = "there, but has no use with" if self.is_gated else "missing, but is needed by"
+        has_gates = "gate" in self.kinds
+        activation = chosen or read_activation(
+            self._layer_config, self._config.model_types, has_gates
+        )
+        if isinstance(activation, Activation) and activation.gated != has_gates:
+            gate = self.projection("gate", 0).stem[:-1]
+            state = "there, but has no use with" if has_gates else "missing, but is needed by"
             raise CheckpointError(f"{gate} is {state} the activation {activation}")
         return activation

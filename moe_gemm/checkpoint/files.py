@@ -14,12 +14,18 @@ from safetensors import SafetensorError, safe_open
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
-_LENGTH_BYTES = 8
-_MAX_HEADER_BYTES = 100_000_000
 
 
 class CheckpointError(ValueError):
-    """A fault in a checkpoint. The message names the tensor or the file."""
+    """A fault in a checkpoint. The message names the tensor or the file.
+
+    Attributes:
+        cause: Equal for faults that are one mistake, seen from several layers.
+    """
+
+    def __init__(self, message: str, cause: str | None = None) -> None:
+        super().__init__(message)
+        self.cause = cause or message
 
 
 class Header(NamedTuple):
@@ -78,6 +84,20 @@ class Files:
         """Of all tensors."""
         return self._homes.keys()
 
+    @property
+    def unindexed(self) -> list[Path]:
+        """The files that the index leaves out, as it may a prediction head's."""
+        homes = set(self._homes.values())
+        return [
+            path for path in sorted(self.path.glob("[!.]*.safetensors")) if path.name not in homes
+        ]
+
+    @property
+    def may_lack_shards(self) -> bool:
+        """Whether tensors could be absent without a trace: shards, with no index to list them."""
+        is_sharded = any("-of-" in file for file in set(self._homes.values()))
+        return is_sharded and not (self.path / INDEX).is_file()
+
     def header(self, name: str) -> Header:
         """Reads no data."""
         file = self._homes[name]
@@ -126,15 +146,11 @@ class Files:
         holding = f", which holds {some_of(listed)}," if listed else ""
         if not path.is_file():
             return f"{path}{holding} is missing"
-        size, ends = path.stat().st_size, _tensor_ends(path)
-        if cut := sorted((name for name in ends if ends[name] > size), key=ends.__getitem__):
-            return (
-                f"{path} is truncated: it has {size} of {ends[cut[-1]]} bytes, "
-                f"which cuts off {some_of(cut)}"
-            )
+        if isinstance(error, OSError):
+            return f"{path}{holding} cannot be read: {error}"
         return (
             f"{path}{holding} is truncated, or is not a safetensors file (a Git LFS pointer?): "
-            f"it has {size} bytes; {error}"
+            f"it has {path.stat().st_size} bytes; {error}"
         )
 
     def _read_index(self) -> dict[str, str]:
@@ -155,7 +171,7 @@ class Files:
     def _scan(self) -> dict[str, str]:
         homes: dict[str, str] = {}
         for file in self._list_files():
-            for name in self._names_in(file):
+            for name in self._open(file).keys():  # noqa: SIM118
                 if homes.setdefault(name, file) != file:
                     raise CheckpointError(
                         f"{name} is in both {homes[name]} and {file}, and no {INDEX} chooses"
@@ -169,27 +185,3 @@ class Files:
         pickles = [path.name for path in paths if path.suffix in _PICKLE_SUFFIXES]
         why = f": {pickles[0]} is a pickle, and those are never opened" if pickles else ""
         raise CheckpointError(f"found no .safetensors file at {self.path}{why}")
-
-    def _names_in(self, file: str) -> list[str]:
-        """A truncated file's too, so that its fault shows when one of them is wanted."""
-        try:
-            return list(self._open(file).keys())
-        except CheckpointError:
-            if names := list(_tensor_ends(self.folder / file)):
-                return names
-            raise
-
-
-def _tensor_ends(path: Path) -> dict[str, int]:
-    """Where each tensor should end. The library refuses a short file without saying what is cut."""
-    try:
-        with path.open("rb") as file:
-            length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-            header = json.loads(file.read(length)) if length <= _MAX_HEADER_BYTES else {}
-        return {
-            name: _LENGTH_BYTES + length + int(entry["data_offsets"][1])
-            for name, entry in header.items()
-            if name != "__metadata__"
-        }
-    except (OSError, ValueError, TypeError, LookupError, AttributeError):
-        return {}

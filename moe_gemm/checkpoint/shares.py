@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from moe_gemm._checks import check_int
-from moe_gemm.formats.nvfp4 import BLOCK
+from moe_gemm.formats.geometry import cdiv
 from moe_gemm.ops.presets import split_evenly
 
 
@@ -30,18 +30,13 @@ class Rank:
             raise ValueError(f"ep_size must be at most the {count} experts, got {self.ep_size}")
         return split_evenly(count, self.ep_size)[self.ep_rank]
 
-    def channels(self, intermediate: int) -> range:
-        """Whole scale blocks, since down's scales run along these channels."""
-        count = intermediate // BLOCK
+    def channels(self, intermediate: int, block: int) -> range:
+        """Whole blocks, so that no scale spans two ranks. The last block may be short."""
+        count = cdiv(intermediate, block)
         if self.tp_size > count:
             raise ValueError(
-                f"tp_size must be at most {count}, the blocks of {BLOCK} in {intermediate} "
+                f"tp_size must be at most {count}, the blocks of {block} in {intermediate} "
                 f"intermediate channels, got {self.tp_size}"
             )
         blocks = split_evenly(count, self.tp_size)[self.tp_rank]
-        return range(BLOCK * blocks.start, BLOCK * blocks.stop)
-
-
-def nvfp4_bytes(values: int) -> int:
-    """Codes and block scales."""
-    return values // 2 + values // BLOCK
+        return range(block * blocks.start, min(block * blocks.stop, intermediate))

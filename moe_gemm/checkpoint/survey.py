@@ -2,18 +2,24 @@
 
 import os
 import re
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from itertools import product
 from typing import NamedTuple
 
-import torch
-
 from moe_gemm.checkpoint import dense
-from moe_gemm.checkpoint.config import Config
-from moe_gemm.checkpoint.experts import Experts, group_by_layer, no_experts
-from moe_gemm.checkpoint.files import CheckpointError, Files
+from moe_gemm.checkpoint.conversion import UnaskedRoundingError, choose_format, named_format
+from moe_gemm.checkpoint.experts import Experts
+from moe_gemm.checkpoint.files import CheckpointError
+from moe_gemm.checkpoint.loading import needs_input_scales, reading_modes, resolve_device
+from moe_gemm.checkpoint.readers.base import Reader
+from moe_gemm.checkpoint.readers.registry import reader_for
+from moe_gemm.checkpoint.source import Checkpoint
+from moe_gemm.formats.base import WeightFormat
+from moe_gemm.formats.bf16 import BF16
 
-_ROUTERS = ("gate.weight", "router.weight")
+_ROUTER = re.compile(r"(.+)\.(?:gate|router|router\.layer)\.weight")
 
 
 class LayerSummary(NamedTuple):
@@ -25,130 +31,157 @@ class LayerSummary(NamedTuple):
     kinds: tuple[str, ...]
     bias_kinds: tuple[str, ...]
     activation: str
-    formats: tuple[str, ...]
+    stored_as: tuple[str, ...]
+    format: WeightFormat
     has_input_scales: bool
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether no matrix is quantised."""
-        return bool(self.formats) and not any(name.endswith("NVFP4") for name in self.formats)
 
 
 class Survey:
-    """Reads every header and scale, and the weights of experts that are not quantised.
+    """Takes the steps of loading with a `precision` and `quantize`, but keeps nothing.
 
     Attributes:
-        faults: The messages, each once, as keys.
-        layers: By prefix, those whose sizes could be read.
+        faults: What would stop loading: a message for each cause.
+        notes: What would not, but is worth knowing.
+        layers: By prefix, those that a whole model has and whose sizes could be read.
         other_bytes: As stored, all that is not a routed expert.
+        is_whole_model: Whether it seems to hold more than some layers.
     """
 
-    def __init__(self, path: str | os.PathLike[str], precision: str) -> None:
-        self.faults: dict[str, None] = {}
+    def __init__(self, path: str | os.PathLike[str], precision: str, quantize: bool | str) -> None:
+        self.faults: dict[str, str] = {}
+        self.notes: dict[str, str] = {}
         self.layers: dict[str, LayerSummary] = {}
-        self.other_bytes = 0
-        with self._noting():
-            self._walk(Files(path), precision)
+        self.other_bytes, self.is_whole_model = 0, False
+        self._precision, self._wanted = precision, named_format(quantize)
+        self._unused: str | None = None
+        with warnings.catch_warnings(record=True) as caught, reading_modes(), self._noting():
+            warnings.simplefilter("always", UserWarning)
+            self._walk(Checkpoint(path))
+        self.notes |= {str(warning.message): str(warning.message) for warning in caught}
 
     @contextmanager
     def _noting(self) -> Iterator[None]:
         try:
             yield
         except CheckpointError as error:
-            self.faults[str(error)] = None
-
-    def _walk(self, files: Files, precision: str) -> None:
-        groups = group_by_layer(files.names)
-        self._check_files(files, {name for names in groups.values() for name in names})
-        config = Config(files.folder)
-        if not groups:
-            raise no_experts(files)
-        self._check_no_layer_is_lost(files, groups)
-        layers = []
-        for prefix, names in groups.items():
-            with self._noting():
-                layers.append(Experts(files, config, prefix, names))
-        is_calibrated = config.promises_input_scales or any(e.has_input_scales for e in layers)
-        with_input_scales = is_calibrated if precision == "auto" else precision == "w4a4"
-        for experts in layers:
-            with self._noting():
-                self._check_layer(experts, with_input_scales)
-
-    def _check_files(self, files: Files, expert_names: set[str]) -> None:
-        readable, broken = [], set()
-        for name in files.names:
-            module = name.rpartition(".")[0]
-            try:
-                size = files.header(name).nbytes
-            except CheckpointError as error:
-                self.faults[str(error)] = None
-                broken.add(module)
+            if self._unused:
+                self.notes.setdefault(self._unused, f"{self._unused}: {error}")
             else:
-                if name not in expert_names:
-                    readable.append((module, name))
-                    self.other_bytes += size
-        intact = [name for module, name in readable if module not in broken]
-        for linear in dense.sort_tensors(files, intact)[1]:
-            with self._noting():
-                dense.check_scales(linear)
+                self.faults.setdefault(error.cause, str(error))
 
-    def _check_no_layer_is_lost(self, files: Files, groups: dict[str, list[str]]) -> None:
+    @contextmanager
+    def _excusing(self, reason: str | None) -> Iterator[None]:
+        """With a reason, the faults within are one note, which gives the first of them."""
+        outer, self._unused = self._unused, self._unused or reason
+        with self._noting():
+            yield
+        self._unused = outer
+
+    def _within(self, checkpoint: Checkpoint, name: str) -> AbstractContextManager[None]:
+        is_spare = checkpoint.is_spare(name)
+        return self._excusing(
+            "a prediction head, which the model does without, would not load" if is_spare else None
+        )
+
+    def _walk(self, checkpoint: Checkpoint) -> None:
+        self._check_other_tensors(checkpoint)
+        for path in checkpoint.files.unindexed:
+            self.notes[path.name] = (
+                f"{path.name} is not in the index, so it is not checked, and only from_checkpoint "
+                "looks there. To check it, name it in place of the folder"
+            )
+        checkpoint.require_experts()
+        self._check_no_layer_is_lost(checkpoint)
+        for prefix in checkpoint.layers:
+            with self._within(checkpoint, prefix):
+                self._check_layer(checkpoint.experts(prefix))
+
+    def _check_other_tensors(self, checkpoint: Checkpoint) -> None:
+        files, sizes = checkpoint.files, {}
+        for name in checkpoint.other_names:
+            with self._within(checkpoint, name):
+                sizes[name] = files.header(name).nbytes
+        self.other_bytes = sum(sizes.values())
+        self.is_whole_model = files.path.is_dir() and any("embed" in name for name in sizes)
+        broken = {name.rpartition(".")[0] for name in checkpoint.other_names if name not in sizes}
+        intact = [name for name in sizes if name.rpartition(".")[0] not in broken]
+        for linear in dense.sort_tensors(files, checkpoint.config, intact)[1]:
+            with self._within(checkpoint, linear.stem):
+                self._check_values(reader_for(linear))
+
+    def _check_no_layer_is_lost(self, checkpoint: Checkpoint) -> None:
         """Only its router tells a layer that has lost all its experts from a dense one."""
-        blocks = {re.sub(r"\d+", "", prefix) for prefix in groups}
-        for name in files.names:
-            if name.endswith(_ROUTERS):
-                prefix = f"{name.rsplit('.', 2)[0]}.experts"
-                if prefix not in groups and re.sub(r"\d+", "", prefix) in blocks:
-                    self.faults[f"{prefix}.* are all missing, though {name} routes to them"] = None
+        patterns = {re.sub(r"\d+", "0", prefix): prefix for prefix in checkpoint.layers}
+        for router in filter(None, map(_ROUTER.fullmatch, checkpoint.files.names)):
+            for prefix in (f"{router[1]}.experts", router[1]):
+                is_expected = re.sub(r"\d+", "0", prefix) in patterns
+                if is_expected and prefix not in checkpoint.layers:
+                    with self._within(checkpoint, prefix):
+                        raise CheckpointError(
+                            f"{prefix}.* are all missing, though {router[0]} routes to them"
+                        )
 
-    def _check_layer(self, experts: Experts, with_input_scales: bool) -> None:
-        self.faults |= dict.fromkeys(map(str, experts.strays))
+    def _check_values(self, reader: Reader) -> None:
+        _ = reader.shape
+        for check in reader.checks():
+            with self._noting():
+                check()
+
+    def _check_layer(self, experts: Experts) -> None:
+        for stray in experts.strays:
+            with self._noting():
+                raise stray
+        if experts.names.output_norms:
+            self.notes["norm"] = (
+                "each expert's output is normalised, so only load_pretrained loads these experts"
+            )
         activation = "unknown activation"
         with self._noting():
             activation = str(experts.activation())
         sizes = experts.sizes(range(experts.count))
-        bias_kinds = tuple(kind for kind in experts.kinds if experts.has_bias(kind))
-        formats = set()
-        for expert in range(experts.count):
-            for kind in experts.kinds:
-                with self._noting():
-                    formats.add(self._check_weights(experts, kind, expert, sizes))
-                self._check_small_tensors(
-                    experts, kind, expert, with_input_scales, kind in bias_kinds
-                )
-        self.layers[experts.prefix] = LayerSummary(
-            experts.count,
-            *sizes,
-            experts.kinds,
-            bias_kinds,
-            activation,
-            tuple(sorted(formats)),
-            experts.has_input_scales,
-        )
+        bias_kinds = tuple(filter(experts.has_bias, experts.kinds))
+        readers = self._check_matrices(experts, sizes, bias_kinds)
+        weights = self._format(readers)
+        self._check_input_scales(weights, readers)
+        if not self._unused:
+            self.layers[experts.prefix] = LayerSummary(
+                experts.count,
+                *sizes,
+                experts.kinds,
+                bias_kinds,
+                activation,
+                tuple(sorted({reader.title for reader in readers})),
+                weights,
+                any(reader.has_input_scale for reader in readers),
+            )
 
-    def _check_weights(
-        self, experts: Experts, kind: str, expert: int, sizes: tuple[int, int]
-    ) -> str:
-        """Returns the format's name."""
-        matrix = experts.checked(kind, expert, sizes)
-        if not matrix.projection.is_quantized:
-            matrix.floats(*matrix.spans, torch.device("cpu"))
-            dtype = experts.files.header(matrix.name).dtype
-            return dtype if dtype == "BF16" else f"{dtype}, for quantize=True or precision='bf16'"
-        matrix.block_scales(*matrix.spans)
-        return f"{matrix.projection.scheme.producer} NVFP4"
+    def _check_matrices(
+        self, experts: Experts, sizes: tuple[int, int], bias_kinds: tuple[str, ...]
+    ) -> list[Reader]:
+        """Returns the readers of those whose headers are in order."""
+        readers = []
+        for expert, kind in product(range(experts.count), experts.kinds):
+            with self._noting():
+                readers.append(reader := experts.checked(kind, expert, sizes))
+                self._check_values(reader)
+                if kind in bias_kinds:
+                    reader.bias(reader.spans[0])
+        return readers
 
-    def _check_small_tensors(
-        self, experts: Experts, kind: str, expert: int, with_input_scale: bool, with_bias: bool
-    ) -> None:
-        """Each on its own, so that one fault does not hide the next."""
-        with self._noting():
-            matrix = experts.matrix(kind, expert)
-            if matrix.projection.may_be_nvfp4:
-                with self._noting():
-                    matrix.global_scale()
-                if with_input_scale:
+    def _format(self, readers: list[Reader]) -> WeightFormat:
+        try:
+            return choose_format(readers, self._wanted, {"precision": self._precision})
+        except UnaskedRoundingError as error:
+            self.notes.setdefault("rounding", str(error))
+            return BF16
+
+    def _check_input_scales(self, weights: WeightFormat, readers: list[Reader]) -> None:
+        is_needed = needs_input_scales(weights, readers, self._precision, resolve_device(None))
+        could_be = self._precision == "auto" and any(reader.has_input_scale for reader in readers)
+        if is_needed or could_be:
+            with self._excusing(
+                None if is_needed else "W4A4, the default on Blackwell, would not load"
+            ):
+                for reader in readers:
                     with self._noting():
-                        matrix.input_scale()
-            if with_bias:
-                matrix.bias(range(matrix.shape[0]))
+                        reader.input_scale()

@@ -8,48 +8,65 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from moe_gemm.checkpoint.shares import Rank, nvfp4_bytes
+import torch
+
+from autotune.command_line import add_command
+from moe_gemm.backends.registry import FAMILIES, auto_precision
+from moe_gemm.checkpoint.loading import reading_modes
+from moe_gemm.checkpoint.shares import Rank
 from moe_gemm.checkpoint.survey import LayerSummary, Survey
 from moe_gemm.cli.flags import add_flag, positive_int
-from moe_gemm.formats.bf16 import BF16_ROWS
-from moe_gemm.formats.nvfp4_fragments import NVFP4_FRAGMENTS
-from moe_gemm.formats.nvfp4_images import NVFP4_IMAGES
+from moe_gemm.formats.base import parts_of
+from moe_gemm.formats.bf16 import BF16
 from moe_gemm.formats.packing import Packing
+from moe_gemm.formats.precisions import PRECISIONS
+from moe_gemm.formats.registry import FORMATS
+from moe_gemm.integrations.transformers import library
+from moe_gemm.integrations.transformers.pretrained import Pretrained
 
-_FLOAT_BYTES, _BF16_BYTES = 4, 2
+_FLOAT_BYTES = 4
+_ARCHS = {"Hopper": "sm_90", "Blackwell": "sm_100"}
 
 
-def add_command(subparsers: Any) -> None:
-    """Adds `check`, whose `run` returns the exit status."""
-    command = subparsers.add_parser(
-        "check", help=check.__doc__, description=check.__doc__, allow_abbrev=False
-    )
-    command.set_defaults(run=check)
+def add_check(subparsers: Any) -> None:
+    """Adds `check`."""
+    command = add_command(subparsers, "check", check)
     command.add_argument("folder", type=Path, metavar="FOLDER", help="or one .safetensors file")
     for axis, what in (("ep", "the experts"), ("tp", "each expert's channels")):
         text = f"ranks that share out {what} (default: 1)"
         add_flag(command, f"{axis}_size", type=positive_int, default=1, metavar="N", help=text)
-    add_flag(
-        command,
-        "precision",
-        choices=("auto", "w4a16", "w4a4"),
-        default="auto",
-        help="w4a16 ignores input scales and w4a4 demands them; auto does if there are any",
-    )
+    text = "as it will be passed to the loader (default: auto)"
+    add_flag(command, "precision", choices=("auto", *PRECISIONS), default="auto", help=text)
+    text = "the format that the loader will be asked to round the experts to"
+    add_flag(command, "quantize", choices=FORMATS, default=False, help=text)
 
 
 def check(args: argparse.Namespace) -> int:
-    """List every fault in a checkpoint's experts, and the memory that each rank needs."""
-    survey = Survey(args.folder, args.precision)
-    for fault in survey.faults:
-        print(f"fault: {fault}")
+    """List all that would stop a checkpoint from loading, and the memory that each rank needs."""
+    survey = Survey(args.folder, args.precision, args.quantize)
+    if survey.is_whole_model and not survey.faults:
+        _check_whole_model(args.folder, survey)
+    for label, messages in (("fault", survey.faults), ("note", survey.notes)):
+        for message in messages.values():
+            print(f"{label}: {message}")
     if survey.layers:
         _print_layers(survey.layers)
-        _print_memory(list(survey.layers.values()), args.ep_size, args.tp_size)
+        _print_memory(list(survey.layers.values()), args)
         print(f"All other tensors, as stored: {_size(survey.other_bytes)}")
     count = len(survey.faults)
     print(f"{args.folder}: {count or 'no'} fault{'s' * (count != 1)}")
     return 1 if count else 0
+
+
+def _check_whole_model(folder: Path, survey: Survey) -> None:
+    """Only transformers knows which other tensors a model needs, and what its code computes."""
+    try:
+        with library.quietly(), reading_modes():
+            Pretrained(folder, torch.bfloat16).rehearse()
+    except (ImportError, library.UnsupportedModelError) as error:
+        survey.notes["model"] = f"from_checkpoint loads this, but not load_pretrained: {error}"
+    except ValueError as error:
+        survey.faults["model"] = str(error)
 
 
 def _print_layers(layers: dict[str, LayerSummary]) -> None:
@@ -57,24 +74,33 @@ def _print_layers(layers: dict[str, LayerSummary]) -> None:
     for prefix, layer in layers.items():
         alike[layer].append(prefix)
     for layer, (first, *others) in alike.items():
-        scales = "input scales" if layer.has_input_scales else "no input scales, so W4A16 only"
         facts = [
             f"E {layer.experts}, H {layer.hidden}, I {layer.intermediate}",
             layer.activation,
             *(["biases"] if layer.bias_kinds else []),
-            *layer.formats,
-            *([] if layer.is_plain else [scales]),
+            *layer.stored_as,
+            *(["input scales"] if layer.has_input_scales else []),
+            f"runs as {', '.join(_precisions(layer))}",
         ]
         print(f"{first} and {len(others)} more like it" if others else first)
         print(f"  {'; '.join(facts)}")
 
 
-def _print_memory(layers: list[LayerSummary], ep_size: int, tp_size: int) -> None:
+def _precisions(layer: LayerSummary) -> list[str]:
+    return [
+        name
+        for name in layer.format.precisions
+        if layer.has_input_scales or not PRECISIONS[name].inputs.is_calibrated
+    ]
+
+
+def _print_memory(layers: list[LayerSummary], args: argparse.Namespace) -> None:
+    ep_size, tp_size = args.ep_size, args.tp_size
     print(f"Expert weights per rank, at ep_size {ep_size} and tp_size {tp_size}:")
 
     def totals(ep_rank: int) -> list[str]:
         ranks = [Rank(ep_rank, ep_size, tp_rank, tp_size) for tp_rank in range(tp_size)]
-        return [_describe_memory(layers, rank) for rank in ranks]
+        return [_describe_memory(layers, rank, args.precision) for rank in ranks]
 
     for by_tp_rank, ep_run in groupby(range(ep_size), totals):
         ep_ranks = _span(list(ep_run))
@@ -82,32 +108,44 @@ def _print_memory(layers: list[LayerSummary], ep_size: int, tp_size: int) -> Non
             print(f"  ep_rank {ep_ranks}, tp_rank {_span(list(tp_run))}: {text}")
 
 
-def _describe_memory(layers: list[LayerSummary], rank: Rank) -> str:
-    def total(packing: Packing[Any] | None, *, quantize: bool = False) -> str:
-        packings = (BF16_ROWS if layer.is_plain and not quantize else packing for layer in layers)
-        return _size(sum(map(partial(_layer_bytes, rank), layers, packings)))
-
-    parts = [total(None)]
-    if not all(layer.is_plain for layer in layers):
-        hopper, blackwell = total(NVFP4_FRAGMENTS), total(NVFP4_IMAGES)
-        parts.append(f"padded, {hopper} on Hopper and {blackwell} on Blackwell")
-    if any(layer.is_plain for layer in layers):
-        parts.append(f"with quantize=True, {total(None, quantize=True)}")
+def _describe_memory(layers: list[LayerSummary], rank: Rank, precision: str) -> str:
+    parts = [_size(sum(_layer_bytes(rank, layer, None) for layer in layers))]
+    if any(layer.format != BF16 for layer in layers):
+        padded = {
+            name: sum(_layer_bytes(rank, each, _packing(each, arch, precision)) for each in layers)
+            for name, arch in _ARCHS.items()
+        }
+        parts.append(
+            f"padded, {' and '.join(f'{_size(n)} on {name}' for name, n in padded.items())}"
+        )
+    else:
+        rounded = [layer._replace(format=FORMATS["nvfp4"]) for layer in layers]
+        size = sum(_layer_bytes(rank, layer, None) for layer in rounded)
+        parts.append(f"with quantize=True, {_size(size)}")
     return "; ".join(parts)
 
 
+def _packing(layer: LayerSummary, arch: str, precision: str) -> Packing[Any] | None:
+    if precision not in layer.format.precisions:
+        precision = auto_precision(layer.format, arch, has_input_scales=layer.has_input_scales)
+    families = (family for family in FAMILIES.values() if family.runs_on(arch))
+    packings = (family.packings.get((layer.format.name, precision)) for family in families)
+    return next(filter(None, packings), None)
+
+
 def _layer_bytes(rank: Rank, layer: LayerSummary, packing: Packing[Any] | None) -> int:
-    experts, channels = len(rank.experts(layer.experts)), len(rank.channels(layer.intermediate))
+    channels = len(rank.channels(layer.intermediate, layer.format.shard_multiple))
     bias_sizes = {"gate": channels, "up": channels, "down": 0 if rank.tp_rank else layer.hidden}
-    biases = _FLOAT_BYTES * sum(bias_sizes[kind] for kind in layer.bias_kinds)
-    if packing is BF16_ROWS:
-        return experts * (_BF16_BYTES * len(layer.kinds) * channels * layer.hidden + biases)
-    gemms = [((len(layer.kinds) - 1) * channels, layer.hidden), (layer.hidden, channels)]
-    weights = sum(
-        math.prod(packing.shapes(1, rows, width)[0]) if packing else nvfp4_bytes(rows * width)
-        for rows, width in gemms
-    )
-    return experts * (weights + _FLOAT_BYTES * len(layer.kinds) + biases)
+    size = _FLOAT_BYTES * sum(bias_sizes[kind] for kind in layer.bias_kinds)
+    gemms = ((len(layer.kinds) - 1, channels, layer.hidden), (1, layer.hidden, channels))
+    for count, rows, width in gemms:
+        if packing:
+            data, scales = map(math.prod, packing.shapes(count, rows, width))
+            size += data * packing.dtype.itemsize + scales * _FLOAT_BYTES
+        else:
+            blank = layer.format.blank((count, rows, width), partial(torch.empty, device="meta"))
+            size += sum(part.nbytes for part in parts_of(blank))
+    return len(rank.experts(layer.experts)) * size
 
 
 def _span(ranks: list[int]) -> str:

@@ -16,7 +16,7 @@ from autotune.command_line import run_command
 from moe_gemm import __version__
 from moe_gemm._checks import alternatives
 from moe_gemm.backends import registry
-from moe_gemm.cli import check, deployment, doctor, resources
+from moe_gemm.cli import accuracy, check, deployment, doctor, resources
 from moe_gemm.cli.flags import add_flag, add_workload_flags, read_workload
 from moe_gemm.jit.spec import KernelSpec
 from moe_gemm.ops.moe import Problem
@@ -215,7 +215,8 @@ def _parser() -> argparse.ArgumentParser:
     add_flag(command, "block", action="store_true", help="also its router and shared experts")
     commands.add_audit(subparsers, catalog)
     commands.add_merge(subparsers, catalog)
-    check.add_command(subparsers)
+    check.add_check(subparsers)
+    accuracy.add_accuracy(subparsers)
     doctor.add_command(subparsers)
     return parser
 

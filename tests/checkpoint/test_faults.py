@@ -7,8 +7,8 @@ import re
 import pytest
 import torch
 
+from autotune import Device
 from moe_gemm import ReLU2
-from moe_gemm.cli import main as cli
 from moe_gemm.formats.nvfp4_fragments import NVFP4_FRAGMENTS
 from moe_gemm.formats.nvfp4_images import NVFP4_IMAGES
 from moe_gemm.formats.storage import PackedWeights
@@ -30,28 +30,6 @@ from tests.checkpoint.folders import (
 
 STEM = f"{PREFIX}.2.up_proj"
 FP8 = torch.float8_e4m3fn
-
-
-@pytest.fixture
-def check(capsys):
-    def run(*arguments):
-        status, out = cli.main(["check", *map(str, arguments)]), capsys.readouterr().out
-        faults = re.findall(r"^fault: (.*)", out, re.MULTILINE)
-        assert status == bool(faults)
-        return faults, out
-
-    return run
-
-
-@pytest.fixture
-def assert_refused(check):
-    def run(folder, pattern, only=True):
-        with pytest.raises(ValueError, match=pattern) as error:
-            load(folder)
-        faults, _ = check(folder)
-        assert faults == [str(error.value)] if only else str(error.value) in faults
-
-    return run
 
 
 def scales_with(byte):
@@ -79,13 +57,13 @@ def changed(tensors, stem, changes):
         ({".weight_scale_2": torch.tensor(1)}, ".weight_scale_2 must hold floats"),
         ({".weight_scale": torch.ones(80, 2, dtype=torch.uint8)}, ".weight_scale .* MXFP4"),
         ({".weight_scale": torch.ones(80, 2).to(FP8)}, ".weight_scale .* one scale per 16"),
-        ({".weight": torch.ones(80, 64).to(FP8)}, ".weight .* FP8"),
+        ({".weight": torch.ones(80, 64).to(FP8)}, ".weight_scale must hold floats or e8m0"),
         ({".weight": torch.ones(80, 8, dtype=torch.int32)}, ".weight .* INT4"),
         ({".weight": torch.ones(80, 64)}, ".weight is F32"),
         ({".weight": torch.ones(9, dtype=torch.uint8)}, ".weight must have shape"),
         ({".weight": None, ".qweight": torch.ones(8, 8).int()}, ".qweight belongs to AWQ"),
         ({".pre_quant_scale": torch.ones(64)}, ".pre_quant_scale belongs to AWQ"),
-        ({".svdquant_lora_a": torch.ones(2, 64)}, ".svdquant_lora_a is not part of NVFP4"),
+        ({".svdquant_lora_a": torch.ones(2, 64)}, ".svdquant_lora_a is not part of ModelOpt NVFP4"),
         (
             {".weight": torch.ones(64, 32).byte(), ".weight_scale": torch.ones(64, 4).to(FP8)},
             r".weight holds \[64, 64\] .* \[80, 64\]",
@@ -118,29 +96,20 @@ def test_a_faulty_stack_is_named(case, folder, assert_refused, changes, message)
     assert_refused(folder, f"{PREFIX}.down_proj{message}")
 
 
-def test_gpt_oss_as_released_is_mxfp4(folder, assert_refused):
-    tensors = {
-        f"{PREFIX}.{leaf}_{part}": torch.ones(shape, dtype=torch.uint8)
-        for leaf in ("gate_up_proj", "down_proj")
-        for part, shape in (("blocks", (4, 64, 2, 16)), ("scales", (4, 64, 2)))
-    }
-    assert_refused(save(folder, tensors), "gate_up_proj_blocks belongs to MXFP4")
-
-
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"n_routed_experts": 6}, r"experts.5.gate_proj.weight is missing"),
-        ({"num_experts": 4}, r"experts.4.\S+ is beyond the 4 experts"),
+        ({"n_routed_experts": 6}, "config.json: n_routed_experts is 6, but .* has 5 experts"),
+        ({"num_experts": 4}, "config.json: num_experts is 4, but .* has 5 experts"),
+        ({"num_experts": 10**9}, "config.json: num_experts is 1000000000, but"),
         ({"num_experts": "5"}, "num_experts must be a positive integer"),
-        ({"hidden_act": "gelu"}, "hidden_act must be .* got 'gelu'"),
+        ({"hidden_act": "mish"}, "hidden_act must be .* got 'mish'"),
         ({"hidden_act": "relu2"}, "0.gate_proj is there, but has no use"),
         ({"swiglu_limit": "7"}, "config.json: SwiGLU's limit must be a number"),
-        ({"swiglu_limits": [0, 0, 0, 7]}, "swiglu_limits clamps layer 3 after the sigmoid"),
     ],
 )
 def test_a_config_that_does_not_fit(case, folder, assert_refused, config, message):
-    assert_refused(save(folder, per_expert(case.matrices), SILU | config), message, only=False)
+    assert_refused(save(folder, per_expert(case.matrices), SILU | config), message)
 
 
 def test_run_time_rotations_are_refused(case, folder, assert_refused):
@@ -175,16 +144,14 @@ def test_nan_in_floats(case, folder, check):
         load(folder, quantize=True)
     faults, out = check(folder)
     assert faults == [str(error.value)]
-    assert "F32, for quantize=True" in out
+    assert re.search("note: .* is F32, not quantised; pass quantize=True", out)
 
 
 @pytest.mark.parametrize("shard_of", [None, by_expert_pairs])
-def test_a_truncated_file_names_what_is_cut(case, folder, assert_refused, shard_of):
+def test_a_truncated_file_is_named(case, folder, assert_refused, shard_of):
     file = sorted(save(folder, per_expert(case.matrices), SILU, shard_of).glob("*.safetensors"))[-1]
     whole = file.read_bytes()
-    file.write_bytes(whole[:-3000])
-    assert_refused(folder, rf"{file.name} is truncated.* {PREFIX}.4.\S+ and 1 more tensor")
-    for start in (whole[:100], b"", b"version https://git-lfs"):
+    for start in (whole[:-3000], whole[:100], b"", b"version https://git-lfs"):
         file.write_bytes(start)
         assert_refused(folder, f"{file.name}.* is truncated, or is not a safetensors file")
 
@@ -270,20 +237,25 @@ def test_check_lists_every_fault_at_once(case, folder, check):
     tensors["model.layers.5.mlp.gate.weight"] = torch.ones(5, 64)
     save(folder, changed(tensors, "", planted))
     expected = {*planted, "model.layers.5.mlp.experts.*"}
-    assert {fault.split()[0] for fault in check(folder)[0]} == expected
+    assert {fault.split()[0] for fault in check(folder, "--precision", "w4a4")[0]} == expected
     weights_only = {fault.split()[0] for fault in check(folder, "--precision", "w4a16")[0]}
     assert weights_only == {name for name in expected if "input_scale" not in name}
 
 
-def test_check_wants_input_scales_only_where_they_were_promised(case, folder, check):
+def test_check_wants_input_scales_only_where_loading_does(case, folder, check, monkeypatch):
     tensors = fused(case.matrices)
-    save(folder, {name: t for name, t in tensors.items() if "input_scale" not in name})
+    config = SILU | {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}
+    save(folder, {name: t for name, t in tensors.items() if "input_scale" not in name}, config)
     faults, out = check(folder)
     assert not faults
-    assert "W4A16 only" in out
+    assert "runs as w4a16, w4a8\n" in out
     assert len(check(folder, "--precision", "w4a4")[0]) == 2
-    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
-    assert len(check(folder)[0]) == 2
+    save(folder, tensors | {f"{PREFIX}.down_proj_input_scale": torch.tensor(0.0)})
+    faults, out = check(folder)
+    assert not faults
+    assert "note: W4A4, the default on Blackwell, would not load" in out
+    monkeypatch.setattr(Device, "of", lambda _: Device("sm_100", "NVIDIA B200", 148))
+    assert "down_proj_input_scale[0] must be positive" in check(folder)[0][0]
 
 
 def test_check_reports_what_each_rank_loads(check):

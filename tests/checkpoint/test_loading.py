@@ -291,7 +291,9 @@ def test_floats_are_never_rounded_unasked(folder):
     with pytest.raises(ValueError, match=r"gate_proj.weight is BF16.*quantize=True"):
         load(save(folder, tensors), precision="w4a16")
     tensors |= modelopt(f"{PREFIX}.0.up_proj", uniform_matrices("cpu")[1][0])
-    with pytest.raises(ValueError, match=r"quantize=True to round it to NVFP4$"):
+    with pytest.raises(
+        ValueError, match=r"0.up_proj.weight is ModelOpt NVFP4, but most .* bfloat16"
+    ):
         load(save(folder, tensors))
 
 

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from bench_moe import generate
 from moe_gemm import FusedMoE, load_pretrained, quantize_nvfp4
+from moe_gemm.integrations.transformers import library
 from tests.checkpoint.folders import EXPORTS, compressed_tensors, modelopt, read_all, save
 from tests.support import reference
 from tests.support.cases import ROOT
@@ -149,15 +150,17 @@ def test_generate_follows_the_logits_and_the_generation_config(device, folder):
 
 
 def test_the_experts_are_never_allocated_in_bfloat16(monkeypatch):
-    replaced, replace = [], torch.nn.Module.set_submodule
+    sizes, load_state = [], library.load_state
 
-    def record(model, name, module):
-        replaced.extend(model.get_submodule(name).parameters())
-        replace(model, name, module)
+    def record(*arguments):
+        model = load_state(*arguments)
+        for module in experts_in(model):
+            sizes.extend(tensor.untyped_storage().nbytes() for tensor in module.parameters())
+        return model
 
-    monkeypatch.setattr(torch.nn.Module, "set_submodule", record)
+    monkeypatch.setattr(library, "load_state", record)
     load_pretrained(EXPORTS / "qwen3_modelopt", device="cpu")
-    assert [tensor.untyped_storage().nbytes() for tensor in replaced] == [2] * 4
+    assert sizes == [2] * 4
 
 
 def test_options_reach_every_layer():

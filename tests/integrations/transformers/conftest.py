@@ -1,0 +1,1 @@
+from tests.checkpoint.conftest import check, folder  # noqa: F401
