@@ -1,7 +1,7 @@
 """FC2's weighted sum. A warp of FC1 clears the output, and one of FC2 routes the rows."""
 
 import cutlass
-from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32, const_expr, cute
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32, cute
 
 from moe_gemm.backends.cutedsl.kernels import ptx, specs
 from moe_gemm.backends.cutedsl.kernels.ring import Barriers, Ring, first_cursor
@@ -14,6 +14,9 @@ from moe_gemm.backends.cutedsl.kernels.specs import (
     GemmArgs,
     TileShape,
 )
+
+ROUTED_AT_ONCE = 4 * WARP
+"""Rows whose loads are in flight together. Each takes a lane's registers."""
 
 
 def row_factors(slot: Int32) -> Int32:
@@ -46,20 +49,30 @@ def fc2_alpha(args: GemmArgs, fc2: Fc2Args, work: Work) -> Float32:
     return alpha * (hidden_scale * fc2.weight_scale)
 
 
+def route_batch(
+    spec: TileShape, args: GemmArgs, fc2: Fc2Args, work: Work, slot: Int32, first: Int32
+) -> None:
+    """Two round trips: all the routes, then all their weights. Padding repeats the last row."""
+    indices = [first + at for at in range(0, min(spec.cta_rows, ROUTED_AT_ONCE), WARP)]
+    rows = [work.first_row + cutlass.min(index, work.rows - 1) for index in indices]
+    routes = [ptx.load(fc2.row_routes + Int64(row) * 4)[0] for row in rows]
+    targets = rows
+    if spec.epilogue == "atomic":
+        targets = [ptx.load(args.row_tokens + Int64(row) * 4)[0] for row in rows]
+    alpha = Float32(1.0) if spec.biased else fc2_alpha(args, fc2, work)
+    weights = [ptx.load(fc2.route_weights + Int64(route) * 4, kind=Float32)[0] for route in routes]
+    for index, weight, target in zip(indices, weights, targets, strict=True):
+        ptx.store_if(index < work.rows, row_factors(slot) + 4 * index, weight * alpha)
+        ptx.store_if(index < work.rows, row_targets(slot, spec.cta_rows) + 4 * index, target)
+
+
 @cute.jit
 def route_tile(
     spec: Constexpr[TileShape], args: GemmArgs, fc2: Fc2Args, work: Work, slot: Int32
 ) -> None:
     """Writes the factor and the target of each row. Without a bias, the factor includes alpha."""
-    alpha = Float32(1.0) if const_expr(spec.biased) else fc2_alpha(args, fc2, work)
-    ordered = spec.epilogue == "ordered"
-    for index in cutlass.range(cute.arch.lane_idx(), work.rows, WARP, unroll=1):
-        row = work.first_row + index
-        route = ptx.load(fc2.row_routes + Int64(row) * 4)[0]
-        target = row if const_expr(ordered) else ptx.load(args.row_tokens + Int64(row) * 4)[0]
-        weight = ptx.load(fc2.route_weights + Int64(route) * 4, kind=Float32)[0]
-        ptx.store(row_factors(slot) + 4 * index, weight * alpha)
-        ptx.store(row_targets(slot, spec.cta_rows) + 4 * index, target)
+    for first in cutlass.range(cute.arch.lane_idx(), work.rows, ROUTED_AT_ONCE, unroll=1):
+        route_batch(spec, args, fc2, work, slot, first)
 
 
 @cute.jit
