@@ -9,16 +9,10 @@ import torch
 
 from moe_gemm import FusedMoE
 from moe_gemm._checks import ACTIVATION_DTYPES, check_choice
+from moe_gemm.formats.precisions import PRECISIONS
+from moe_gemm.formats.registry import FORMATS
 from moe_gemm.integrations.serving.schemes import Scheme
 from moe_gemm.ops.activations import Activation
-
-_FORMATS_OF_PRECISION = {
-    "w4a16": ("nvfp4", "mxfp4"),
-    "w4a8": ("nvfp4", "mxfp4"),
-    "w4a4": ("nvfp4",),
-    "w8a16": ("fp8", "fp8_channel", "fp8_tensor"),
-    "w8a8": ("fp8", "fp8_channel", "fp8_tensor"),
-}
 
 
 class Rows(Enum):
@@ -59,6 +53,7 @@ class Blueprint:
 
     Attributes:
         is_calibrated: Whether the checkpoint fills the scheme's input scales.
+        has_biases: Whether the model has any. An engine may make the parameters regardless.
     """
 
     scheme: Scheme
@@ -70,14 +65,15 @@ class Blueprint:
     num_experts: int
     dtype: torch.dtype
     device: torch.device
-    is_calibrated: bool = False
+    is_calibrated: bool
+    has_biases: bool
 
     @property
     def precision(self) -> str:
         """`MOE_GEMM_PRECISION` if it is one of this format's, since a checkpoint may mix them."""
         wanted = os.environ.get("MOE_GEMM_PRECISION", "").strip() or "auto"
-        check_choice("MOE_GEMM_PRECISION", wanted, ("auto", *_FORMATS_OF_PRECISION))
-        return wanted if self.scheme.weights in _FORMATS_OF_PRECISION.get(wanted, ()) else "auto"
+        check_choice("MOE_GEMM_PRECISION", wanted, ("auto", *PRECISIONS))
+        return wanted if wanted in FORMATS[self.scheme.weights].precisions else "auto"
 
     def unsupported(self) -> str | None:
         """Why the layer should stay on the engine's own kernel, or None."""
@@ -123,7 +119,7 @@ class Blueprint:
         return None if self.rows is Rows.UP_ONLY else matrix(*gate), matrix(*up), matrix(*down)
 
     def _biases(self, module: torch.nn.Module) -> tuple[Any, Any, Any] | None:
-        found = expert_parameters(module)
+        found = expert_parameters(module) if self.has_biases else {}
         inward, down = (
             found.get(f"{prefix}_bias", found.get(f"{prefix}_weight_bias"))
             for prefix in ("w13", "w2")

@@ -78,6 +78,9 @@ class Ledger:
             sum(sizes),
             len(sizes),
         )
+        # A draft model for speculative decoding gets a line of its own.
+        for record in (self._declined, self._taken, self._sizes):
+            record.clear()
 
 
 def _tuned_sizes(layer: FusedMoE, calls: Calls) -> list[bool]:
