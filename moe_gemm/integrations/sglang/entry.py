@@ -1,0 +1,66 @@
+"""What SGLang runs in each of its processes, with or without our flag, so it imports little.
+
+To SGLang the flag is an alias of `auto`. What we do not take is thus left as without us, and
+SGLang's checks of its arguments never meet a backend that they do not know.
+"""
+
+import logging
+import sys
+from collections.abc import Callable
+from importlib.metadata import version
+from pkgutil import resolve_name
+from typing import Any
+
+from moe_gemm.integrations.sglang import internals
+
+_BACKEND = "moe_gemm"
+
+
+def register() -> None:
+    """The entry point. If it fails, SGLang does not know the backend and refuses the flag."""
+    try:
+        resolve_name(internals.PUBLISH)
+        internals.HookRegistry.register(internals.PUBLISH, _after_publish, internals.HookType.AFTER)
+        internals.register_resolution_hook(internals.ALIAS_STEP)(_resolve_as_auto)
+        internals.add_moe_runner_backend_choices([_BACKEND])
+    except (*internals.MOVED, TypeError, ValueError) as cause:
+        is_wanted = any(argument.split("=")[-1] == _BACKEND for argument in sys.argv)
+        logging.getLogger(__name__).log(
+            logging.ERROR if is_wanted else logging.INFO,
+            "moe-gemm cannot add its backend to SGLang %s, whose hooks have moved (%s). "
+            "It is tested with %s.",
+            version("sglang"),
+            cause,
+            internals.TESTED_VERSION,
+        )
+
+
+def _fields_for_auto(model: str) -> dict[str, Any]:
+    backend, is_explicit = internals.BACKEND_FIELDS[model]
+    return {backend: "auto", is_explicit: False}
+
+
+def _given_backends(server_args: Any) -> dict[str, str | None]:
+    fields = internals.BACKEND_FIELDS.items()
+    return {model: getattr(server_args, backend, None) for model, (backend, _) in fields}
+
+
+def _resolve_as_auto(server_args: Any, step: Callable[[Any], None]) -> None:
+    for model, backend in _given_backends(server_args).items():
+        if backend == _BACKEND:
+            internals.declare_resolution(server_args, _BACKEND, **_fields_for_auto(model))
+    step(server_args)
+
+
+def _after_publish(context: Any, server_args: Any, *, role: str = "", **_: Any) -> None:
+    """A scheduler publishes its arguments just before it builds its models."""
+    given = _given_backends(server_args)
+    models = {model for model in given if (given[model] or given["target"]) == _BACKEND}
+    if role != "scheduler" or not models:
+        return
+    from moe_gemm.integrations.sglang.takeover import take_over  # noqa: PLC0415
+
+    if take_over(models):
+        # SGLang may have resolved `auto` to a kernel for which models change their own code.
+        for model in models:
+            context.override(_BACKEND, **_fields_for_auto(model))

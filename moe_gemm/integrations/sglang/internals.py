@@ -1,0 +1,70 @@
+"""Every name that the plug-in takes from SGLang. Each is imported on first use."""
+
+from pkgutil import resolve_name
+from typing import Any
+
+TESTED_VERSION = "1.0.1"
+PUBLISH = "sglang.srt.runtime_context.publish"
+
+_NAMES_BY_MODULE = {
+    "arg_groups.choices": ("add_moe_runner_backend_choices",),
+    "arg_groups.overrides": ("declare_resolution",),
+    "arg_groups.resolution_hooks": ("register_resolution_hook",),
+    "environ": ("envs",),
+    "layers.moe.ep_moe.layer": ("DeepEPMoE",),
+    "layers.moe.fused_moe_triton.layer": ("FusedMoE",),
+    "layers.moe.token_dispatcher.deepep": ("DeepEPLLCombineInput", "DeepEPNormalCombineInput"),
+    "layers.moe.token_dispatcher.standard": ("StandardCombineInput",),
+    "layers.moe.utils": ("get_deepep_mode", "get_moe_a2a_backend"),
+    "layers.quantization.base_config": ("FusedMoEMethodBase",),
+    "layers.quantization.unquant": ("UnquantizedFusedMoEMethod",),
+    "plugins.hook_registry": ("HookRegistry", "HookType"),
+    "runtime_context": (
+        "cutedsl_moe_max_num_tokens",
+        "get_context",
+        "get_parallel",
+        "get_platform",
+        "max_prefill_buffer_tokens",
+        "process_model_config",
+    ),
+}
+_HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
+
+MOVED = (AttributeError, ImportError, KeyError)
+"""What the use of a name that SGLang no longer has raises."""
+
+BACKEND_FIELDS = {
+    "target": ("moe_runner_backend", "_moe_runner_backend_explicitly_set"),
+    "draft": ("speculative_moe_runner_backend", "_speculative_moe_runner_backend_explicitly_set"),
+}
+"""For each of a server's models: the argument, and the mark that the operator gave it."""
+ALIAS_STEP = "handle_mega_moe"
+"""Where SGLang resolves an alias of its own, before any step reads the backend."""
+FOR_ALL_EXPERTS = "_sglang_require_global_experts"
+"""Marks a parameter into which the loader writes the other ranks' experts too."""
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = value = resolve_name(f"sglang.srt.{_HOMES[name]}:{name}")
+    return value
+
+
+def import_all() -> None:
+    """Raises one of `MOVED` now, so that nothing is missed once weights are loaded."""
+    for name in _HOMES:
+        __getattr__(name)
+
+
+def route_to_method(layer: Any) -> None:
+    """Makes the DeepEP layer call its method, as it does for the kernels that it knows."""
+    layer.deprecate_flag = True
+    layer.dispatcher.set_quant_config({"dispatcher_output_dtype": "bf16"})
+
+
+class RestoredForEveryUpdate:
+    """A method without this is not asked to restore its weights before an update over IPC."""
+
+    def _stages_deepgemm_scales(self) -> bool:
+        return True

@@ -1,0 +1,123 @@
+"""Decides whether we can serve under a server's arguments, and attaches to its layers."""
+
+import functools
+import inspect
+import logging
+from importlib.metadata import version
+from typing import Any
+
+from moe_gemm.integrations.serving.ledger import Ledger
+from moe_gemm.integrations.sglang import internals
+
+_PLAIN_LOADERS = (
+    "auto",
+    "dummy",
+    "fastsafetensors",
+    "instanttensor",
+    "mistral",
+    "npcache",
+    "pt",
+    "runai_streamer",
+    "safetensors",
+)
+_ADMITTED_VALUES: dict[str, tuple[object, ...]] = {
+    # These need something of the kernels.
+    "enable_lora": (None, False),
+    "lora_paths": (None, []),
+    "enable_deterministic_inference": (False,),
+    "enable_layernorm_sp": (False,),
+    "enable_single_batch_overlap": (False,),
+    "moe_a2a_backend": ("none", "deepep"),
+    "speculative_moe_a2a_backend": (None, "none", "deepep"),
+    "deepep_dispatcher_output_dtype": ("auto", "bf16"),
+    # These read, write or move the weights without telling the layer.
+    "cpu_offload_gb": (0,),
+    "cuda_graph_persistence": (None,),
+    "dwdp_size": (1,),
+    "elastic_ep_backend": (None, "none"),
+    "enable_memory_saver": (False,),
+    "enable_nvidia_megakernel": (False,),
+    "enable_paged_experts": (False,),
+    "kt_weight_path": (None,),
+    "load_format": _PLAIN_LOADERS,
+    "offload_group_size": (-1, 0),
+    "startup_weight_load_mode": ("serial",),
+    "weight_cache_mode": ("off",),
+}
+_QUANTIZATIONS = (
+    None,
+    "compressed-tensors",
+    "fp8",
+    "modelopt",
+    "modelopt_fp4",
+    "modelopt_fp8",
+    "modelopt_mixed",
+    "mxfp4",
+)
+_MODELS_TIED_TO_KERNELS = (
+    # These hold on to the loaded tensors, for the balancer.
+    "BailingMM",
+    "BailingMoEFor",
+    "BailingMoeFor",
+    "BailingMoeV2For",
+    "Sarvam",
+    # These call kernels of their own, or insist on one of SGLang's.
+    "Beam",
+    "Ergo",
+    "Flint",
+    "Inkling",
+    "MuseSpark",
+    "Nemotron4",
+)
+
+
+def take_over(models: set[str]) -> bool:
+    """Whether the layers of `models`, of `target` and `draft`, will be offered to our method."""
+    ledger = Ledger("SGLang", logging.getLogger(__name__))
+    try:
+        reason = _obstacle()
+        if reason is None:
+            _attach(ledger, models)
+    except internals.MOVED as cause:
+        ledger.hooks_moved(version("sglang"), internals.TESTED_VERSION, repr(cause))
+        return False
+    if reason is not None:
+        ledger.decline("this model's experts", reason)
+    return reason is None
+
+
+def _obstacle() -> str | None:
+    arguments = internals.get_context().resolved_server_args_dict()
+    for name, admitted in _ADMITTED_VALUES.items():
+        if (value := arguments[name]) not in admitted:
+            flag = f"--{name.replace('_', '-')}"
+            return f"it does not work with {flag if value is True else f'{flag} {value}'}"
+    if not internals.get_platform().is_cuda:
+        return "SGLang is not running on an NVIDIA GPU"
+    model = internals.process_model_config()
+    if model.quantization not in _QUANTIZATIONS:
+        return f"it does not read {model.quantization} weights"
+    architecture = model.hf_config.architectures[0]
+    if architecture.startswith(_MODELS_TIED_TO_KERNELS):
+        return f"SGLang's code for {architecture} is tied to its own kernels"
+    return None
+
+
+def _attach(ledger: Ledger, models: set[str]) -> None:
+    internals.import_all()
+    from moe_gemm.integrations.sglang.method import MoeGemmMethod  # noqa: PLC0415
+
+    layer_init = internals.FusedMoE.__init__
+    if "quant_method" not in inspect.signature(layer_init).parameters:
+        raise AttributeError("FusedMoE takes no quant_method")
+    server_args = internals.get_context().server_args
+
+    @functools.wraps(layer_init)
+    def offering_init(*args: Any, quant_method: Any = None, **kwargs: Any) -> None:
+        # A process can go on to serve under other arguments.
+        if internals.get_context().server_args is server_args:
+            quant_method = MoeGemmMethod(ledger, models, quant_method)
+        layer_init(*args, quant_method=quant_method, **kwargs)
+
+    # SGLang's registry of hooks would only log a failure.
+    internals.FusedMoE.__init__ = offering_init

@@ -1,0 +1,211 @@
+"""SGLang's own loader, layer and dispatchers over our experts, against `from_checkpoint`."""
+
+import json
+import re
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from moe_gemm import FusedMoE
+from tests.support.sglang.deep_ep import LoneBuffer
+from tests.support.sglang.server import (
+    BLACKWELL,
+    EXPORTS,
+    OURS,
+    call,
+    pretend_gpu,
+    routed_tokens,
+    serve,
+    tensors_in,
+)
+
+# isort: split
+from sglang.srt.eplb.expert_location_updater import (
+    create_temp_buffers,
+    update_expert_weights_single_layer,
+)
+from sglang.srt.layers.dp_attention import set_is_extend_in_batch
+
+NVFP4 = [EXPORTS / "qwen3_modelopt", EXPORTS / "qwen3_llm_compressor"]
+EVERY_FORMAT = NVFP4
+TWO_RANKS = f"{OURS} --tp-size 2 --ep-size 2"
+
+
+def for_each(folders):
+    return pytest.mark.parametrize("folder", folders, ids=lambda folder: folder.name)
+
+
+def assert_serves(blocks, folder, layer=0, **options):
+    inputs = routed_tokens(blocks.config.hidden_size)
+    expected = FusedMoE.from_checkpoint(folder, layer, device="cpu", **options)(*inputs)
+    assert expected.any()
+    assert torch.equal(call(blocks.experts(layer), *inputs), expected)
+
+
+def write(folder, tensors, source=NVFP4[0], **changes):
+    """A checkpoint with the config of `source`."""
+    folder.mkdir()
+    config = json.loads((source / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if v}))
+    save_file(
+        {name: value.clone() for name, value in tensors.items()}, folder / "model.safetensors"
+    )
+    return folder
+
+
+def with_experts_reversed(tensors):
+    def renamed(name):
+        return re.sub(r"(?<=experts\.)\d", lambda number: str(3 - int(number[0])), name)
+
+    return {renamed(name): value for name, value in tensors.items()}
+
+
+def unquantised_experts(intermediate=48):
+    generator = torch.Generator().manual_seed(1)
+    shapes = {"gate": (intermediate, 64), "up": (intermediate, 64), "down": (64, intermediate)}
+    return {
+        f"model.layers.{layer}.mlp.experts.{expert}.{matrix}_proj.weight": (
+            torch.randn(shape, generator=generator).bfloat16() / 8
+        )
+        for layer in range(2)
+        for expert in range(4)
+        for matrix, shape in shapes.items()
+    }
+
+
+@for_each(EVERY_FORMAT)
+def test_one_rank(folder, caplog):
+    blocks = serve(folder)
+    layers = blocks.config.num_hidden_layers
+    for layer in range(layers):
+        assert_serves(blocks, folder, layer)
+    (line,) = (r.getMessage() for r in caplog.records if r.name.startswith("moe_gemm"))
+    assert re.fullmatch(
+        rf"moe-gemm runs {layers} of {layers} MoE layers \({layers} \w+ as w\da\d+ on the torch "
+        r"backend\); 0 of \d+ batch sizes are tuned\.",
+        line,
+    )
+
+
+@for_each(EVERY_FORMAT)
+def test_two_expert_parallel_ranks(folder):
+    for rank in range(2):
+        assert_serves(serve(folder, TWO_RANKS, rank), folder, ep_rank=rank, ep_size=2)
+
+
+@for_each(NVFP4)
+def test_every_rank_rounds_by_all_experts_input_scales(folder, monkeypatch):
+    monkeypatch.setenv("MOE_GEMM_PRECISION", "w4a4")
+    for rank in range(2):
+        blocks = serve(folder, TWO_RANKS, rank)
+        assert_serves(blocks, folder, ep_rank=rank, ep_size=2, precision="w4a4")
+
+
+@for_each(NVFP4)
+def test_blackwell_where_sglang_would_load_up_before_gate(folder, monkeypatch):
+    pretend_gpu(monkeypatch, BLACKWELL)
+    blocks, inputs = serve(folder), routed_tokens(64)
+    # ModelOpt's 48 channels are padded with zeros, which can change the order of a sum.
+    expected = FusedMoE.from_checkpoint(folder, 0, device="cpu")(*inputs)
+    torch.testing.assert_close(call(blocks.experts(), *inputs), expected)
+
+
+def test_unquantised_experts_on_two_tensor_parallel_ranks(tmp_path):
+    changes = {"quantization_config": None, "moe_intermediate_size": 64}
+    folder = write(tmp_path / "model", unquantised_experts(64), **changes)
+    for rank in range(2):
+        assert_serves(serve(folder, f"{OURS} --tp-size 2", rank), folder, tp_rank=rank, tp_size=2)
+
+
+@for_each(NVFP4)
+def test_tensor_parallel_ranks(folder, tmp_path):
+    """The exports' 48 channels divide by 3 alone, and their attention heads do not."""
+    heads = {"num_attention_heads": 3, "num_key_value_heads": 3}
+    folder = write(tmp_path / "model", tensors_in(folder), folder, **heads)
+    for rank in (0, 2):
+        assert_serves(serve(folder, f"{OURS} --tp-size 3", rank), folder, tp_rank=rank, tp_size=3)
+
+
+def test_mixed_precision_layer_by_layer(tmp_path, caplog):
+    tensors = {k: v for k, v in tensors_in(NVFP4[0]).items() if "layers.1.mlp.experts" not in k}
+    tensors |= {k: v for k, v in unquantised_experts().items() if "layers.1." in k}
+    quantization = {
+        "quant_method": "modelopt",
+        "quant_algo": "MIXED_PRECISION",
+        "quantized_layers": {"model.layers.0.mlp.experts": {"quant_algo": "W4A16_NVFP4"}},
+    }
+    folder = write(tmp_path / "model", tensors, quantization_config=quantization)
+    blocks = serve(folder)
+    for layer in range(2):
+        assert_serves(blocks, folder, layer)
+    assert "(1 nvfp4 as w4a16 on the torch backend, 1 bf16 as bf16 on the" in caplog.text
+    assert not blocks.experts().quant_method._blueprint.is_calibrated
+
+
+@for_each(EVERY_FORMAT)
+def test_an_update_lands_in_the_same_storage(folder, tmp_path):
+    blocks = serve(folder)
+    parameters = dict(blocks.named_parameters())
+    addresses = [tensor.data_ptr() for tensor in blocks.model.layers[0].mlp.get_moe_weights()]
+    ours = blocks.experts().quant_method.experts.expert_tensors()
+    assert {tensor.data_ptr() for tensor in ours} <= set(addresses)
+    updated = write(tmp_path / "model", with_experts_reversed(tensors_in(folder)), folder)
+    assert_serves(blocks.load(tensors_in(updated)), updated)
+    after = blocks.experts().quant_method.experts.expert_tensors()
+    assert [tensor.data_ptr() for tensor in after] == [tensor.data_ptr() for tensor in ours]
+    assert all(value is parameters[name] for name, value in blocks.named_parameters())
+
+
+@for_each(EVERY_FORMAT)
+def test_a_partial_update_keeps_the_other_weights(folder, tmp_path):
+    blocks, tensors = serve(folder), tensors_in(folder)
+    some = {k: v for k, v in with_experts_reversed(tensors).items() if ".1.down_proj" in k}
+    assert_serves(blocks.load(some), write(tmp_path / "model", tensors | some, folder))
+
+
+def test_an_update_brings_new_input_scales(tmp_path, monkeypatch):
+    monkeypatch.setenv("MOE_GEMM_PRECISION", "w4a4")
+    blocks, tensors = serve(NVFP4[0]), tensors_in(NVFP4[0])
+    scales = {name: value * 3 for name, value in tensors.items() if name.endswith("input_scale")}
+    updated = write(tmp_path / "model", tensors | scales)
+    assert_serves(blocks.load(scales), updated, precision="w4a4")
+
+
+@for_each(EVERY_FORMAT)
+def test_loading_without_notice_fails_and_changes_nothing(folder):
+    blocks = serve(folder)
+    weights = with_experts_reversed(tensors_in(folder))
+    with pytest.raises((IndexError, RuntimeError, ValueError)):
+        blocks.load_weights((k, v) for k, v in weights.items() if ".experts." in k)
+    assert_serves(blocks, folder)
+
+
+@for_each(EVERY_FORMAT)
+def test_the_balancer_moves_experts(folder):
+    blocks = serve(folder)
+    x, ids, weights = routed_tokens(blocks.config.hidden_size)
+    before = call(blocks.experts(), x, ids, weights)
+    listed, placement = blocks.routed_experts_weights_of_layer.value[0], [2, 0, 3, 1]
+    update_expert_weights_single_layer(
+        listed, create_temp_buffers(listed), [0, 1, 2, 3], placement, 4, 1, rank=0, world_size=1
+    )
+    slots = torch.tensor(placement).argsort().int()
+    assert not torch.allclose(call(blocks.experts(), x, ids, weights), before)
+    torch.testing.assert_close(call(blocks.experts(), x, slots[ids], weights), before)
+    # An update starts from the moved experts, the scales that stayed with SGLang included.
+    torch.testing.assert_close(call(blocks.load({}).experts(), x, slots[ids], weights), before)
+
+
+@for_each(NVFP4)
+@pytest.mark.parametrize("is_prefill", [True, False], ids=["normal", "low_latency"])
+def test_deepep(folder, is_prefill, monkeypatch):
+    LoneBuffer(rank=1, ranks=2, experts=4).install(monkeypatch)
+    blocks = serve(folder, f"{TWO_RANKS} --moe-a2a-backend deepep", rank=1)
+    set_is_extend_in_batch(is_prefill)
+    assert type(blocks.experts()).__name__ == "DeepEPMoE"
+    inputs = routed_tokens(64)
+    expected = FusedMoE.from_checkpoint(folder, 0, device="cpu", ep_rank=1, ep_size=2)(*inputs)
+    # In low-latency mode each expert's row is rounded to bfloat16 before the sum.
+    bound = 0 if is_prefill else 2**-7 * float(expected.abs().max())
+    torch.testing.assert_close(call(blocks.experts(), *inputs), expected, rtol=0, atol=bound)
