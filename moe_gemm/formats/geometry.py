@@ -16,7 +16,7 @@ SCALE_BLOCK = 16
 PANEL_ROWS = 128
 """Weight rows are padded to, and packed in, panels of this many."""
 
-# The packed weights, described in docs/architecture.md.
+# The packed weights, described in docs/hopper.md.
 UNIT_ROWS = 16
 UNIT_CODE_BYTES = UNIT_ROWS * CHUNK_K // 2
 UNIT_BYTES = UNIT_CODE_BYTES + UNIT_ROWS * CHUNK_K // 16

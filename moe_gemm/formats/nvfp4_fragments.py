@@ -1,6 +1,6 @@
 """Converts between row-major NVFP4 and the order in which Hopper's threads consume it.
 
-docs/architecture.md describes the layout; Hopper's and Triton's decoders read it.
+docs/hopper.md describes the layout; Hopper's and Triton's decoders read it.
 """
 
 from functools import cache

@@ -1,4 +1,4 @@
-"""Exact decoding of packed NVFP4, whose layout docs/architecture.md describes.
+"""Exact decoding of packed NVFP4, whose layout docs/hopper.md describes.
 
 A word holds a thread's share of an MMA's A operand. The reshapes here only say so to Triton, which
 then keeps every value in the thread that loaded it.
