@@ -63,7 +63,7 @@ class FP8Tensor(QuantizedTensor):
             raise ValueError(f"codes must be [..., N, K], got shape {list(self.codes.shape)}")
         check_tensor("scales", self.scales, (torch.float32,), None, self.device)
         if not any(map(self.has_granularity, _SPANS)):
-            shapes = (f"{list(self._scales_shape(name))} ({name})" for name in _SPANS)
+            shapes = [f"{list(self._scales_shape(name))} ({name})" for name in _SPANS]
             raise ValueError(
                 f"scales must have shape {alternatives(shapes)} to go with codes of shape "
                 f"{list(self.shape)}, got {list(self.scales.shape)}"

@@ -77,7 +77,7 @@ def top_scale_bytes(matrix: MXFP4Tensor) -> torch.Tensor:
 
 
 def row_factors(matrix: MXFP4Tensor) -> torch.Tensor:
-    """`[..., N, 1]`: the powers of two that W4A8 takes out of each row, for the rest to fit e4m3."""
+    """`[..., N, 1]`: the powers of two that W4A8 takes out of each row, so the rest fits e4m3."""
     return scale_values(top_scale_bytes(matrix) - TOP_FOLDED_EXPONENT)
 
 

@@ -120,7 +120,7 @@ def row_factors(matrix: NVFP4Tensor) -> torch.Tensor:
     """
     scales = matrix.block_scales.float() * e2m1.nonzero_blocks(matrix.codes, BLOCK)
     largest = scales.amax(-1, keepdim=True).clamp(min=2.0**-9)
-    return (largest.view(torch.int32) & 0x7F800000).view(torch.float32) / 2**TOP_FOLDED_EXPONENT
+    return (largest.view(torch.int32) & 0x7F800000).view(torch.float32) / (1 << TOP_FOLDED_EXPONENT)
 
 
 def quantize_with_scale(tensor: torch.Tensor, global_scale: torch.Tensor) -> NVFP4Tensor:

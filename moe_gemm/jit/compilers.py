@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from multiprocessing.connection import wait
+from typing import cast
 
 from autotune.files import describe_error
 from autotune.progress import Progress
@@ -64,7 +65,8 @@ class _Compiler(ExitStack):
         if isinstance(answer, OSError):
             where = f"its scratch files are in {tempfile.gettempdir()}, which TMPDIR sets"
             raise WorkerError(f"{failed}: {describe_error(answer)}; {where}")
-        return spec, *answer
+        name, built = answer
+        return spec, name, built
 
 
 def compile_all(
@@ -82,7 +84,7 @@ def compile_all(
         compilers = [stack.enter_context(_Compiler(arch)) for _ in range(count)]
         busy = {compiler.begin(queue.popleft()): compiler for compiler in compilers}
         while busy:
-            compiler = busy.pop(next(iter(wait(list(busy)))))
+            compiler = busy.pop(cast(int, wait(list(busy))[0]))
             try:
                 spec, name, built = compiler.finish()
             except WorkerError as failure:

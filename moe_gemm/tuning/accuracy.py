@@ -108,5 +108,5 @@ class TwoStepReference:
         # Most tactics give the same bits, which then need no second reference.
         if self._last is None or not torch.equal(hidden, self._last[0]):
             check_hidden(hidden, torch.cat(self._hidden))
-            self._last = hidden, self.output(call.weights, hidden)
+            self._last = hidden, self.output(call.factors(), hidden)
         return check_output(call.out, self._last[1])

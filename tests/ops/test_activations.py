@@ -78,9 +78,7 @@ def test_a_layer_computes_it(activation, place, backend):
 
 @every_activation
 def test_the_interpreted_triton_kernels_compute_it(activation, monkeypatch):
-    pytest.importorskip("triton")
-    from tests.support.triton_interpreter import Interpreted
-
+    interpreter = pytest.importorskip("tests.support.triton_interpreter")
     monkeypatch.setattr("moe_gemm.backends.launch.current_stream", lambda _: 0)
     probe, shape = Probe(activation), {"sizes": (2 * WIDTH, WIDTH), "rows": (0,) * EXPERTS}
     case = LayerCase("w4a16", 32, (128, 128), activation, biased=True, top_k=1, **shape)
@@ -89,6 +87,6 @@ def test_the_interpreted_triton_kernels_compute_it(activation, monkeypatch):
     scratch = poison(TRITON.scratch_bytes(case.arch, case.problem, len(x)), "cpu")
     call = Call(*probe.inputs, torch.empty_like(x), scratch, 0)
     tensors = [part for part in (*call, *weights.fc1, *weights.fc2) if torch.is_tensor(part)]
-    kernels = [Interpreted(spec, case.arch, tensors) for spec in case.specs]
+    kernels = [interpreter.Interpreted(spec, case.arch, tensors) for spec in case.specs]
     case.launcher(weights, kernels).launch(call, 0)
     probe.check(call.out)
