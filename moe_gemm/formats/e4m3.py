@@ -23,6 +23,13 @@ def power_of_two_above(values: torch.Tensor) -> torch.Tensor:
     return ((values.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
 
 
+def coarse_scale_above(values: torch.Tensor) -> torch.Tensor:
+    """The same among the odd powers of two, which a float32's top byte holds alone."""
+    return ((values.view(torch.int32).clamp(max=0x7F000000) + 0xFFFFFF) & 0x7F000000).view(
+        torch.float32
+    )
+
+
 def rounded(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     """The values that remain after rounding under some scales, in the same dtype."""
     return encode(values.float() * (1 / scales)).to(values.dtype) * scales.to(values.dtype)

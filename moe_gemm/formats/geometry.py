@@ -1,6 +1,6 @@
 """The sizes that packings and kernels agree on. Compile workers import it, so it needs no torch."""
 
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 Number = TypeVar("Number", bound=Any)
 
@@ -22,6 +22,14 @@ UNIT_CODE_BYTES = UNIT_ROWS * CHUNK_K // 2
 UNIT_BYTES = UNIT_CODE_BYTES + UNIT_ROWS * CHUNK_K // 16
 PANEL_UNITS = PANEL_ROWS // UNIT_ROWS
 PANEL_CHUNK_BYTES = PANEL_UNITS * UNIT_BYTES
+MXFP4_UNIT_BYTES = UNIT_CODE_BYTES + UNIT_ROWS * CHUNK_K // 32
+
+# The weights that are packed for FP8 tensor cores.
+FP8_PANEL_CHUNK_BYTES = PANEL_ROWS * FP8_CHUNK_K
+BLOCK_SCALE_BYTES = 128
+"""Two floats, padded so that every copy moves whole cache lines."""
+MATRIX_SCALE_SLOTS = 4
+FOLDED_UNIT_CODE_BYTES = UNIT_ROWS * FP8_CHUNK_K // 2
 
 # An image is what one stage holds of up to 128 rows, as docs/blackwell.md describes.
 STAGE_STEPS = 4
@@ -40,6 +48,30 @@ STRIP = 32
 COUNTER_BYTES = 512
 TILE_ENTRY_BYTES = 16
 """One token tile's entry: its expert, and that expert's first row, row count and first tile."""
+
+
+class Folding(NamedTuple):
+    """A 4-bit format's table: place p is the scale with float32 bits `(p + bias) << shift`."""
+
+    block: int
+    bias: int
+    shift: int
+
+    @property
+    def unit_bytes(self) -> int:
+        """One chunk of one unit: its codes, and a byte for each block."""
+        return FOLDED_UNIT_CODE_BYTES + UNIT_ROWS * FP8_CHUNK_K // self.block
+
+    @property
+    def panel_chunk_bytes(self) -> int:
+        """One chunk of one panel."""
+        return PANEL_UNITS * self.unit_bytes
+
+
+NVFP4_FOLDING = Folding(16, (127 - 13) * 8, 20)
+"""Place 0 is 2^-13, under which every code rounds to zero."""
+MXFP4_FOLDING = Folding(32, 127 + 6 - 255, 23)
+"""Place 255 is 2^6."""
 
 
 def cdiv(numerator: Number, denominator: int) -> Number:

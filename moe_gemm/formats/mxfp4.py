@@ -61,9 +61,13 @@ class MXFP4Tensor(QuantizedTensor):
         blocks = e2m1.decode(self.codes).reshape(*self.block_scales.shape, BLOCK)
         return blocks.mul_(scale_values(self.block_scales)[..., None]).reshape(self.shape)
 
+    def nonzero_blocks(self) -> torch.Tensor:
+        """Whether each block has a code that is not zero."""
+        return e2m1.nonzero_blocks(self.codes, BLOCK)
+
     def scales_in_use(self) -> torch.Tensor:
         """The scale bytes, with zero for a block of zeros, whose scale means nothing."""
-        return self.block_scales * e2m1.nonzero_blocks(self.codes, BLOCK)
+        return self.block_scales * self.nonzero_blocks()
 
 
 def scale_values(scale_bytes: torch.Tensor) -> torch.Tensor:
@@ -77,7 +81,7 @@ def top_scale_bytes(matrix: MXFP4Tensor) -> torch.Tensor:
 
 
 def row_factors(matrix: MXFP4Tensor) -> torch.Tensor:
-    """`[..., N, 1]`: the powers of two that W4A8 takes out of each row, so the rest fits e4m3."""
+    """`[..., N, 1]`: the power of two that W4A8 takes out of a row, for the rest to fit e4m3."""
     return scale_values(top_scale_bytes(matrix) - TOP_FOLDED_EXPONENT)
 
 

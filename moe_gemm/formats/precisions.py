@@ -65,8 +65,10 @@ class FP8Inputs(InputFormat):
     @override
     def round_hidden(self, values: torch.Tensor, scale: float | None) -> torch.Tensor:
         width = values.shape[-1]
-        groups = pad(values, (0, -width % FP8_CHUNK_K)).unflatten(-1, (-1, FP8_CHUNK_K))
-        scales = e4m3.power_of_two_above(e4m3.scale_for(groups.abs().amax(-1, keepdim=True)))
+        # Kernels hold the values in bfloat16 until they know the largest.
+        staged = values.bfloat16().to(values.dtype)
+        groups = pad(staged, (0, -width % FP8_CHUNK_K)).unflatten(-1, (-1, FP8_CHUNK_K))
+        scales = e4m3.coarse_scale_above(e4m3.scale_for(groups.abs().amax(-1, keepdim=True)))
         return e4m3.rounded(groups, scales).flatten(-2)[..., :width]
 
 

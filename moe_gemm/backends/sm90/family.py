@@ -14,6 +14,7 @@ from moe_gemm.backends.sm90.dataflow import CoreMatrices, ExpandingIntake
 from moe_gemm.backends.sm90.linear import sm90_linears
 from moe_gemm.backends.sm90.tactics import TILINGS
 from moe_gemm.formats.bf16 import BF16_ROWS
+from moe_gemm.formats.mxfp4_fragments import MXFP4_FRAGMENTS
 from moe_gemm.formats.nvfp4_fragments import NVFP4_FRAGMENTS
 from moe_gemm.ops.moe import Problem
 
@@ -27,6 +28,7 @@ class Sm90Family(CuteFamily):
         {
             ("nvfp4", "w4a16"): NVFP4_FRAGMENTS,
             ("nvfp4", "w4a4"): NVFP4_FRAGMENTS,
+            ("mxfp4", "w4a16"): MXFP4_FRAGMENTS,
             ("bf16", "bf16"): BF16_ROWS,
         }
     )

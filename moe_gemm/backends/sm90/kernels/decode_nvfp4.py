@@ -21,7 +21,8 @@ def _mask_or(word: Uint32, mask: int, bits: int) -> Uint32:
     return ptx.asm(f"lop3.b32 $0, $1, {mask}, {bits}, 0xEA;", [word], [Uint32])[0]
 
 
-def _rotate_left(word: Uint32, bits: int) -> Uint32:
+def rotate_left(word: Uint32, bits: int) -> Uint32:
+    """In one instruction, or none."""
     return ptx.asm(f"shf.l.wrap.b32 $0, $1, $1, {bits};", [word], [Uint32])[0] if bits else word
 
 
@@ -32,8 +33,8 @@ def decode_scales(word: Uint32, second: bool, dtype: str) -> Uint32:
     """
     rotation = 8 if second else 0
     if dtype == "bfloat16":
-        return _mask_or(_rotate_left(word, rotation), 0x0FF00FF0, 0x70007000)
-    return _rotate_left(word, rotation + 3) & Uint32(0x7F807F80)
+        return _mask_or(rotate_left(word, rotation), 0x0FF00FF0, 0x70007000)
+    return rotate_left(word, rotation + 3) & Uint32(0x7F807F80)
 
 
 def decode_codes(word: Uint32, dtype: str) -> list[Uint32]:

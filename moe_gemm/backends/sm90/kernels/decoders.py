@@ -4,7 +4,14 @@ import importlib
 from dataclasses import dataclass
 from typing import Any
 
-from moe_gemm.formats.geometry import CHUNK_K, CHUNK_ROW_BYTES, PANEL_CHUNK_BYTES, PANEL_ROWS
+from moe_gemm.formats.geometry import (
+    CHUNK_K,
+    CHUNK_ROW_BYTES,
+    MXFP4_UNIT_BYTES,
+    PANEL_CHUNK_BYTES,
+    PANEL_ROWS,
+    PANEL_UNITS,
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,7 @@ class Decoder:
 
 DECODERS = {
     "nvfp4": Decoder("decode_nvfp4", "", PANEL_CHUNK_BYTES, weight_scale=256.0),
+    "mxfp4": Decoder("decode_mxfp4", "_mxfp4", PANEL_UNITS * MXFP4_UNIT_BYTES, weight_scale=0.5),
     "bf16": Decoder("decode_bf16", "_plain", PANEL_ROWS * CHUNK_ROW_BYTES, is_plain=True),
 }
 """By weight format, those that feed the 16-bit tensor cores."""
