@@ -45,7 +45,7 @@ class BlockParts:
         self.router = Router(
             matrix(model.num_experts, hidden),
             model.top_k,
-            selection_bias=nudges.to(device) if model.router.scoring == "sigmoid" else None,
+            selection_bias=nudges.to(device) if model.router.scoring != "softmax" else None,
             backend="torch" if backend == "torch" else "auto",
             **vars(model.router),
         )

@@ -64,12 +64,13 @@ class Router(torch.nn.Module):
     Args:
         weight: `[E, H]`. The router keeps a copy of it and of the biases.
         top_k: Experts per token.
-        scoring: `softmax` or `sigmoid`.
+        scoring: `softmax`, `sigmoid`, or `sqrtsoftplus`: the square root of softplus.
         renormalize: Divide the chosen scores by their sum.
         scale: Multiplies the weights last.
         bias: `[E]`, added to the logits.
-        selection_bias: `[E]`, added to sigmoid scores for choosing but not for weighing.
-        groups: Equal runs of experts, ranked by the sum of their two best sigmoid scores.
+        selection_bias: `[E]`, added to the scores for choosing but not for weighing.
+        groups: Equal runs of experts, ranked by the sum of their two best scores; or by their
+            best alone under `softmax` with no `selection_bias`.
         top_groups: How many groups a token may choose from. All by default.
         backend: `cutedsl`, `torch` or `auto`.
     """
@@ -101,8 +102,6 @@ class Router(torch.nn.Module):
         self._routing = Routing(scoring, renormalize, scale, groups, kept)
         self._top_k = check_int("top_k", top_k, 1)
         self._routing.check_sizes(len(weight), self._top_k)
-        if selection_bias is not None and scoring != "sigmoid":
-            raise ValueError("selection_bias must be None unless scoring is 'sigmoid'")
         self.register_buffer("weight", own_copy(weight))
         biases = dict(zip(_BIASES, (bias, selection_bias), strict=True))
         for name, vector in biases.items():

@@ -13,6 +13,7 @@ from moe_gemm.ops.route import Routing
 _sigmoid = partial(Routing, "sigmoid")
 _SOFTMAX, _PLAIN_SOFTMAX = Routing(), Routing(renormalize=False)
 _DEEPSEEK = _sigmoid(scale=2.5, groups=8, top_groups=4)
+_DEEPSEEK_V4 = Routing("sqrtsoftplus", scale=1.5)
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,8 @@ MODELS = {
     "deepseek_r1": Model(7168, 2048, 256, 8, SwiGLU(), _DEEPSEEK, 1),
     "deepseek_v2_lite": Model(2048, 1408, 64, 6, SwiGLU(), _PLAIN_SOFTMAX, 2),
     "deepseek_v3": Model(7168, 2048, 256, 8, SwiGLU(), _DEEPSEEK, 1),
-    "deepseek_v4_flash": Model(4096, 2048, 256, 6, SwiGLU(limit=10), _sigmoid(scale=1.5), 1),
-    "deepseek_v4_pro": Model(7168, 3072, 384, 6, SwiGLU(limit=10), _sigmoid(scale=1.5), 1),
+    "deepseek_v4_flash": Model(4096, 2048, 256, 6, SwiGLU(limit=10), _DEEPSEEK_V4, 1),
+    "deepseek_v4_pro": Model(7168, 3072, 384, 6, SwiGLU(limit=10), _DEEPSEEK_V4, 1),
     "glm_5": Model(6144, 2048, 256, 8, SwiGLU(), _sigmoid(scale=2.5), 1),
     "gpt_oss_120b": Model(2880, 2880, 128, 4, SwiGLU(limit=7, alpha=1.702, beta=1), biased=True),
     "kimi_k2": Model(7168, 2048, 384, 8, SwiGLU(), _sigmoid(scale=2.827), 1),

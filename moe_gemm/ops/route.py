@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +12,12 @@ from moe_gemm._checks import check_choice, check_int
 
 LEAST_SUM = 1e-20
 """Added to the sum that renormalises, as DeepSeek does: sigmoids can all be zero."""
+SCORINGS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "softmax": lambda logits: logits.softmax(-1),
+    "sigmoid": torch.sigmoid,
+    "sqrtsoftplus": lambda logits: torch.nn.functional.softplus(logits).sqrt(),
+}
+"""From `[T, E]` logits to scores. Each keeps the order of a token's logits."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +31,7 @@ class Routing:
     top_groups: int = 1
 
     def __post_init__(self) -> None:
-        check_choice("scoring", self.scoring, ("softmax", "sigmoid"))
+        check_choice("scoring", self.scoring, tuple(SCORINGS))
         if not isinstance(self.renormalize, bool):
             raise TypeError(f"renormalize must be True or False, got {self.renormalize!r}")
         if isinstance(self.scale, bool) or not isinstance(self.scale, numbers.Real):
@@ -38,8 +45,6 @@ class Routing:
             raise ValueError(
                 f"top_groups must be at most groups = {self.groups}, got {self.top_groups}"
             )
-        if self.groups > 1 and self.scoring != "sigmoid":
-            raise ValueError(f"groups must be 1 unless scoring is 'sigmoid', got {self.groups}")
 
     def check_sizes(self, experts: int, top_k: int) -> None:
         """Raises `ValueError` unless the rule can choose `top_k` of so many experts."""
@@ -64,19 +69,29 @@ class RouteProblem(NamedTuple):
     top_k: int
 
 
-def _best(scores: torch.Tensor, count: int) -> torch.Tensor:
-    """Unlike `topk`, a stable sort says which of equal scores wins."""
+def _falling(values: torch.Tensor) -> torch.Tensor:
+    """Unlike `topk`, a stable sort says which of equal values wins."""
     # CUDA sorts by bits, so that a NaN with its sign set would come last.
-    scores = torch.where(scores.isnan(), torch.nan, scores)
-    return scores.argsort(dim=-1, descending=True, stable=True)[..., :count]
+    values = torch.where(values.isnan(), torch.nan, values)
+    return values.argsort(dim=-1, descending=True, stable=True)
 
 
-def _best_in_best_groups(routing: Routing, scores: torch.Tensor, top_k: int) -> torch.Tensor:
-    size = scores.shape[1] // routing.groups
-    group_scores = scores.unflatten(1, (routing.groups, size)).topk(2).values.sum(-1)
-    kept = _best(group_scores, routing.top_groups).sort().values
-    members = (kept[..., None] * size + torch.arange(size, device=scores.device)).flatten(1)
-    return members.gather(1, _best(scores.gather(1, members), top_k))
+def _best(count: int, logits: torch.Tensor, scores: torch.Tensor | None) -> torch.Tensor:
+    """By score, if there are any, and then by logit: scores saturate, and so tie."""
+    order = _falling(logits)
+    if scores is not None:
+        order = order.gather(1, _falling(scores.gather(1, order)))
+    return order[:, :count]
+
+
+def _in_best_groups(
+    routing: Routing, logits: torch.Tensor, scores: torch.Tensor | None
+) -> torch.Tensor:
+    """The experts that each token may choose from, in rising order."""
+    shape = routing.groups, logits.shape[1] // routing.groups
+    sums = None if scores is None else scores.unflatten(1, shape).topk(2).values.sum(-1)
+    kept = _best(routing.top_groups, logits.unflatten(1, shape).amax(-1), sums).sort().values
+    return (kept[..., None] * shape[1] + torch.arange(shape[1], device=logits.device)).flatten(1)
 
 
 def route_in_torch(
@@ -87,15 +102,17 @@ def route_in_torch(
     selection_bias: torch.Tensor | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Int32 ids, best first, and weights in the dtype of the logits."""
-    ranked = logits if bias is None else logits + bias
-    if routing.scoring == "softmax":
-        scores = ranked.softmax(-1)
+    logits = logits if bias is None else logits + bias
+    scores = SCORINGS[routing.scoring](logits)
+    biased = None if selection_bias is None else scores + selection_bias
+    if routing.groups > 1:
+        # DeepSeek-V2, with a plain softmax, ranks each group by its best expert alone.
+        summed = scores if biased is None and routing.scoring != "softmax" else biased
+        members = _in_best_groups(routing, logits, summed)
+        biased = None if biased is None else biased.gather(1, members)
+        ids = members.gather(1, _best(top_k, logits.gather(1, members), biased))
     else:
-        scores = ranked.sigmoid()
-        ranked = scores if selection_bias is None else scores + selection_bias
-    ids = (
-        _best_in_best_groups(routing, ranked, top_k) if routing.groups > 1 else _best(ranked, top_k)
-    )
+        ids = _best(top_k, logits, biased)
     weights = scores.gather(1, ids)
     if routing.renormalize:
         weights = weights / (weights.sum(-1, keepdim=True) + LEAST_SUM)

@@ -25,6 +25,8 @@ RULES = {
     "plain softmax": (Routing(renormalize=False, scale=1.5), 60, 32),
     "deepseek": (Routing("sigmoid", True, 2.5, groups=8, top_groups=4), 256, 8),
     "a full group": (Routing("sigmoid", False, groups=3, top_groups=1), 33, 11),
+    "deepseek v4": (Routing("sqrtsoftplus", scale=1.5), 70, 6),
+    "deepseek v2": (Routing("softmax", False, 16, groups=5, top_groups=2), 40, 6),
 }
 
 
@@ -45,12 +47,24 @@ def route_in_kernel(rule, top_k, logits, *biases):
 )
 def test_routing_with_ties_nan_and_infinities(device, form, name, biased):
     rule, experts, top_k = RULES[name]
-    biases = routing_reference.biases(experts, rule.scoring) if biased else (None, None)
+    biases = routing_reference.biases(experts) if biased else (None, None)
     tensors = [routing_reference.hard_logits(experts), *biases]
     tensors = [None if tensor is None else tensor.to(device) for tensor in tensors]
     routing_reference.assert_routes_match(
         form(rule, top_k, *tensors), routing_reference.route(rule, top_k, *tensors)
     )
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["softmax", "deepseek", "deepseek v4"])
+def test_of_saturated_scores_the_larger_logit_wins(device, name):
+    rule, experts, _ = RULES[name]
+    logits = routing_reference.saturated_logits(experts).to(device)
+    weight, options = torch.eye(experts, device=device), vars(rule) | {"top_groups": 1}
+    for selection_bias in (None, weight.new_full((experts,), 0.25)):
+        router = Router(weight, 1, selection_bias=selection_bias, **options)
+        assert router.backend == BACKENDS[device]
+        assert router(logits)[0].tolist() == [[experts - 1]] * len(logits)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -136,8 +150,7 @@ def test_a_block_is_saved_copied_and_cast_with_its_biases_intact():
         ({"renormalize": 1}, "renormalize must be True or False"),
         ({"scale": float("nan")}, "scale must be positive"),
         ({"bias": torch.zeros(7)}, r"bias must have shape \[8\]"),
-        ({"selection_bias": torch.zeros(8)}, "unless scoring is 'sigmoid'"),
-        ({"groups": 2}, "unless scoring is 'sigmoid'"),
+        ({"selection_bias": torch.zeros(7)}, r"selection_bias must have shape \[8\]"),
         ({"scoring": "sigmoid", "groups": 3}, "share the 8 experts out evenly"),
         ({"scoring": "sigmoid", "groups": 8}, "at least 2 to each"),
         ({"scoring": "sigmoid", "groups": 2, "top_groups": 3}, "top_groups must be at most"),

@@ -21,6 +21,8 @@ CASES = {
     "deepseek": (DEEPSEEK, 256, 8),
     "idle lanes and a full group": (Routing("sigmoid", False, groups=3, top_groups=1), 33, 11),
     "sigmoid with no groups": (Routing("sigmoid", scale=2.827), 5, 5),
+    "deepseek v4": (Routing("sqrtsoftplus", scale=1.5), 70, 6),
+    "deepseek v2": (Routing("softmax", False, 16, groups=5, top_groups=2), 40, 6),
 }
 
 
@@ -41,7 +43,6 @@ def simulate(kernels, rule, top_k, logits, biases):
     inputs = dict(zip(("logits", "bias", "selection_bias"), (logits, *biases), strict=True))
     moved = {n: machine.memory.input(n, as_bytes(t)) for n, t in inputs.items() if t is not None}
     moved |= {name: machine.memory.output(name, outputs[0].nbytes) for name in ("ids", "weights")}
-    moved |= {"selection_bias": None} if rule.scoring == "softmax" else {}
     moved |= {"top_groups": None} if rule.groups == 1 else {}
     launch = KernelLaunch(
         spec.name, kernels[spec], args._replace(**moved), (ctas, 1, 1), spec.threads
@@ -55,7 +56,7 @@ def simulate(kernels, rule, top_k, logits, biases):
 
 def check(kernels, rule, experts, top_k, biased):
     logits = reference.hard_logits(experts)
-    biases = reference.biases(experts, rule.scoring) if biased else (None, None)
+    biases = reference.biases(experts) if biased else (None, None)
     reference.assert_routes_match(
         simulate(kernels, rule, top_k, logits, biases),
         reference.route(rule, top_k, logits, *biases),
@@ -66,6 +67,16 @@ def check(kernels, rule, experts, top_k, biased):
 @pytest.mark.parametrize("name", CASES)
 def test_the_kernel_matches_with_ties_nan_and_infinities(ptx, name, biased):
     check(ptx["sm_90"], *CASES[name], biased)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_of_saturated_scores_the_larger_logit_wins(ptx, name):
+    rule, experts, _ = CASES[name]
+    logits = reference.saturated_logits(experts)
+    for selection_bias in (None, torch.full((experts,), 0.25)):
+        rule = replace(rule, top_groups=1)
+        ids, _ = simulate(ptx["sm_90"], rule, 1, logits, (None, selection_bias))
+        assert ids.tolist() == [[experts - 1]] * len(logits)
 
 
 def test_blackwell_gets_the_same_kernel(ptx):

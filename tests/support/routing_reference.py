@@ -5,34 +5,46 @@ import math
 import torch
 
 
-def ranked(scores, among):
-    """NaN first, then falling; the lower index wins a tie."""
-    return sorted(among, key=lambda i: (0, 0, i) if math.isnan(scores[i]) else (1, -scores[i], i))
+def ranked(among, *values):
+    """By each of the values in turn, NaN first and then falling; the lower index wins a tie."""
+
+    def place(index):
+        return [(0, 0) if math.isnan(each[index]) else (1, -each[index]) for each in values], index
+
+    return sorted(among, key=place)
+
+
+def scores_of(scoring, logits):
+    if scoring == "sigmoid":
+        return [(1 + math.tanh(logit / 2)) / 2 for logit in logits]
+    if scoring == "sqrtsoftplus":
+        return [math.sqrt(x if x > 700 else math.log1p(math.exp(x))) for x in logits]
+    largest = logits[ranked(range(len(logits)), logits)[0]]
+    powers = [math.exp(logit - largest) for logit in logits]
+    return [power / sum(powers) for power in powers]
 
 
 def route_token(rule, top_k, logits, selection_bias):
     candidates = range(len(logits))
-    if rule.scoring == "softmax":
-        largest = logits[ranked(logits, candidates)[0]]
-        powers = [math.exp(logit - largest) for logit in logits]
-        scores, keys = [power / sum(powers) for power in powers], logits
-    else:
-        scores = [(1 + math.tanh(logit / 2)) / 2 for logit in logits]
+    keys = scores = scores_of(rule.scoring, logits)
+    if selection_bias is not None:
         keys = [score + bias for score, bias in zip(scores, selection_bias, strict=True)]
     if rule.groups > 1:
         size = len(logits) // rule.groups
         groups = [candidates[first : first + size] for first in candidates[::size]]
-        sums = [sum(keys[expert] for expert in ranked(keys, group)[:2]) for group in groups]
-        kept = ranked(sums, range(rule.groups))[: rule.top_groups]
+        counted = 1 if rule.scoring == "softmax" and selection_bias is None else 2
+        sums = [sum(keys[expert] for expert in ranked(group, keys)[:counted]) for group in groups]
+        largest = [logits[ranked(group, logits)[0]] for group in groups]
+        kept = ranked(range(rule.groups), sums, largest)[: rule.top_groups]
         candidates = [expert for group in kept for expert in groups[group]]
-    ids = ranked(keys, candidates)[:top_k]
+    ids = ranked(candidates, keys, logits)[:top_k]
     total = sum(scores[expert] for expert in ids) + 1e-20 if rule.renormalize else 1
     return ids, [scores[expert] / total * rule.scale for expert in ids]
 
 
 def route(rule, top_k, logits, bias=None, selection_bias=None):
     rows = (logits.double() + (0 if bias is None else bias.double())).tolist()
-    offsets = [0] * logits.shape[1] if selection_bias is None else selection_bias.tolist()
+    offsets = None if selection_bias is None else selection_bias.tolist()
     ids, weights = zip(*(route_token(rule, top_k, row, offsets) for row in rows), strict=True)
     return (
         torch.tensor(ids, dtype=torch.int32, device=logits.device),
@@ -67,7 +79,16 @@ def hard_logits(experts, seed=0):
     return logits
 
 
-def biases(experts, scoring, seed=0):
+def saturated_logits(experts):
+    """In each row, float32 scores of the last expert and of others are equal. Its logit is not."""
+    logits = torch.zeros(3, experts)
+    logits[0, 1], logits[0, -1] = 18.0, 25.0
+    logits[1], logits[1, -1] = 30.0, 31.0
+    logits[2], logits[2, -1] = -300.0, -250.0
+    return logits
+
+
+def biases(experts, seed=0):
     """For the logits and for the selection. The second makes some scores negative."""
     bias, selection = torch.randn(2, experts, generator=torch.Generator().manual_seed(seed + 100))
-    return bias, 0.2 * selection - 0.5 if scoring == "sigmoid" else None
+    return bias, 0.2 * selection - 0.5
