@@ -1,7 +1,9 @@
 """Argument checks whose errors name the argument, what was expected and what came."""
 
 import numbers
+import os
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -46,6 +48,11 @@ def check_choice(name: str, value: object, allowed: Sequence[object]) -> None:
         raise ValueError(
             f"{name} must be {alternatives([repr(a) for a in allowed])}, got {value!r}"
         )
+
+
+def expand_home(name: str | os.PathLike[str]) -> Path:
+    """Unlike `Path.expanduser`, it leaves the name of a user with no home as it is."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 ACTIVATION_DTYPES = (torch.bfloat16, torch.float16)

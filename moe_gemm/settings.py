@@ -8,7 +8,7 @@ from pathlib import Path
 
 import platformdirs
 
-from moe_gemm._checks import alternatives, check_choice, check_int
+from moe_gemm._checks import alternatives, check_choice, check_int, expand_home
 
 N_TILES = (128, 256)
 _PIN_VARIABLES = {
@@ -134,7 +134,7 @@ def _read_min_tokens(environ: Mapping[str, str], chosen: int | None) -> int:
 
 def _read_tables(environ: Mapping[str, str]) -> tuple[Path, ...]:
     names = (name.strip() for name in environ.get("MOE_GEMM_TABLES", "").split(os.pathsep))
-    tables = tuple(_expand_home(name) for name in names if name)
+    tables = tuple(expand_home(name) for name in names if name)
     for table in tables:
         if not table.is_file():
             raise ValueError(
@@ -144,15 +144,10 @@ def _read_tables(environ: Mapping[str, str]) -> tuple[Path, ...]:
     return tables
 
 
-def _expand_home(name: str) -> Path:
-    # Path.expanduser raises for a user with no home, as in many containers.
-    return Path(os.path.expanduser(name))  # noqa: PTH111
-
-
 def read_record_dir(environ: Mapping[str, str] = os.environ) -> Path | None:
     """The folder is not checked: one that cannot be written must not stop a server."""
     name = environ.get("MOE_GEMM_RECORD_DIR", "").strip()
-    return _expand_home(name).absolute() if name else None
+    return expand_home(name).absolute() if name else None
 
 
 def _read_cache_dir(environ: Mapping[str, str]) -> Path:
@@ -161,7 +156,7 @@ def _read_cache_dir(environ: Mapping[str, str]) -> Path:
             name = platformdirs.user_cache_dir("moe-gemm")
         except RuntimeError:  # the user has no home
             name = "~/.cache/moe-gemm"
-    folder = _expand_home(name)
+    folder = expand_home(name)
     if re.match("~[^/]", name) and str(folder).startswith("~"):
         raise ValueError(f"MOE_GEMM_CACHE_DIR is {name!r}, and there is no such user")
     return folder.absolute()

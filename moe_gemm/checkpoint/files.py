@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import SafetensorError, safe_open
 
+from moe_gemm._checks import expand_home
+
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
@@ -67,7 +69,7 @@ class Files:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+        self.path = expand_home(path)
         if not self.path.exists():
             raise FileNotFoundError(f"{path} is not a local folder or file")
         self.folder = self.path if self.path.is_dir() else self.path.parent

@@ -11,6 +11,7 @@ from tabulate import tabulate
 
 from autotune.command_line import add_command
 from autotune.progress import Progress, say
+from moe_gemm._checks import expand_home
 from moe_gemm.checkpoint.files import CheckpointError
 from moe_gemm.checkpoint.loading import reading_modes, resolve_device
 from moe_gemm.cli.flags import add_flag, positive_int
@@ -86,7 +87,7 @@ def accuracy(args: argparse.Namespace) -> int:
 def _read_text(path: Path) -> str:
     """UTF-8, or UTF-16 with a byte order mark. Line ends must not change the tokens."""
     try:
-        text: str = webencodings.decode(path.expanduser().read_bytes(), "utf-8", "strict")[0]
+        text: str = webencodings.decode(expand_home(path).read_bytes(), "utf-8", "strict")[0]
     except UnicodeError as error:
         raise ValueError(f"{path} is not UTF-8 text: {error}") from None
     if not text.strip():

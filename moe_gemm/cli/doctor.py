@@ -7,18 +7,22 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from autotune import Device
+from autotune import Device, command_line
+from autotune.files import describe_error
+from autotune.progress import counted, say
 from autotune.provenance import driver_version
 from moe_gemm import __version__
 from moe_gemm.backends.cutedsl.kernels.specs import SortSpec
 from moe_gemm.backends.cutedsl.kernels.toolchain import compiler_versions
 from moe_gemm.backends.registry import family_on, home_family
 from moe_gemm.backends.triton.kernels import toolchain
+from moe_gemm.cli.devices import present_devices
 from moe_gemm.cli.flags import add_flag
+from moe_gemm.cli.wheel_records import damaged_files
 from moe_gemm.formats.precisions import PRECISIONS
 from moe_gemm.formats.registry import FORMATS
 from moe_gemm.jit.cache import KernelCache
@@ -33,9 +37,10 @@ LEAST_DRIVER = 580
 """The first that runs code built by CUDA 13."""
 NEEDED = ("nvidia-cutlass-dsl", "apache-tvm-ffi")
 _LIBRARIES = "nvidia-cutlass-dsl-libs-"
+_FILES_SHOWN = 5
 
 
-class Finding(NamedTuple):
+class Remark(NamedTuple):
     """A line of the report."""
 
     topic: str
@@ -46,33 +51,43 @@ class Finding(NamedTuple):
         return f"{'FAULT' if self.is_fault else '':<6}{self.topic:<12}{self.text}"
 
 
-def _packages() -> Iterator[Finding]:
-    yield Finding("moe-gemm", f"{__version__}, build {build_id()}")
-    yield Finding("Python", f"{platform.python_version()} on {sys.platform} {platform.machine()}")
-    yield Finding("torch", f"{torch.__version__}, CUDA {torch.version.cuda or 'none'}")
+def _packages() -> Iterator[Remark]:
+    yield Remark("moe-gemm", f"{__version__}, build {build_id()}")
+    yield Remark("Python", f"{platform.python_version()} on {sys.platform} {platform.machine()}")
+    yield Remark("torch", f"{torch.__version__}, CUDA {torch.version.cuda or 'none'}")
     versions = compiler_versions()
-    yield Finding("CuTeDSL", ", ".join(f"{name} {v}" for name, v in versions.items()) or "none")
-    yield Finding("Triton", toolchain.version() or "none")
+    yield Remark("CuTeDSL", ", ".join(f"{name} {v}" for name, v in versions.items()) or "none")
+    yield Remark("Triton", toolchain.version() or "none")
     for name in NEEDED:
         if name not in versions:
-            yield Finding("install", f"{name} is missing; install moe-gemm again", True)
+            yield Remark("install", f"{name} is missing; install moe-gemm again", True)
     for name, version in versions.items():
         if name.startswith(_LIBRARIES) and version != versions.get("nvidia-cutlass-dsl", version):
-            yield Finding("install", f"{name} {version} is not nvidia-cutlass-dsl's version", True)
+            yield Remark("install", f"{name} {version} is not nvidia-cutlass-dsl's version", True)
 
 
-def _gpus(cards: list[Device]) -> Iterator[Finding]:
+def _installed_files() -> Iterator[Remark]:
+    """CuTeDSL's wheels share folders, so an upgrade can leave one version's file in another."""
+    damaged = damaged_files(NEEDED)
+    for path in sorted(damaged)[:_FILES_SHOWN]:
+        yield Remark("install", f"{path} {damaged[path]}", True)
+    if damaged:
+        advice = "uninstall every nvidia-cutlass-dsl wheel and apache-tvm-ffi, and install again"
+        yield Remark("install", f"{counted(len(damaged), 'damaged file')}: {advice}")
+
+
+def _gpus(cards: list[Device]) -> Iterator[Remark]:
     driver = driver_version()
-    yield Finding("driver", driver or "none found")
+    yield Remark("driver", driver or "none found")
     major = (driver or "").partition(".")[0]
     if major.isdecimal() and int(major) < LEAST_DRIVER:
-        yield Finding(
+        yield Remark(
             "driver", f"the kernels are built by CUDA 13, which needs {LEAST_DRIVER}", True
         )
     if driver and not torch.version.cuda:
-        yield Finding("install", "there is a GPU driver, but this torch has no CUDA", True)
+        yield Remark("install", "there is a GPU driver, but this torch has no CUDA", True)
     if not cards:
-        yield Finding("GPU", "none visible, so layers run on the torch backend")
+        yield Remark("GPU", "none visible, so layers run on the torch backend")
     for index, card in enumerate(cards):
         if (family := family_on(card.arch, "cutedsl")) is None:
             state = "no CuTeDSL kernels"
@@ -80,39 +95,46 @@ def _gpus(cards: list[Device]) -> Iterator[Finding]:
             tested = "tested on this architecture" if family.has_run else "only simulated so far"
             precisions = dict.fromkeys(precision for _, precision in family.packings)
             state = f"CuTeDSL kernels for {', '.join(precisions)}; {tested}"
-        yield Finding(f"GPU {index}", f"{card.name}, {card.arch}, {card.sm_count} SMs: {state}")
+        yield Remark(f"GPU {index}", f"{card.name}, {card.arch}, {card.sm_count} SMs: {state}")
 
 
-def _compiler(arch: str) -> Finding:
+def _compiler(arch: str) -> Remark:
     with tempfile.TemporaryDirectory() as folder:
         try:
-            KernelCache(Path(folder), arch).compile([SortSpec()])
+            KernelCache(Path(folder), arch).compile([SortSpec()], must_keep=True)
         except (OSError, RuntimeError) as error:
-            return Finding("compiler", str(error).strip().splitlines()[-1], True)
-    return Finding("compiler", f"builds a kernel for {arch}")
+            return Remark("compiler", str(error).strip().splitlines()[-1], True)
+    return Remark("compiler", f"builds a kernel for {arch}")
 
 
-def _cache(settings: Settings) -> Finding:
+def _cache(settings: Settings) -> Remark:
     try:
         settings.cache_dir.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=settings.cache_dir).close()
     except OSError as error:
         text = f"cannot write to {settings.cache_dir} ({error.strerror}); set MOE_GEMM_CACHE_DIR"
-        return Finding("cache", text, True)
-    return Finding("cache", str(settings.cache_dir))
+        return Remark("cache", text, True)
+    return Remark("cache", str(settings.cache_dir))
 
 
-def _tactics(report: Report) -> Iterator[Finding]:
+def _tactics(report: Report) -> Iterator[Remark]:
     errors: dict[tuple[str, str], float] = {}
     for case, error, _ in report.outcomes:
         for tactic in case.names:
             errors[tactic] = max(errors.get(tactic, 0.0), error or 0.0)
     for (op, name), error in sorted(errors.items()):
         fault = report.faults.get((op, name))
-        yield Finding(op, f"{name}: {fault or f'ok, error {error:.4f}'}", fault is not None)
+        yield Remark(op, f"{name}: {fault or f'ok, error {error:.4f}'}", fault is not None)
 
 
-def _verify(args: argparse.Namespace, card: Device, settings: Settings) -> Iterator[Finding]:
+def _save(path: Path, report: Report) -> Iterator[Remark]:
+    try:
+        save_record(path, report.faults)
+    except OSError as error:
+        yield Remark("verify", f"its result is not kept: {describe_error(error)}", True)
+
+
+def _verify(args: argparse.Namespace, card: Device, settings: Settings) -> Iterator[Remark]:
     """What it finds replaces the record of the check that a first layer makes."""
     cache = KernelCache(settings.cache_dir, card.arch)
     options = Problem(0, 0, 0, 0, 0, "", ACTIVATIONS[args.activation], biased=args.biases)
@@ -121,62 +143,62 @@ def _verify(args: argparse.Namespace, card: Device, settings: Settings) -> Itera
         replace(options, precision=precision, weights=name)
         for precision in precisions
         for name, weights in FORMATS.items()
-        if precision in weights.precisions
+        if precision in weights.precisions and args.weights in (None, name)
     )
     problems = [problem for problem in asked if checked_tilings(problem, card.arch)]
     if not problems:
-        yield Finding("verify", f"{card.arch} has no {' or '.join(precisions)} kernels", True)
+        wanted = f"{' or '.join(precisions)} kernels" + f" for {args.weights}" * bool(args.weights)
+        yield Remark("verify", f"{card.arch} has no {wanted}", True)
     for problem in problems:
         precision = f"{problem.weights} as {problem.precision}"
-        yield Finding("verify", f"{precision}, {args.activation}{', biases' * args.biases}")
+        yield Remark("verify", f"{precision}, {args.activation}{', biases' * args.biases}")
         report = verify(rounds_for(problem, card.arch), 0, cache)
         if report.obstacle is None and not home_family(card.arch, problem).has_run:
-            save_record(record_path(problem, card.arch, settings), report.faults)
+            yield from _save(record_path(problem, card.arch, settings), report)
         yield from _tactics(report)
         if report.obstacle is not None:
-            yield Finding("verify", f"could not start: {report.obstacle}", True)
+            yield Remark("verify", f"could not start: {report.obstacle}", True)
             return
 
 
-def _findings(args: argparse.Namespace) -> Iterator[Finding]:
+def _remarks(args: argparse.Namespace) -> Iterator[Remark]:
     yield from _packages()
+    yield from _installed_files()
     try:
-        cards = [Device.of(torch.device("cuda", i)) for i in range(torch.cuda.device_count())]
+        cards = present_devices()
     except RuntimeError as error:  # A GPU is counted even if its driver is too old to open it.
         cards = []
-        yield Finding("GPU", f"torch cannot open it: {str(error).splitlines()[0]}", True)
+        yield Remark("GPU", f"torch cannot open it: {str(error).splitlines()[0]}", True)
     has_kernels = bool(cards) and family_on(cards[0].arch, "cutedsl") is not None
     yield from _gpus(cards)
     yield _compiler(cards[0].arch if has_kernels else "sm_90")
     try:
         settings = read_settings()
     except ValueError as error:
-        yield Finding("variables", str(error), True)
+        yield Remark("variables", str(error), True)
         return
     yield _cache(settings)
     if args.verify and cards:
         yield from _verify(args, cards[0], settings)
     elif args.verify:
-        yield Finding("verify", "needs a GPU", True)
+        yield Remark("verify", "needs a GPU", True)
 
 
 def doctor(args: argparse.Namespace) -> int:
     """Report the GPU, the driver and the installation, and any fault in them."""
     faults = 0
-    for finding in _findings(args):
-        print(finding, flush=True)
-        faults += finding.is_fault
+    for remark in _remarks(args):
+        say(str(remark))
+        faults += remark.is_fault
     print(f"Faults found: {faults or 'none'}")
     return int(faults > 0)
 
 
-def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+def add_command(subparsers: Any) -> None:
     """Adds `doctor`."""
-    command = commands.add_parser(
-        "doctor", help=doctor.__doc__, description=doctor.__doc__, allow_abbrev=False
-    )
-    command.set_defaults(run=doctor)
+    command = command_line.add_command(subparsers, "doctor", doctor)
     add_flag(command, "verify", action="store_true", help="also check every tactic on GPU 0")
+    add_flag(command, "weights", choices=FORMATS, help="for --verify; default: all")
     add_flag(command, "precision", choices=PRECISIONS, help="for --verify; default: all")
     add_flag(command, "activation", choices=ACTIVATIONS, default="swiglu", help="for --verify")
     add_flag(command, "biases", action="store_true", help="for --verify: the kernels with biases")

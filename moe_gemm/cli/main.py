@@ -4,7 +4,7 @@ import argparse
 import json
 import textwrap
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,11 @@ import torch
 
 from autotune import Device, Key, Tuner, commands
 from autotune.catalog import recorded_runners
-from autotune.command_line import run_command
+from autotune.command_line import Command, add_command, run_command
 from moe_gemm import __version__
-from moe_gemm._checks import alternatives
 from moe_gemm.backends import registry
 from moe_gemm.cli import accuracy, check, deployment, doctor, resources
+from moe_gemm.cli.devices import find_device
 from moe_gemm.cli.flags import add_flag, add_workload_flags, read_workload
 from moe_gemm.jit.spec import KernelSpec
 from moe_gemm.ops.moe import Problem
@@ -27,32 +27,6 @@ from moe_gemm.tuning.catalog import MoECatalog, kernels_by_arch
 from moe_gemm.tuning.moe import LayerRunner
 from moe_gemm.tuning.planner import Planner
 from moe_gemm.verify.cases import kernels_of, rounds_for
-
-KNOWN_DEVICES = (
-    Device("sm_90", "NVIDIA H100 80GB HBM3", 132),
-    Device("sm_90", "NVIDIA H100 PCIe", 114),
-    Device("sm_90", "NVIDIA H100 NVL", 132),
-    Device("sm_90", "NVIDIA H200", 132),
-    Device("sm_90", "NVIDIA H20", 78),
-    Device("sm_100", "NVIDIA B200", 148),
-    Device("sm_103", "NVIDIA B300 SXM6 AC", 148),
-    Device("sm_80", "NVIDIA A100-SXM4-80GB", 108),
-    Device("sm_86", "NVIDIA A40", 84),
-    Device("sm_89", "NVIDIA L40S", 142),
-    Device("sm_120", "NVIDIA GeForce RTX 5090", 170),
-)
-"""For machines with no GPU. The first of an architecture stands for it."""
-_ARCHS = tuple(dict.fromkeys(device.arch for device in KNOWN_DEVICES))
-
-
-def _find_device(arch: str | None, name: str | None) -> Device:
-    present = [Device.of(torch.device("cuda", i)) for i in range(torch.cuda.device_count())]
-    for device in (*present, *KNOWN_DEVICES):
-        named = name is None or f" {name.lower()} " in f" {device.name.lower()} "
-        if named and arch in (None, device.arch):
-            return device
-    known = [repr(device.name) for device in (*present, *KNOWN_DEVICES)]
-    raise ValueError(f"--device must name {alternatives(dict.fromkeys(known))}, got {name!r}")
 
 
 def _plan(args: argparse.Namespace, device: Device) -> tuple[Workload, Planner]:
@@ -96,7 +70,7 @@ def _print_explanation(tokens: int, report: dict[str, dict[str, Any]]) -> None:
 
 def explain(args: argparse.Namespace) -> int:
     """Show the key, the candidates, what was rejected and why, and the choice with its source."""
-    workload, planner = _plan(args, _find_device(args.arch, args.device))
+    workload, planner = _plan(args, find_device(args.arch, args.device))
     problem = deployment.problems(workload)[0]
     reports = {tokens: planner.explain(problem, tokens) for tokens in workload.token_counts}
     if args.json:
@@ -152,7 +126,7 @@ def _first_use_kernels(problem: Problem, arch: str) -> Iterable[KernelSpec]:
 def compile_kernels(args: argparse.Namespace) -> int:
     """Fill the kernel cache for what tables name, or for serving and tuning a workload."""
     has_workload = args.block or not args.tables or _names_a_model(args)
-    workload, planner = _plan(args, _find_device(args.arch, args.device))
+    workload, planner = _plan(args, find_device(args.arch, args.device))
     specs = dict.fromkeys(_table_kernels(args.tables, planner) if args.tables else ())
     subjects = list(map(str, args.tables))
     if has_workload:
@@ -164,7 +138,7 @@ def compile_kernels(args: argparse.Namespace) -> int:
     wanted = list(specs) if args.keep_ptx else cache.missing(specs)
     count = f"{len(wanted)} of {len(specs)} kernels"
     print(f"{'; '.join(subjects)}: compiling {count} for {cache.arch}", flush=True)
-    cache.compile(wanted, args.keep_ptx)
+    cache.compile(wanted, args.keep_ptx, must_keep=True)
     if args.keep_ptx:
         print(*resources.report(wanted, args.keep_ptx), sep="\n")
     print(f"They are in {cache.folders[-1]}")
@@ -187,20 +161,17 @@ def tune(args: argparse.Namespace) -> int:
     return commands.run_tune(MoECatalog(), args, keys)
 
 
-def _add_planning(subparsers: Any, name: str, run: Callable[..., int]) -> argparse.ArgumentParser:
-    command: argparse.ArgumentParser = subparsers.add_parser(
-        name, help=run.__doc__, description=run.__doc__, allow_abbrev=False
-    )
-    command.set_defaults(run=run)
+def _add_planning(subparsers: Any, name: str, run: Command) -> argparse.ArgumentParser:
+    command = add_command(subparsers, name, run)
     add_workload_flags(command)
     target = command.add_mutually_exclusive_group()
-    add_flag(target, "arch", choices=_ARCHS, help="default: this GPU's, or sm_90")
+    add_flag(target, "arch", help="such as sm_100; default: this GPU's, or sm_90")
     add_flag(target, "device", metavar="NAME", help="a card, such as H100 or 'NVIDIA H200'")
     return command
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="moe-gemm", description="Tools for the NVFP4 MoE layer.")
+    parser = argparse.ArgumentParser(prog="moe-gemm", description="Tools for the MoE layer.")
     parser.add_argument("--version", action="version", version=f"moe-gemm {__version__}")
     subparsers, catalog = parser.add_subparsers(required=True, metavar="COMMAND"), MoECatalog()
     command = _add_planning(subparsers, "explain", explain)

@@ -1,9 +1,13 @@
 """What each compiled kernel takes of an SM, as `moe-gemm compile --keep-ptx` prints it."""
 
+import io
 import struct
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+from elftools.elf.elffile import ELFFile
+from tabulate import tabulate
 
 from moe_gemm.jit.spec import KernelSpec
 
@@ -19,19 +23,10 @@ class Usage(NamedTuple):
     stack_bytes: int
 
 
-def _section(elf: bytes, name: bytes) -> bytes:
-    table, entry_bytes, count, names_index = struct.unpack_from("<Q10xHHH", elf, 40)
-    headers = [struct.unpack_from("<I20xQQ", elf, table + i * entry_bytes) for i in range(count)]
-    names = headers[names_index][1]
-    for name_at, start, size in headers:
-        if elf.startswith(name + b"\0", names + name_at):
-            return elf[start : start + size]
-    raise ValueError(f"the cubin has no {name.decode()} section")
-
-
 def read_usage(cubin: Path) -> Usage:
     """The largest over the file's functions."""
-    info, at = _section(cubin.read_bytes(), b".nv.info"), 0
+    section = ELFFile(io.BytesIO(cubin.read_bytes())).get_section_by_name(".nv.info")
+    info, at = section.data() if section else b"", 0
     found: dict[int, list[int]] = {_REGCOUNT: [], _FRAME_SIZE: []}
     while at < len(info):
         form, attribute, size = struct.unpack_from("<BBH", info, at)
@@ -50,13 +45,16 @@ def report(specs: Iterable[KernelSpec], folder: Path) -> Iterator[str]:
     """
     cubins = {spec: folder / f"{spec.name}.cubin" for spec in sorted(specs, key=lambda s: s.name)}
     usages = {spec: read_usage(path) for spec, path in cubins.items() if path.exists()}
-    width = max((len(spec.name) for spec in usages), default=0)
-    titles = "registers", "spilled bytes", "shared bytes", "TMEM columns"
-    yield "  ".join([f"{'kernel':<{width}}", *titles])
-    for spec, usage in usages.items():
-        counts = *usage, getattr(spec, "shared_bytes", "-"), getattr(spec, "tmem_columns", "-")
-        cells = (f"{count:>{len(title)}}" for count, title in zip(counts, titles, strict=True))
-        yield "  ".join([f"{spec.name:<{width}}", *cells])
+    rows = [
+        (
+            spec.name,
+            *usage,
+            *(getattr(spec, size, None) for size in ("shared_bytes", "tmem_columns")),
+        )
+        for spec, usage in usages.items()
+    ]
+    titles = "kernel", "registers", "spilled bytes", "shared bytes", "TMEM columns"
+    yield from tabulate(rows, titles, tablefmt="plain", missingval="-").splitlines()
     spills: dict[str, list[bool]] = {}
     for spec, usage in usages.items():
         spills.setdefault(spec.toolchain.title, []).append(usage.stack_bytes > 0)
