@@ -142,12 +142,12 @@ def _score_all(
     with Progress("scoring", 1 + calibrates + len(precisions)) as progress:
 
         def row(weights: str, precision: str) -> list[str]:
-            score = scorer.score(scored)
+            cells = _cells(scorer.score(scored))
+            # In full, so that a long run that is stopped has lost nothing.
+            figures = (f"{name.lower()} {x}" for name, x in zip(_COLUMNS[2:], cells, strict=True))
             backends = " and ".join(scorer.backends)
-            progress.advance(
-                f"{weights} {precision} on {backends}: perplexity {score.perplexity:.3f}"
-            )
-            return [weights, precision, *_cells(score)]
+            progress.advance(f"{weights} {precision} on {backends}: {', '.join(figures)}")
+            return [weights, precision, *cells]
 
         names = (
             "+".join(each.name for each in scorer.stored),
