@@ -5,16 +5,20 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from tqdm.contrib.logging import logging_redirect_tqdm
 
 import autotune
 import moe_gemm
+from autotune.command_line import run_command
+from autotune.progress import showing_progress
 from bench_moe import processes, report
 from bench_moe.measure import recorded_batch
 from bench_moe.peers import PEERS, peers_for
@@ -46,6 +50,7 @@ def _some_of(allowed: Collection[str], text: str) -> tuple[str, ...]:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="bench_moe", description=__doc__, allow_abbrev=False)
+    parser.set_defaults(run=_benchmark)
     add_workload_flags(parser)
     if process := processes.this_process():
         parser.set_defaults(world_size=process.world_size)
@@ -256,29 +261,31 @@ def _run(args: argparse.Namespace) -> None:
         draw(results, heading)
 
 
-def _show_progress() -> None:
-    handler = logging.StreamHandler()
-    for name in ("bench_moe", "moe_gemm"):
-        logging.getLogger(name).setLevel(logging.INFO)
-        logging.getLogger(name).handlers = [handler]
+@contextmanager
+def _showing_steps(shown: bool) -> Iterator[None]:
+    """The packages log their long steps, such as tuning. Those lines go above any bar."""
+    loggers = [logging.getLogger(name) for name in ("bench_moe", "moe_gemm") if shown]
+    for logger in loggers:
+        logger.setLevel(logging.INFO)
+        logger.handlers = [logging.StreamHandler()]
+    with showing_progress(shown), logging_redirect_tqdm(loggers):
+        yield
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0, 1 for a wrong result, or 2 for a workload that cannot run."""
-    args = _parser().parse_args(argv)
-    print_warnings_plainly()
-    if not args.quiet and processes.is_first():
-        _show_progress()
+def _benchmark(args: argparse.Namespace) -> int:
     try:
-        _run(args)
+        with _showing_steps(not args.quiet and processes.is_first()):
+            _run(args)
     except autotune.MismatchError as error:
         print("bench_moe: wrong result:", error, *getattr(error, "__notes__", []), file=sys.stderr)
         return 1
     except torch.OutOfMemoryError:
         advice = "Raise --world_size or lower --num_tokens."
-        print(f"bench_moe: error: the workload does not fit this GPU. {advice}", file=sys.stderr)
-        return 2
-    except (ValueError, OSError) as error:
-        print(f"bench_moe: error: {error}", file=sys.stderr)
-        return 2
+        raise ValueError(f"the workload does not fit this GPU. {advice}") from None
     return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0, 1 for a wrong result, or 2 for a workload that cannot run."""
+    print_warnings_plainly()
+    return run_command(_parser(), argv)

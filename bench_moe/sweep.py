@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 import autotune
+from autotune.progress import track
 from bench_moe import processes
 from bench_moe.block import BlockParts, measure_block
 from bench_moe.measure import Measurement, is_captured, make_inputs, measure_rank
@@ -110,8 +111,7 @@ class Sweep:
     def _run_rank(self, rank: _Rank) -> list[_Result]:
         counts, number = self.workload.token_counts, rank.share.rank
         results: list[_Result] = []
-        for done, tokens in enumerate(counts, 1):
-            log.info("rank %d: %d tokens (%d of %d)", number, tokens, done, len(counts))
+        for tokens in track(counts, f"timing rank {number}"):
             # The memory of earlier graphs is released only here, never during a capture.
             torch.cuda.empty_cache()
             try:

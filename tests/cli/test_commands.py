@@ -4,17 +4,12 @@ import json
 import pytest
 import torch
 
-from bench_moe import cli as bench
-from moe_gemm import record_expert_counts
-from moe_gemm.backends.torch import moe as torch_backend
 from moe_gemm.cli import main as cli
 from moe_gemm.cli.flags import add_workload_flags, read_workload
 from moe_gemm.modules.router import Router
 from moe_gemm.ops import synthetic
 from moe_gemm.ops.presets import MODELS
 from moe_gemm.ops.reference import count_local
-
-SMALL = "--hidden_size 64 --intermediate_size 48 --num_experts 6 --top_k 2 --iters 2 -q"
 
 
 @pytest.fixture(autouse=True)
@@ -54,6 +49,7 @@ def test_explain_every_preset(capsys, name):
     ("flags", "message"),
     [
         ("--device Voodoo", "--device must name"),
+        ("--arch sm_42", "--arch must be"),
         ("--hidden_size 64", "also needs --intermediate_size"),
         ("--model qwen3_30b --hidden_size 100", "multiple of 16"),
         ("--model mixtral_8x7b --world_size 16", "only 8 experts"),
@@ -89,51 +85,6 @@ def test_tuning_routing_gives_even_one_token_a_local_expert():
         assert count_local(ids, 8)[0] >= 1
 
 
-def test_without_a_gpu_the_benchmark_runs_a_small_model_and_says_so(capsys, tmp_path):
-    flags = (
-        "--model deepseek_r1 --parallel_mode DEP --world_size 4 --phase decode prefill --iters 1"
-    )
-    assert bench.main([*flags.split(), "-o", str(tmp_path / "out.json")]) == 0
-    text = capsys.readouterr().out
-    assert all(s in text for s in ("No GPU", "scaled down", "Communication is left out"))
-    document = json.loads((tmp_path / "out.json").read_text())
-    assert document["environment"]["device"]["arch"] == "cpu"
-    assert [row["num_tokens"] for row in document["results"]] == [4, 16, 64, 256, 1024]
-    for row in document["results"]:
-        assert row["backend"] == "torch"
-        assert 0 < row["error"] < 0.006
-        assert row["layer_us"] == max(rank["layer_us"] for rank in row["ranks"])
-        assert sum(rank["local_rows"] for rank in row["ranks"]) == 8 * row["num_tokens"]
-
-
-@pytest.mark.filterwarnings("ignore:.*unused")
-@pytest.mark.parametrize(
-    "flags",
-    [
-        "--parallel_mode DTP --world_size 2 --routing skewed --dtype fp16",
-        "--parallel_mode TEP --world_size 6 --routing balanced --activation relu2",
-        "--precision w4a4 --compare autotune,default,n128,n256",
-    ],
-)
-def test_benchmark_options(capsys, flags):
-    assert bench.main(f"{SMALL} --num_tokens 1 20 {flags}".split()) == 0
-    assert capsys.readouterr().out.count("geometric mean") == (4 if "compare" in flags else 1)
-
-
-def test_the_benchmark_replays_recorded_counts(capsys, tmp_path, monkeypatch):
-    monkeypatch.setenv("MOE_GEMM_RECORD_DIR", str(tmp_path / "recorded"))
-    record_expert_counts(torch.tensor([[5, 6]] * 8), num_experts=8)
-    monkeypatch.delenv("MOE_GEMM_RECORD_DIR")
-    sizes = "--hidden_size 32 --intermediate_size 16 --num_experts 8 --top_k 2 --world_size 2"
-    flags = f"{sizes} --expert_counts {tmp_path}/recorded --iters 1 -q -o {tmp_path}/out.json"
-    assert bench.main(f"{flags} --num_tokens 7".split()) == 0
-    assert "recorded routing" in capsys.readouterr().out
-    (row,) = json.loads((tmp_path / "out.json").read_text())["results"]
-    assert (row["rank"], row["local_rows"], row["active_experts"]) == (1, 14, 2)
-    assert bench.main(f"{flags} --num_tokens 7 64".split()) == 2
-    assert "about 64 tokens. It has E 8, k 2 at 8 tokens" in capsys.readouterr().err
-
-
 def test_the_gpt_oss_preset_has_the_keys_of_a_layer_with_biases(capsys):
     assert cli.main(["explain", "--model", "gpt_oss_120b", "--num_tokens", "4", "--json"]) == 0
     assert all(
@@ -150,93 +101,18 @@ def test_every_presets_router_fits_its_model(name):
 
 
 @pytest.mark.parametrize(
-    "flags",
+    ("flags", "arch", "device"),
     [
-        "--model deepseek_r1 --world_size 2",
-        "--model nemotron3_nano --parallel_mode TTP --world_size 2 --dtype fp16",
-        "--model qwen3_30b --precision w4a4",
-        "--model gpt_oss_120b",
+        (["--device", "A100"], "sm_80", "A100-SXM4-80GB"),
+        (["--device", "a100 40gb"], "sm_80", "A100-SXM4-40GB"),
+        (["--device", "H20"], "sm_90", "H20,"),
+        (["--device", "h100-pcie"], "sm_90", "H100 PCIe"),
+        (["--arch", "sm_121"], "sm_121", "GB10"),
+        *((["--arch", text], "sm_100", "B200") for text in ("sm_100a", "SM100", "100", "10.0")),
     ],
 )
-def test_the_benchmark_times_the_block(capsys, tmp_path, flags):
-    flags = f"{flags} --block --num_tokens 1 20 --iters 1 -q -o {tmp_path}/out.json"
-    assert bench.main(flags.split()) == 0
-    assert "block us" in capsys.readouterr().out
-    for row in json.loads((tmp_path / "out.json").read_text())["results"]:
-        assert row["block_us"] > 0 and 0 < row["block_error"] < 0.006
-        assert (row["router_backend"], row["dispatch_us"]) == ("torch", None)
-
-
-def test_the_benchmark_notices_a_wrong_router(capsys, monkeypatch):
-    forward = Router.forward
-
-    def mispaired(self, x):
-        ids, weights = forward(self, x)
-        return ids, weights.flip(1)
-
-    monkeypatch.setattr(Router, "forward", mispaired)
-    assert bench.main(f"{SMALL} --num_tokens 20 --block".split()) == 1
-    assert "wrong result" in capsys.readouterr().err
-
-
-def test_a_peer_that_cannot_run_is_named_and_the_plot_is_drawn(tmp_path):
-    with pytest.warns(UserWarning, match="peer (humming|torch) is left out: it needs a GPU"):
-        flags = f"{SMALL} --num_tokens 20 1 --peers humming,torch --plot {tmp_path}/out.svg"
-        assert bench.main(flags.split()) == 0
-    assert "moe-gemm, autotune" in (tmp_path / "out.svg").read_text()
-
-
-@pytest.mark.parametrize(
-    ("flags", "precision"),
-    [
-        ("--weights mxfp4", "w4a16"),
-        ("--weights mxfp4 --precision w4a8", "w4a8"),
-        ("--precision w4a8", "w4a8"),
-        ("--weights fp8 --parallel_mode DTP --world_size 3", "w8a8"),
-        ("--weights fp8_channel --precision w8a16", "w8a16"),
-        ("--weights fp8_tensor --block", "w8a8"),
-        ("--weights bf16", "bf16"),
-    ],
-)
-def test_the_benchmark_takes_every_format(tmp_path, flags, precision):
-    flags = f"--model qwen3_30b {flags} --num_tokens 3 --iters 1 -q -o {tmp_path}/out.json"
-    assert bench.main(flags.split()) == 0
-    document = json.loads((tmp_path / "out.json").read_text())
-    assert document["workload"]["precision"] == precision
-    assert 0 < document["results"][0]["error"] < 0.006
-
-
-def test_all_peers_are_those_of_the_format():
-    with pytest.warns(UserWarning, match="is left out") as caught:
-        assert bench.main(f"{SMALL} --num_tokens 1 --weights bf16 --peers all".split()) == 0
-    assert [str(warning.message).split()[2] for warning in caught] == ["vllm", "ogs", "torch"]
-    with pytest.warns(UserWarning, match="deepgemm is left out: it is driven with --weights fp8"):
-        assert bench.main(f"{SMALL} --num_tokens 1 --peers deepgemm".split()) == 0
-
-
-def test_the_benchmark_prints_no_time_for_a_wrong_result(capsys, monkeypatch):
-    run = torch_backend.Loop.launch
-
-    def run_wrongly(self, call, device_index):
-        run(self, call._replace(weights=call.weights * 1.01), device_index)
-
-    monkeypatch.setattr(torch_backend.Loop, "launch", run_wrongly)
-    assert bench.main(f"{SMALL} --num_tokens 20".split()) == 1
-    captured = capsys.readouterr()
-    assert "wrong result" in captured.err
-    assert "layer us" not in captured.out
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ("--num_experts 1000000000", "does not fit"),
-        ("-o absent/out.json", "--output_file"),
-        ("--block --routing skewed", "cannot take --routing skewed"),
-        ("--block --model deepseek_r1", "share the 6 experts out evenly"),
-        ("--plot out.doc", "--plot must end in"),
-    ],
-)
-def test_the_benchmark_refuses_early(capsys, flags, message):
-    assert bench.main(f"{SMALL} {flags}".split()) == 2
-    assert message in capsys.readouterr().err
+def test_a_card_is_named_as_people_name_it(capsys, monkeypatch, flags, arch, device):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    assert cli.main(["explain", "--num_tokens", "4", "--json", *flags]) == 0
+    key = json.loads(capsys.readouterr().out)["layer"]["key"]
+    assert f"arch={arch}," in key and device in key

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from autotune import Device
-from moe_gemm import FusedMoE, ReLU2, SwiGLU
+from moe_gemm import ReLU2, SwiGLU
 from moe_gemm.backends.registry import FAMILIES, home_family
 from moe_gemm.formats.base import parts_of, values_of
 from moe_gemm.formats.registry import FORMATS, format_of
