@@ -14,7 +14,7 @@ from moe_gemm.checkpoint.experts import Experts
 from moe_gemm.checkpoint.files import CheckpointError
 from moe_gemm.checkpoint.readers.base import Reader
 from moe_gemm.checkpoint.shares import Rank
-from moe_gemm.formats.base import Allocator, Matrix, WeightFormat, copy_matrix
+from moe_gemm.formats.base import Allocator, Matrix, WeightFormat, copy_matrix, zeros_without_memory
 from moe_gemm.formats.precisions import PRECISIONS
 
 Layer = TypeVar("Layer")
@@ -149,13 +149,9 @@ class Share:
         if device.type != "cpu":
             return cls(*self.matrices(device), **options)
         # A layer copies what it is given. Filling its own storage saves holding the slice twice.
-        layer = cls(*map(self._blanks(_zeros_without_memory).get, _KINDS), **options)
+        layer = cls(*map(self._blanks(zeros_without_memory).get, _KINDS), **options)
         self._fill(layer._executor.weights.overwrite, device)  # type: ignore[attr-defined]
         return layer
-
-
-def _zeros_without_memory(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    return torch.zeros((), dtype=dtype).expand(shape)
 
 
 def build_layer(

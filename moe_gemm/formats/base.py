@@ -72,6 +72,13 @@ def copy_matrix(source: Matrix, target: Matrix) -> None:
         place.copy_(values.detach())
 
 
+def zeros_without_memory(
+    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str = "cpu"
+) -> torch.Tensor:
+    """An `Allocator` for matrices that are only to be copied."""
+    return torch.zeros((), dtype=dtype, device=device).expand(shape)
+
+
 def values_of(matrix: Matrix) -> torch.Tensor:
     """The values of a matrix, in float32."""
     return matrix.float() if isinstance(matrix, torch.Tensor) else matrix.dequantize()

@@ -16,6 +16,7 @@ from moe_gemm.formats.base import (
     QuantizedTensor,
     WeightFormat,
     check_quantizable,
+    copy_matrix,
     random_bytes,
 )
 from moe_gemm.formats.e2m1 import MAX_CODE
@@ -143,13 +144,11 @@ def quantize_nvfp4(tensor: torch.Tensor) -> NVFP4Tensor:
     scale = torch.where(largest > 0, scale, 1.0)
     # One matrix at a time: the float32 temporaries of all experts would not fit.
     matrices = tensor.reshape(-1, *tensor.shape[-2:])
-    parts = [quantize_with_scale(*pair) for pair in zip(matrices, scale.flatten(), strict=True)]
+    stack = NVFP4.blank(matrices.shape, matrices.new_empty)
+    for index, pair in enumerate(zip(matrices, scale.flatten(), strict=True)):
+        copy_matrix(quantize_with_scale(*pair), stack[index])
     rows = (*tensor.shape[:-1], -1)
-    return NVFP4Tensor(
-        torch.stack([part.codes for part in parts]).view(rows),
-        torch.stack([part.block_scales for part in parts]).view(rows),
-        scale,
-    )
+    return NVFP4Tensor(stack.codes.view(rows), stack.block_scales.view(rows), scale)
 
 
 class NVFP4Format(WeightFormat):

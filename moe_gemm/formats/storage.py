@@ -44,6 +44,11 @@ class Weights(ABC):
             self._allocate()
         self.load(matrices, biases)
 
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        # `torch.load` maps the tensors to other devices, and nothing else.
+        self.device = self._matrix_tensors()[0].device
+
     def shape(self, name: str) -> torch.Size:
         """The logical shape of `gate`, `up` or `down`."""
         sizes = (self.intermediate, self.hidden)

@@ -31,7 +31,8 @@ def check_matrix(name: str, matrix: Any, weights: WeightFormat | None = None) ->
             raise TypeError(f"{name} must be {weights.title} like {like}, got {own.title} weights")
         weights = own
     checked: Matrix = matrix
-    weights.validate(name, checked)
+    if checked.device.type != "meta":
+        weights.validate(name, checked)
     return checked
 
 

@@ -1,9 +1,6 @@
 """The fused mixture-of-experts layer."""
 
-import copy
 import os
-from collections.abc import Callable
-from functools import partial
 from typing import Any, Self
 
 import torch
@@ -13,16 +10,13 @@ from typing_extensions import override
 from moe_gemm import checkpoint
 from moe_gemm._checks import ACTIVATION_DTYPES, check_choice, check_int, check_tensor
 from moe_gemm.backends import registry
-from moe_gemm.formats.base import Biases, Matrix
-from moe_gemm.formats.nvfp4 import InputScales
-from moe_gemm.formats.precisions import PRECISIONS
+from moe_gemm.formats.base import Matrix
 from moe_gemm.formats.registry import format_of
-from moe_gemm.formats.storage import Weights
-from moe_gemm.modules import arguments, fused_moe_op, handles, state, support
+from moe_gemm.modules import arguments, fused_moe_op, state, support
 from moe_gemm.modules import expert_major as padded_input
-from moe_gemm.modules.executor import Executor, ProblemMaker
+from moe_gemm.modules.executor import Executor
+from moe_gemm.modules.resident import ResidentExperts
 from moe_gemm.ops.activations import Activation, SwiGLU, check_activation
-from moe_gemm.ops.moe import Problem, dtype_name
 from moe_gemm.settings import Settings, TilePolicy, read_settings
 
 _MAX_EXPERTS = (1 << 31) - 1
@@ -30,23 +24,19 @@ GivenBiases = tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | Non
 GivenScales = tuple[float | torch.Tensor, float | torch.Tensor]
 
 
-def _make_problem(top_k: int, dtype: torch.dtype, **options: Any) -> Problem:
-    return Problem(top_k=top_k, dtype=dtype_name(dtype), **options)
-
-
-class FusedMoE(torch.nn.Module):
+class FusedMoE(ResidentExperts):
     """One rank's experts: from tokens and their routing to the weighted sum. Inference only.
 
     Args:
         gate: `[L, I, H]`, or None if the experts are not gated.
         up: `[L, I, H]`.
-        down: `[L, H, I]`. All three are `NVFP4Tensor`s or bfloat16 tensors. The layer keeps a
-            copy, on their device.
+        down: `[L, H, I]`. All three are bfloat16 tensors, or quantised ones of one format. The
+            layer keeps a copy, on their device.
         num_experts: Over all ranks. L by default.
         expert_offset: The global id of the first local expert.
         activation: Such as `SwiGLU(...)`, `GeGLU()` or, with no gate, `ReLU2()`.
-        precision: `w4a16`, `w4a4`, or `auto`: w4a4 on Blackwell if `input_scales` is given.
-            That of plain weights is `bf16`.
+        precision: `w4a16`, `w4a8` or `w4a4` for 4-bit weights, `w8a8` or `w8a16` for FP8, `bf16`
+            for plain ones; or `auto`, the format's usual one on the device.
         input_scales: The calibrated global scales of FC1's and FC2's inputs, for w4a4.
         deterministic: Sum each token's experts in a fixed order.
         policy: Limits the N tiles.
@@ -70,9 +60,8 @@ class FusedMoE(torch.nn.Module):
         backend: str = "auto",
         biases: GivenBiases | None = None,
     ) -> None:
-        super().__init__()
-        self._activation, self._format = check_activation(activation), format_of("up", up)
-        matrices = arguments.check_matrices(gate, up, down, activation, self._format)
+        self._activation, weights = check_activation(activation), format_of("up", up)
+        matrices = arguments.check_matrices(gate, up, down, activation, weights)
         named_biases = arguments.check_biases(biases, matrices)
         local = up.shape[0]
         self._expert_offset = check_int("expert_offset", expert_offset, 0)
@@ -87,13 +76,14 @@ class FusedMoE(torch.nn.Module):
         check_choice("backend", backend, registry.CHOICES)
         if not isinstance(deterministic, bool):
             raise TypeError(f"deterministic must be True or False, got {deterministic!r}")
-        scales = arguments.check_input_scales(input_scales, self._format)
-        self._precision = arguments.check_precision(
-            precision, self._format, up.device, bool(scales)
-        )
-        self._deterministic = deterministic
-        self._wanted_backend, self._settings = backend, read_settings(policy)
-        self._place(state.Contents(matrices, named_biases, scales), up.device)
+        scales = arguments.check_input_scales(input_scales, weights)
+        problem = {
+            "num_experts": self._num_experts,
+            "activation": activation,
+            "deterministic": deterministic,
+        }
+        contents = state.Contents(matrices, named_biases, scales)
+        super().__init__(contents, problem, precision, backend, read_settings(policy))
 
     @staticmethod
     def unsupported(
@@ -132,7 +122,7 @@ class FusedMoE(torch.nn.Module):
         tp_rank: int = 0,
         tp_size: int = 1,
         device: torch.device | str | int | None = None,
-        quantize: bool = False,
+        quantize: bool | str = False,
         **options: Any,
     ) -> Self:
         """Reads this rank's slice of one layer's routed experts from safetensors.
@@ -145,61 +135,17 @@ class FusedMoE(torch.nn.Module):
             tp_rank: Which share of each expert's intermediate channels.
             tp_size: How many shares of the channels there are.
             device: The current GPU by default, or the CPU if there is none.
-            quantize: Round experts that are stored as floats to NVFP4.
+            quantize: The name of a format to round the experts to. True is `nvfp4`.
             **options: The constructor's. `activation` and `input_scales` replace the checkpoint's.
         """
         rank = checkpoint.Rank(ep_rank, ep_size, tp_rank, tp_size)
         target, experts = checkpoint.resolve_device(device), checkpoint.find_experts(path, layer)
         return checkpoint.build_layer(cls, experts, rank, target, quantize, options)
 
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        super().__setstate__(attributes)  # type: ignore[no-untyped-call]
-        self._handle = handles.new_handle(self, self.device)
-
-    def _adopt(self, executor: Executor) -> None:
-        self._executor = self._expert_major_executor = executor
-        if self._settings.fc2_n256_min_tokens:
-            settings = padded_input.without_token_count(self._settings)
-            self._expert_major_executor = self._executor_on(
-                executor.weights, executor.scales, settings
-            )
-        self._handle = handles.new_handle(self, self.device)
-
-    def _problem(self, shape: torch.Size, biases: Biases) -> ProblemMaker:
-        return partial(
-            _make_problem,
-            hidden=shape[2],
-            intermediate=shape[1],
-            num_experts=self._num_experts,
-            local_experts=shape[0],
-            activation=self._activation,
-            precision=self._precision,
-            deterministic=self._deterministic,
-            biased=bool(biases),
-            weights=self._format.name,
-        )
-
-    def _place(self, contents: state.Contents, device: torch.device) -> None:
-        matrices, biases, pair = contents
-        problem = self._problem(matrices["up"].shape, biases)(1, torch.bfloat16)
-        weights = registry.place_weights(matrices, biases, device, problem, self._wanted_backend)
-        is_calibrated = PRECISIONS[self._precision].inputs.is_calibrated
-        scales = InputScales.on(device, pair) if pair and is_calibrated else None
-        executor = self._executor_on(weights, scales, self._settings)
-        executor.announce_fallback()
-        self._adopt(executor)
-
-    def _executor_on(
-        self, weights: Weights, scales: InputScales | None, settings: Settings
-    ) -> Executor:
-        problem = self._problem(weights.shape("up"), weights.biases)
-        return Executor(weights, problem, settings, scales, self._wanted_backend)
-
     def _sharing_weights(self, expert_offset: int, settings: Settings) -> Self:
         """Another rank or policy on the same storage, which lets a benchmark compare them."""
-        twin = copy.copy(self)
-        twin._expert_offset, twin._settings = expert_offset, settings
-        twin._adopt(twin._executor_on(self._executor.weights, self._executor.scales, settings))
+        twin = self._twin(settings)
+        twin._expert_offset = expert_offset
         return twin
 
     @property
@@ -209,13 +155,8 @@ class FusedMoE(torch.nn.Module):
 
     @property
     def precision(self) -> str:
-        """`w4a16`, `w4a4` or `bf16`."""
+        """The one that the layer runs in, and so never `auto`."""
         return self._precision
-
-    @property
-    def device(self) -> torch.device:
-        """Where the weights are."""
-        return self._executor.weights.device
 
     @property
     def hidden_size(self) -> int:
@@ -315,7 +256,7 @@ class FusedMoE(torch.nn.Module):
             arguments.check_written(x, routing, out, dtype, workspace, needed)
         if out is None:
             out = arguments.new_output(x)
-        if tokens:
+        if tokens and not out.is_meta:
             executor.run(x, ids, factors, out, workspace, self._expert_offset, expert_map)
         return out
 
@@ -341,7 +282,7 @@ class FusedMoE(torch.nn.Module):
             arguments.check_written(x, routing, out, dtype, workspace, needed)
         if out is None:
             out = arguments.new_output(x)
-        if capacity:
+        if capacity and not out.is_meta:
             rows, factors = out.flatten(0, -2), None if factors is None else factors.flatten(0, -2)
             executor.run(
                 padded_input.as_rows(x), counts, factors, rows, workspace, 0, None, padding
@@ -374,7 +315,9 @@ class FusedMoE(torch.nn.Module):
         scales = arguments.check_input_scales(input_scales, self._format)
         contents = state.Contents(matrices, arguments.check_biases(biases, matrices), scales)
         state.check_fit(self._executor.weights, contents)
-        state.load(self._executor.weights, self._executor.scales, contents)
+        if self.device.type == "meta":
+            raise ValueError("a layer on the meta device has no storage: call to_empty first")
+        self._overwrite(contents)
 
     def workspace_bytes(self, tokens: int, top_k: int) -> int:
         """The scratch that a call of up to `tokens` needs, whatever its routing and tactics."""
@@ -398,7 +341,7 @@ class FusedMoE(torch.nn.Module):
         check_choice("dtype", dtype, ACTIVATION_DTYPES)
         top_k = check_int("top_k", top_k, 1)
         executor = self._executor_for(top_k, expert_major)
-        if max_tokens := check_int("max_tokens", max_tokens, 0):
+        if (max_tokens := check_int("max_tokens", max_tokens, 0)) and self.device.type != "meta":
             executor.warmup(max_tokens, top_k, dtype)
 
     def explain(
@@ -427,43 +370,3 @@ class FusedMoE(torch.nn.Module):
             f"experts={first}..{first + weights.experts - 1} of {self._num_experts}, "
             f"activation={self._activation}, precision={self.precision}, backend={self.backend}"
         )
-
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        # A move shows on a byte tensor; a dtype cast, which must change nothing, does not.
-        device = fn(torch.empty(0, dtype=torch.uint8, device=self.device)).device
-        if device != self.device:
-            weights, scales = self._executor.weights, self._executor.scales
-            pair = scales and scales.read()
-            self._place(state.Contents(weights.row_major(), weights.biases, pair), device)
-        return self
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        for key, tensor in state.to_state(self._executor.weights, self._executor.scales).items():
-            destination[prefix + key] = tensor
-
-    def _load_from_state_dict(
-        self,
-        state_dict: Any,
-        prefix: str,
-        local_metadata: Any,
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        """Loads all of the weights, in place, or none."""
-        weights = self._executor.weights
-        own = [prefix + key for key in state.required_keys(weights)]
-        known = {*own, prefix + state.INPUT_SCALES}
-        unexpected_keys += [k for k in state_dict if k.startswith(prefix) and k not in known]
-        if absent := [key for key in own if key not in state_dict]:
-            missing_keys += absent
-            if len(absent) < len(own):
-                error_msgs.append(f"FusedMoE loads all its tensors or none; {absent[0]} is missing")
-            return
-        try:
-            state.load(
-                weights, self._executor.scales, state.from_state(weights, state_dict, prefix)
-            )
-        except (TypeError, ValueError) as error:
-            error_msgs.append(str(error))

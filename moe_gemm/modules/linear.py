@@ -10,6 +10,7 @@ from moe_gemm._checks import check_choice, check_int, check_tensor
 from moe_gemm.backends import registry
 from moe_gemm.formats.base import Matrix, WeightFormat, parts_of
 from moe_gemm.formats.registry import format_of
+from moe_gemm.modules import arguments, moves
 from moe_gemm.modules.product import Product
 from moe_gemm.ops.linear import DENSE_PACKINGS, Operands, pack_operands, unpack_operands
 from moe_gemm.settings import read_settings
@@ -43,7 +44,7 @@ def _check_weight(weight: object) -> WeightFormat | None:
         return None
     weights = format_of("weight", weight)
     check_choice("weight's format", weights.name, list(DENSE_PACKINGS))
-    weights.validate("weight", weight)
+    arguments.check_matrix("weight", weight, weights)
     return weights
 
 
@@ -138,11 +139,10 @@ class Linear(torch.nn.Module):
         )
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        # A move shows on a byte tensor; a cast, which leaves a quantised weight alone, does not.
-        device = fn(torch.empty(0, dtype=torch.uint8, device=self._product.device)).device
+        device = moves.destination(fn, self._product.device)
         if device != self._product.device:
             self._product = self._checked(self._product.on(device))
-        change = fn if self._packed is None else lambda tensor: tensor.to(device)
+        change = fn if self._packed is None else lambda tensor: moves.moved(tensor, device)
         super()._apply(change, recurse)  # type: ignore[no-untyped-call]
         return self
 
@@ -158,7 +158,7 @@ class Linear(torch.nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
-        _, _, missing_keys, _, error_msgs = others
+        metadata, _, missing_keys, _, error_msgs = others
         if self._format:
             keys = self._weight_keys(prefix)
             absent = [key for key in keys if key not in state_dict]
@@ -166,7 +166,7 @@ class Linear(torch.nn.Module):
             try:
                 if len(absent) < len(keys):
                     matrix = self._format.from_parts(map(state_dict.get, keys))
-                    self._load_quantized(self._format, matrix)
+                    self._load_quantized(self._format, matrix, keys[0], metadata)
             except (TypeError, ValueError) as error:
                 error_msgs.append(f"{prefix}weight: {error}")
                 return
@@ -176,18 +176,22 @@ class Linear(torch.nn.Module):
         weight = self._operands().weight
         if self.bias is not None:
             dtype = weight.dtype if self._packed is None else torch.float32
-            self.bias = self.bias.to(weight.device, dtype)
+            self.bias = moves.moved(self.bias, weight.device).to(dtype)
         self._product = self._product.on(weight.device)
 
-    def _load_quantized(self, weights: WeightFormat, matrix: Matrix) -> None:
-        """Loads in place, so that captured graphs see the new values."""
+    def _load_quantized(
+        self, weights: WeightFormat, matrix: Matrix, key: str, metadata: Any
+    ) -> None:
+        """Loads in place unless the module moves, so that captured graphs see the new values."""
         assert self._packed is not None and self._scales is not None
         if not weights.holds(matrix):
             raise TypeError(f"expected {weights.title}, got {format_of('weight', matrix).title}")
-        weights.validate("weight", matrix)
+        arguments.check_matrix("weight", matrix, weights)
         if matrix.shape != self._product.shape:
             raise ValueError(f"expected shape {self._product.shape}, got {tuple(matrix.shape)}")
-        packed, scales, _ = pack_operands(weights.name, matrix.to(self._packed.device))
+        device = moves.after_loading(key, matrix.device, self._packed.device, metadata)
+        self._apply(lambda tensor: moves.moved(tensor, device))
+        packed, scales, _ = pack_operands(weights.name, matrix.to(device))
         assert scales is not None
         self._packed.copy_(packed)
         self._scales.copy_(scales)

@@ -9,7 +9,7 @@ from autotune import bucket
 from autotune.keys import buckets_up_to
 from moe_gemm.backends.launch import dense_copy, has_aligned_rows, is_dense
 from moe_gemm.backends.torch.linear import TorchLinear
-from moe_gemm.modules import handles
+from moe_gemm.modules import handles, moves
 from moe_gemm.ops.linear import LinearProblem, Multiply, Operands
 from moe_gemm.ops.moe import dtype_name
 from moe_gemm.settings import Settings
@@ -42,13 +42,13 @@ class Product:
         self.shape, self.quantized, self.in_float32 = shape, quantized, in_float32
         self.device = device
         self._dispatcher: Dispatcher[Multiply] = Dispatcher(
-            "Linear", "max_tokens", settings, device, backend
+            "Linear", "max_tokens", settings, device, moves.backend_on(device, backend)
         )
         self._handle = handles.new_handle(self, device)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Plans hold loaded code, which a copy must not inherit.
-        return Product, self._arguments
+        return _beside, (self._handle, self._arguments)
 
     def on(self, device: torch.device) -> "Product":
         """The same product on a device."""
@@ -81,6 +81,8 @@ class Product:
 
     def warmup(self, operands: Operands, max_tokens: int, dtype: torch.dtype) -> None:
         """Prepares every bucket up to `max_tokens`."""
+        if self.device.type == "meta":
+            return
         x = torch.zeros((1, self.shape[1]), dtype=dtype, device=self.device)
         self._dispatcher.warm_up(
             buckets_up_to(max_tokens),
@@ -103,7 +105,7 @@ class Product:
         if index is not None and torch.cuda.current_device() != index:
             with torch.cuda.device(index):
                 return self.run(x, operands)
-        if not tokens:
+        if not tokens or x.is_meta:
             return _new_output(None, x, *operands, self.shape[0], self.in_float32)
         if not has_aligned_rows(x):
             x = dense_copy(x)
@@ -122,6 +124,11 @@ class Product:
         if self.quantized and dtype == torch.float32 and self._dispatcher.backend == "auto":
             self.check_backend(operands, dtype)
         return self._dispatcher.make(key, runner, runner.bind)
+
+
+def _beside(tensor: torch.Tensor, arguments: tuple[Any, ...]) -> Product:
+    """`torch.load` maps a tensor to another device, but not the name of a device."""
+    return Product(*arguments[:3], tensor.device, *arguments[4:])
 
 
 @torch.library.custom_op("moe_gemm::linear", mutates_args=())

@@ -10,6 +10,7 @@ from typing_extensions import override
 from moe_gemm._checks import check_choice, check_int, check_tensor
 from moe_gemm.backends.base import Route
 from moe_gemm.backends.registry import route_verdicts
+from moe_gemm.modules import moves
 from moe_gemm.modules.linear import DTYPES, own_copy, register_buffers
 from moe_gemm.modules.product import Product
 from moe_gemm.ops.linear import Operands
@@ -117,7 +118,7 @@ class Router(torch.nn.Module):
 
     def _backend_on(self, device: torch.device) -> str:
         """Loads the kernel too, so that no call has to compile."""
-        dispatcher = _dispatcher(device, self._wanted_backend)
+        dispatcher = _dispatcher(device, moves.backend_on(device, self._wanted_backend))
         verdicts = route_verdicts(dispatcher.device.arch, self._problem)
         reasons = {
             name: why for name, (_, why) in verdicts.items() if dispatcher.backend in ("auto", name)
@@ -176,6 +177,10 @@ class Router(torch.nn.Module):
         rule = "".join(f"{name}={value}, " for name, value in vars(self._routing).items())
         return f"experts={len(self.weight)}, top_k={self.top_k}, {rule}backend={self.backend}"
 
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        super().__setstate__(attributes)  # type: ignore[no-untyped-call]
+        self._backend = self._backend_on(self.weight.device)
+
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         # The biases follow a move but no cast: rounding them would change the choice of experts.
         self._settle(fn(self.weight))
@@ -194,4 +199,4 @@ class Router(torch.nn.Module):
         self.weight = weight
         for name in _BIASES:
             if (vector := getattr(self, name)) is not None:
-                setattr(self, name, vector.to(weight.device, torch.float32).contiguous())
+                setattr(self, name, moves.moved(vector, weight.device).float().contiguous())

@@ -57,6 +57,8 @@ def from_state(weights: Weights, state: Mapping[str, Any], prefix: str) -> Conte
         except (TypeError, ValueError) as error:
             raise ValueError(f"{prefix}{name}: {error}") from error
     stored = state.get(prefix + INPUT_SCALES)
+    if getattr(stored, "is_meta", False):
+        stored = None
     pair = stored.flatten().unbind() if isinstance(stored, torch.Tensor) else stored
     return Contents(matrices, biases, arguments.check_input_scales(pair, weights.format))
 

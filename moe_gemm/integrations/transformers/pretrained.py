@@ -18,6 +18,7 @@ from moe_gemm.checkpoint.readers.base import Reader
 from moe_gemm.checkpoint.readers.registry import reader_for
 from moe_gemm.checkpoint.shares import Rank
 from moe_gemm.checkpoint.source import Checkpoint
+from moe_gemm.formats.base import zeros_without_memory
 from moe_gemm.integrations.transformers import library
 from moe_gemm.integrations.transformers.sites import find_sites
 from moe_gemm.modules.fused_moe import FusedMoE
@@ -189,7 +190,7 @@ class Pretrained:
                 model.set_submodule(f"{name}.experts" if site.adapter else name, layer.eval())
 
     def _stand_in(self, shape: Iterable[int]) -> torch.Tensor:
-        return torch.zeros((), dtype=self._dtype).expand(tuple(shape))
+        return zeros_without_memory(tuple(shape), self._dtype)
 
     def _load(
         self,

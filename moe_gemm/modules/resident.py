@@ -1,0 +1,169 @@
+"""Where a layer's weights live, and how they follow moves, copies and loads as a module's do."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Self
+
+import torch
+
+from autotune import Device
+from moe_gemm.backends import registry
+from moe_gemm.formats.base import zeros_without_memory
+from moe_gemm.formats.nvfp4 import InputScales
+from moe_gemm.formats.precisions import PRECISIONS
+from moe_gemm.formats.registry import format_of
+from moe_gemm.formats.storage import Weights
+from moe_gemm.modules import arguments, expert_major, handles, moves, state
+from moe_gemm.modules.executor import Executor, ProblemMaker
+from moe_gemm.ops.moe import Problem, dtype_name
+from moe_gemm.settings import Settings
+
+
+def _make_problem(top_k: int, dtype: torch.dtype, **options: Any) -> Problem:
+    return Problem(top_k=top_k, dtype=dtype_name(dtype), **options)
+
+
+class ResidentExperts(torch.nn.Module):
+    """The part of `FusedMoE` that holds the weights, packed for their device, and their executor.
+
+    Args:
+        contents: Checked already.
+        problem: The fields of a `Problem` that neither the contents nor a call give.
+        precision: As the caller gave it. The first device with storage settles `auto`.
+        backend: As the caller gave it.
+        settings: As the layer read them.
+    """
+
+    def __init__(
+        self,
+        contents: state.Contents,
+        problem: dict[str, Any],
+        precision: str,
+        backend: str,
+        settings: Settings,
+    ) -> None:
+        super().__init__()
+        up = contents.matrices["up"]
+        self._format, self._problem_fields = format_of("up", up), problem
+        self._wanted_precision, self._wanted_backend, self._settings = precision, backend, settings
+        self._input_scales = contents.input_scales
+        self._place(contents, up.device)
+
+    @property
+    def device(self) -> torch.device:
+        """Where the weights are."""
+        return self._executor.weights.device
+
+    def _problem(self, shape: torch.Size, is_biased: bool, precision: str) -> ProblemMaker:
+        return partial(
+            _make_problem,
+            local_experts=shape[0],
+            intermediate=shape[1],
+            hidden=shape[2],
+            precision=precision,
+            biased=is_biased,
+            weights=self._format.name,
+            **self._problem_fields,
+        )
+
+    def _place(self, contents: state.Contents, device: torch.device) -> None:
+        """Takes new storage. If that fails, the layer stays as it was."""
+        matrices, biases, pair = contents
+        pair = pair or self._input_scales
+        wanted = self._wanted_precision
+        precision = arguments.check_precision(wanted, self._format, device, bool(pair))
+        backend = moves.backend_on(device, self._wanted_backend)
+        problem = self._problem(matrices["up"].shape, bool(biases), precision)
+        sample = problem(1, torch.bfloat16)
+        weights = registry.place_weights(matrices, biases, device, sample, backend)
+        is_calibrated = PRECISIONS[precision].inputs.is_calibrated
+        scales = InputScales.on(device, pair) if pair and is_calibrated else None
+        self._adopt(weights, scales, precision).announce_fallback()
+        self._input_scales, self._placed_on = pair, (device, Device.of(device))
+        self._wanted_precision = wanted if device.type == "meta" else precision
+
+    def _adopt(self, weights: Weights, scales: InputScales | None, precision: str) -> Executor:
+        problem = self._problem(weights.shape("up"), bool(weights.biases), precision)
+        backend = moves.backend_on(weights.device, self._wanted_backend)
+        executor = padded = Executor(weights, problem, self._settings, scales, backend)
+        if self._settings.fc2_n256_min_tokens:
+            settings = expert_major.without_token_count(self._settings)
+            padded = Executor(weights, problem, settings, scales, backend)
+        self._executor: Executor = executor
+        self._expert_major_executor, self._precision = padded, precision
+        self._handle = handles.new_handle(self, weights.device)
+        return executor
+
+    def _twin(self, settings: Settings) -> Self:
+        """Another layer on the same storage."""
+        twin = copy.copy(self)
+        twin._settings = settings
+        twin._adopt(self._executor.weights, self._executor.scales, self._precision)
+        return twin
+
+    def _move(self, device: torch.device) -> None:
+        """The meta device has no values to take or to give, so then zeros stand in."""
+        weights = self._executor.weights
+        if "meta" in (device.type, weights.device.type):
+            zeros = partial(zeros_without_memory, device=device)
+            matrices = {n: self._format.blank(weights.shape(n), zeros) for n in weights.names}
+            biases = {n: zeros(bias.shape, bias.dtype) for n, bias in weights.biases.items()}
+            self._place(state.Contents(matrices, biases, None), device)
+        else:
+            self._place(state.Contents(weights.row_major(), weights.biases, None), device)
+
+    def _overwrite(self, contents: state.Contents) -> None:
+        """In place, so that captured graphs see the new values."""
+        if contents.matrices["up"].device.type == "meta" != self.device.type:
+            raise ValueError(moves.NO_VALUES)
+        state.load(self._executor.weights, self._executor.scales, contents)
+        self._input_scales = contents.input_scales or self._input_scales
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        super().__setstate__(attributes)  # type: ignore[no-untyped-call]
+        # `map_location`, or another machine, may put the weights where another packing is read.
+        if self._placed_on == (self.device, Device.of(self.device)):
+            self._handle = handles.new_handle(self, self.device)
+        else:
+            self._move(self.device)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        if (device := moves.destination(fn, self.device)) != self.device:
+            self._move(device)
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        for key, tensor in state.to_state(self._executor.weights, self._executor.scales).items():
+            destination[prefix + key] = tensor
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Any,
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        """Loads all of the weights or none."""
+        weights = self._executor.weights
+        own = [prefix + key for key in state.required_keys(weights)]
+        known = {*own, prefix + state.INPUT_SCALES}
+        unexpected_keys += [k for k in state_dict if k.startswith(prefix) and k not in known]
+        if absent := [key for key in own if key not in state_dict]:
+            missing_keys += absent
+            if len(absent) < len(own):
+                error_msgs.append(f"FusedMoE loads all its tensors or none; {absent[0]} is missing")
+            return
+        try:
+            contents = state.from_state(weights, state_dict, prefix)
+            source = contents.matrices["up"].device
+            device = moves.after_loading(own[0], source, self.device, local_metadata)
+            if device == self.device:
+                self._overwrite(contents)
+            else:
+                self._place(contents, device)
+        except (TypeError, ValueError) as error:
+            error_msgs.append(str(error))
