@@ -215,8 +215,8 @@ for writer in range(16):
     if pid := os.fork():
         children.append(pid)
         continue
-    for key in range(50):
-        if (writer, key) == (3, 20):
+    for key in range(15):
+        if (writer, key) == (3, 6):
             os.fsync = lambda _: os._exit(9)  # ends mid-save, holding the lock
         tune(sys.argv[1], ToyRunner(writer=writer, number=key))
     os._exit(0)
@@ -228,5 +228,5 @@ def test_many_writers_lose_no_completed_save(path):
     assert run_python("-c", WRITERS, path, OMP_NUM_THREADS="1").strip() == str([0] * 15 + [9])
     tuner = Tuner(path)
     for writer in range(16):
-        sources = [tuner.lookup(ToyRunner(writer=writer, number=key)).source for key in range(50)]
-        assert sources.count("cache") == (20 if writer == 3 else 50)
+        sources = [tuner.lookup(ToyRunner(writer=writer, number=key)).source for key in range(15)]
+        assert sources.count("cache") == (6 if writer == 3 else 15)

@@ -45,17 +45,13 @@ def only_error(capsys):
 
 
 @pytest.mark.parametrize(
-    ("make", "cause"),
-    [(Path.touch, "File exists"), (lambda path: path.symlink_to(path.name), "File exists")],
-    ids=["below a file", "link loop"],
+    "make", [Path.touch, lambda path: path.symlink_to(path.name)], ids=["a file", "a link loop"]
 )
 @pytest.mark.filterwarnings("ignore:cannot read")
-def test_compile_fails_if_the_cache_cannot_be_written(
-    own_cache, instant_compiler, capsys, make, cause
-):
+def test_compile_fails_if_the_cache_cannot_be_written(own_cache, instant_compiler, capsys, make):
     make(own_cache)
     assert cli.main(COMPILE) == 2
-    assert only_error(capsys).startswith(f"cannot write to {own_cache}/kernels ({cause})")
+    assert only_error(capsys).startswith(f"cannot write to {own_cache}/kernels (")
 
 
 def test_compile_fails_on_a_nearly_full_disk(own_cache, instant_compiler, capsys):

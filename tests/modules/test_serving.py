@@ -2,6 +2,7 @@
 
 import csv
 import gc
+import importlib.util
 import json
 
 import pytest
@@ -254,6 +255,8 @@ def test_the_benchmark_runs_the_kernels_and_tunes_once(tmp_path):
 @pytest.mark.parametrize("peer", ["torch", "humming"])
 def test_a_peer_is_checked_and_timed_beside_us(tmp_path, peer):
     pytest.importorskip(peer)
+    if peer == "humming" and not importlib.util.find_spec("vllm"):
+        pytest.skip("Humming is driven with vLLM's routing kernels")
     flags = f"--model qwen3_30b --world_size 2 --num_tokens 300 --peers {peer} --iters 3"
     assert bench.main([*flags.split(), "-o", str(tmp_path / "out.json")]) == 0
     ours, theirs = json.loads((tmp_path / "out.json").read_text())["results"]

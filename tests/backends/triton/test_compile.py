@@ -9,6 +9,7 @@ from moe_gemm.backends.triton.kernels.decoders import DECODERS
 from moe_gemm.backends.triton.kernels.specs import TritonLoop, reduce_spec, sort_spec
 from moe_gemm.backends.triton.tiles import shared_bytes
 from moe_gemm.jit import cache as kernel_cache
+from moe_gemm.jit import naming
 from moe_gemm.jit.cache import KernelCache
 from tests.support import sass
 from tests.support.triton_cases import (
@@ -28,7 +29,7 @@ ARCHS = ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_103", "sm_120"]
 @pytest.fixture(autouse=True)
 def triton_cache(monkeypatch, request):
     """By fingerprint, since Triton's own key does not cover a decoder that is passed in."""
-    folder = request.config.cache.mkdir("triton") / kernel_cache.fingerprint(sort_spec())
+    folder = request.config.cache.mkdir("triton") / naming.fingerprint(sort_spec())
     monkeypatch.setenv("TRITON_CACHE_DIR", str(folder))
 
 
@@ -105,7 +106,7 @@ def test_the_cache_builds_them_in_a_worker_and_mends_them(tmp_path, monkeypatch)
 
 
 def test_another_triton_makes_other_files(monkeypatch):
-    fingerprint, spec = kernel_cache._fingerprint.__wrapped__, sort_spec()
+    fingerprint, spec = naming._fingerprint.__wrapped__, sort_spec()
     before = fingerprint(spec.toolchain, spec.module)
     monkeypatch.setattr(toolchain, "version", lambda: "99.0")
     assert fingerprint(spec.toolchain, spec.module) != before
