@@ -90,6 +90,9 @@ class RouteTactic(Tactic, Protocol):
 class Launcher(ABC):
     """A layer's weights with one FC1 and one FC2 tactic."""
 
+    reads_maps: ClassVar[bool] = False
+    """Whether `launch` takes a call's expert map and padding. If not, torch applies them."""
+
     @abstractmethod
     def launch(self, call: Call, device_index: int) -> None:
         """Runs the layer on the current stream."""

@@ -10,7 +10,7 @@ from moe_gemm import NVFP4Tensor
 from moe_gemm.backends.base import GemmTactic
 from moe_gemm.backends.cutedsl import pipeline
 from moe_gemm.backends.cutedsl.family import gemm_specs
-from moe_gemm.backends.cutedsl.kernels.specs import CombineSpec, GemmArgs, QuantizeSpec, SortSpec
+from moe_gemm.backends.cutedsl.kernels.specs import UNIT_WEIGHT, CombineSpec, GemmArgs, QuantizeSpec, SortSpec
 from moe_gemm.backends.launch import Call, Launch
 from moe_gemm.backends.registry import home_family, layer_kernels
 from moe_gemm.backends.scratch import ALIGNMENT, aligned
@@ -49,15 +49,19 @@ def least_sm_count(case: LayerCase, tactics: Tactics) -> int:
     return max(gemm.cluster_ctas for gemm in gemm_specs(case.problem, *tactics))
 
 
+def make_pipeline(case: LayerCase, tactics: Tactics, sm_count: int) -> pipeline.CutePipeline:
+    problem, family = case.problem, home_family(case.arch, case.problem)
+    packing = family.packings[problem.weights, problem.precision]
+    weights = PackedWeights(case.matrices, CPU, packing, case.biases)
+    return family.launcher(problem, weights, tactics, kernels(case, tactics), sm_count)
+
+
 def run_layer(
     case: LayerCase, tactics: Tactics, ptx: Mapping[KernelSpec, str], machine: Machine
 ) -> float:
     """The output's relative error. Raises `KernelError` on any fault."""
-    problem, family = case.problem, home_family(case.arch, case.problem)
-    packing = family.packings[problem.weights, problem.precision]
-    weights = PackedWeights(case.matrices, CPU, packing, case.biases)
-    layer = family.launcher(problem, weights, tactics, kernels(case, tactics), machine.sm_count)
-    call = _make_call(case, layer)
+    layer = make_pipeline(case, tactics, machine.sm_count)
+    call = make_call(case, layer)
     simulate(layer, call, ptx, machine)
     try:
         expected = case.expected(hidden_by_slot(layer, call) if case.problem.w4a4 else None)
@@ -71,9 +75,13 @@ def simulate(
 ) -> None:
     """In place of `layer.launch`, whose kernels are their specs. Fills the output and scratch."""
     moved = _allocate_inputs(machine.memory, layer.weights, call)
-    moved[call.out.data_ptr()] = machine.memory.output("out", call.out.nbytes)
+    kept = as_bytes(call.out) if call.padding and not call.padding.zero_unused else None
+    moved[call.out.data_ptr()] = machine.memory.output("out", call.out.nbytes, kept)
     parts = _scratch_parts(layer, call)
     moved |= {start: machine.memory.scratch(name, size) for name, (start, size) in parts.items()}
+    if call.weights is None:
+        counters = parts["counters"][0]
+        moved[counters + UNIT_WEIGHT] = moved[counters] + UNIT_WEIGHT
     machine.run([_describe(launch, ptx, moved) for launch in layer.launches(call)])
 
     out = torch.from_numpy(machine.memory.result(moved[call.out.data_ptr()]))
@@ -83,7 +91,7 @@ def simulate(
         copy.copy_(torch.from_numpy(machine.memory.contents(moved[start])))
 
 
-def _make_call(case: LayerCase, layer: pipeline.CutePipeline) -> Call:
+def make_call(case: LayerCase, layer: pipeline.CutePipeline) -> Call:
     x, ids, factors = case.inputs
     size = layer.flow.scratch(case.tokens).size
     return Call(
@@ -100,7 +108,7 @@ def _make_call(case: LayerCase, layer: pipeline.CutePipeline) -> Call:
 def _allocate_inputs(memory: GlobalMemory, weights: PackedWeights, call: Call) -> dict[int, int]:
     """From host addresses to the checker's."""
     inputs = dict(vars(call.x)) if isinstance(call.x, NVFP4Tensor) else {"x": call.x}
-    inputs |= {"ids": call.ids, "routing weights": call.weights}
+    inputs |= {"ids": call.ids, "routing weights": call.weights, "expert map": call.expert_map}
     inputs["input scales"] = call.scales and call.scales.values
     for op in ("fc1", "fc2"):
         inputs |= {f"{op} {name}": part for name, part in getattr(weights, op)._asdict().items()}
@@ -111,7 +119,7 @@ def _allocate_inputs(memory: GlobalMemory, weights: PackedWeights, call: Call) -
 def _scratch_parts(layer: pipeline.CutePipeline, call: Call) -> dict[str, tuple[int, int]]:
     """Host addresses and sizes. Each part gets bounds of its own."""
     base = aligned(call.scratch.data_ptr())
-    at = layer.flow.scratch(len(call.ids))
+    at = layer.flow.scratch(len(call.out))
     starts = {"counters": 0, **at._replace(size=at.size - ALIGNMENT)._asdict()}
     spans = pairwise(starts.items())
     return {name: (base + start, end - start) for (name, start), (_, end) in spans if end > start}

@@ -10,7 +10,7 @@ from typing_extensions import override
 from autotune import MismatchError
 from moe_gemm.backends.base import Launcher
 from moe_gemm.backends.cutedsl.intake import Intake, Sizes
-from moe_gemm.backends.cutedsl.kernels.specs import CombineSpec, CuteGemm, SortSpec
+from moe_gemm.backends.cutedsl.kernels.specs import UNIT_WEIGHT, CombineSpec, CuteGemm, SortSpec
 from moe_gemm.backends.cutedsl.placement import HiddenLayout, place_rows
 from moe_gemm.backends.launch import Call, Launch, Step, run
 from moe_gemm.backends.scratch import ScratchMap, aligned, max_tiles, plan_scratch
@@ -25,6 +25,8 @@ ROUTES_PER_SORT_CTA = 256
 MAX_SORT_CTAS = 64
 SLAB_BYTES = 16 << 20
 """As much of the output as stays in L2 beside the data that streams through."""
+_BY_OFFSET = 0, 0, 0, 0, 1, 0
+"""The end of `SortArgs` for a call with neither an expert map nor padding."""
 
 
 class Dataflow(NamedTuple):
@@ -76,6 +78,8 @@ def _addresses(gemm: PackedGemm) -> tuple[int, int, int]:
 class CutePipeline(Launcher):
     """One FC1 and one FC2 kernel. `kernels` are those of `flow.specs`, loaded."""
 
+    reads_maps = True
+
     def __init__(
         self,
         flow: Dataflow,
@@ -107,8 +111,7 @@ class CutePipeline(Launcher):
         self._sizes = lru_cache(maxsize=64)(partial(_sizes_for, flow, fc2, sm_count))
 
     def _steps(self, call: Call) -> list[Step]:
-        _, ids, route_weights, out_tensor, scratch, expert_offset, scales, *_ = call
-        assert route_weights is not None
+        _, ids, route_weights, out_tensor, scratch, offset, scales, expert_map, padding = call
         problem, kernels = self.problem, self._kernels
         tokens, width = out_tensor.shape
         at, tiles, _, combine_ctas, clear_bytes, slab_blocks, _ = sizes = self._sizes(tokens)
@@ -117,12 +120,22 @@ class CutePipeline(Launcher):
         shared = *tables, base + at.hidden, tiles
         row_routes, route_rows = base + at.row_routes, base + at.route_rows
         rows = base + at.rows if problem.ordered else out
-        routes = ids.itemsize, tokens * problem.top_k, problem.top_k, expert_offset
-        sort = ids.data_ptr(), *tables, row_routes, route_rows, *routes, *self._grouping
+        factors = base + UNIT_WEIGHT if route_weights is None else route_weights.data_ptr()
+        placement = _BY_OFFSET
+        if expert_map is not None:
+            offset, placement = 0, (expert_map.data_ptr(), 0, len(expert_map), 0, 1, 0)
+        elif padding is not None:
+            is_weighted, clear = int(route_weights is not None), 0 if padding.zero_unused else out
+            # FC1 would zero every row, so the sort zeroes the used ones in its place.
+            row_bytes = 2 * width if clear and clear_bytes else 0
+            placement = 0, clear, 0, padding.capacity, is_weighted, row_bytes
+            clear_bytes = 0 if clear else clear_bytes
+        routes = ids.itemsize, tokens * problem.top_k, problem.top_k, offset, *self._grouping
+        sort = ids.data_ptr(), *tables, row_routes, route_rows, *routes, *placement
         steps, x = self._intake_steps(call, kernels, sizes, base, sort)
         input_scales = 0 if scales is None else scales.values.data_ptr()
         fc1 = *x[:3], out, clear_bytes, *x[3:], *self._activation, input_scales
-        fc2 = rows, row_routes, route_weights.data_ptr(), width, *self._fc2_constants, input_scales
+        fc2 = rows, row_routes, factors, width, *self._fc2_constants, input_scales
         fc1_gemm = *self._fc1_weights, *shared, *self._fc1_shape, *self._fc1_map
         fc2_gemm = *self._fc2_weights, *shared, *self._fc2_shape, slab_blocks, *self._fc2_map
         steps += (
@@ -148,11 +161,11 @@ class CutePipeline(Launcher):
 
     @override
     def read_hidden(self, call: Call, routes: torch.Tensor) -> torch.Tensor:
-        at = self.flow.scratch(len(call.ids))
+        at = self.flow.scratch(len(call.out))
         start = aligned(call.scratch.data_ptr()) - call.scratch.data_ptr()
         scratch = call.scratch.view(-1).view(torch.uint8)[start:]
-        rows = scratch[at.route_rows :][: 4 * call.ids.numel()].view(torch.int32)[routes].long()
         local_ids = call.local_ids().flatten()
+        rows = scratch[at.route_rows :][: 4 * len(local_ids)].view(torch.int32)[routes].long()
         counts = local_ids[(local_ids >= 0) & (local_ids < self.weights.experts)].bincount()
         padded_rows = int((cdiv(counts, ROW_GROUP) * ROW_GROUP).sum())
         if not 0 <= int(rows.min()) <= int(rows.max()) < padded_rows:

@@ -68,6 +68,8 @@ class Loop(Launcher):
     problem: Problem
     weights: Weights
 
+    reads_maps = True
+
     @override
     def launch(self, call: Call, device_index: int) -> None:
         if call.out.is_cuda and is_capturing():
@@ -90,6 +92,8 @@ class Grouped(Launcher):
 
     problem: Problem
     weights: PackedWeights
+
+    reads_maps = True
 
     @override
     def launch(self, call: Call, device_index: int) -> None:

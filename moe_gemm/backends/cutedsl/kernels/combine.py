@@ -5,7 +5,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32, cute
 
 from moe_gemm.backends.cutedsl.kernels import ptx
-from moe_gemm.backends.cutedsl.kernels.specs import CombineArgs, CombineSpec
+from moe_gemm.backends.cutedsl.kernels.specs import UNTOUCHED, CombineArgs, CombineSpec
 
 COLUMNS = CombineSpec.columns_per_thread
 LOADS_IN_FLIGHT = 8
@@ -40,12 +40,14 @@ def combine(spec: Constexpr[CombineSpec], args: CombineArgs, ctas_per_token: Int
     column = ((cta - token * ctas_per_token) * spec.threads + cute.arch.thread_idx()[0]) * COLUMNS
     cute.arch.griddepcontrol_wait()
     if column < args.width:
+        first_row = ptx.load(args.route_rows + Int64(token * args.top_k) * 4)[0]
         sums = cute.make_rmem_tensor(COLUMNS, Float32)
         sums.fill(0.0)
         for slot in cutlass.range(0, args.top_k, LOADS_IN_FLIGHT, unroll=1):
             add_slots(args, token, column, slot, sums)
         words = [ptx.pack_pair(sums[i], sums[i + 1], spec.dtype) for i in range(0, COLUMNS, 2)]
-        ptx.store(args.out + (Int64(token) * args.width + column) * 2, *words)
+        target = args.out + (Int64(token) * args.width + column) * 2
+        ptx.store_if(first_row != UNTOUCHED, target, *words)
 
 
 @cute.jit

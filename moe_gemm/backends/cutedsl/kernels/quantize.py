@@ -1,10 +1,13 @@
 """W4A4's first launch: some CTAs sort the routes, while the others quantise x to NVFP4."""
 
+from typing import NamedTuple
+
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Constexpr, Float32, Int32, Int64, Uint32, cute
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32, cute
 
 from moe_gemm.backends.cutedsl.kernels import fp4, ptx
+from moe_gemm.backends.cutedsl.kernels.padding import places_to_visit, token_at
 from moe_gemm.backends.cutedsl.kernels.scheduler import divide
 from moe_gemm.backends.cutedsl.kernels.sort import sort_routes
 from moe_gemm.backends.cutedsl.kernels.specs import X_ENCODE, QuantizeArgs, QuantizeSpec, SortArgs
@@ -13,38 +16,44 @@ from moe_gemm.formats.geometry import SCALE_BLOCK
 BLOCKS_IN_FLIGHT = 2
 
 
-def load_block(args: QuantizeArgs, index: Int32) -> list[Uint32]:
-    """A block's 16-bit values in pairs; zeros in a row's padding and beyond the last row."""
-    token, block = divide(index, args.row_blocks)
-    exists = (token < args.tokens) & (block < args.blocks)
+class Block(NamedTuple):
+    """16 values of x in pairs, and their number among all blocks if they are to be stored."""
+
+    words: list[Uint32]
+    number: Int32
+    is_used: Boolean
+
+
+def load_block(sort: SortArgs, args: QuantizeArgs, index: Int32, places: Int32) -> Block:
+    """A row's padding is zeros."""
+    place, block = divide(index, args.row_blocks)
+    token, is_used = token_at(sort, place, places)
+    exists = is_used & (block < args.blocks)
     first = ptx.row_address(args.x + Int64(block * 2 * SCALE_BLOCK), token, args.x_stride_bytes)
-    return [word for at in (0, 16) for word in ptx.load_if(exists, first + at, [Uint32(0)] * 4)]
+    words = [word for at in (0, 16) for word in ptx.load_if(exists, first + at, [Uint32(0)] * 4)]
+    return Block(words, token * args.row_blocks + block, is_used)
 
 
-def store_block(
-    spec: QuantizeSpec, args: QuantizeArgs, index: Int32, words: list[Uint32], encode: Float32
-) -> None:
+def store_block(spec: QuantizeSpec, args: QuantizeArgs, block: Block, encode: Float32) -> None:
     """Quantises what `load_block` gave."""
-    values = [value * encode for word in words for value in ptx.unpack_pair(word, spec.dtype)]
+    values = [value * encode for word in block.words for value in ptx.unpack_pair(word, spec.dtype)]
     codes, scale = fp4.quantize_block(values, native=spec.converts_in_hardware)
-    exists = index < args.tokens * args.row_blocks
-    ptx.store_if(exists, args.codes + Int64(index) * (SCALE_BLOCK // 2), *codes)
-    ptx.store_bytes_if(exists, args.block_scales + Int64(index), scale, 1)
+    ptx.store_if(block.is_used, args.codes + Int64(block.number) * (SCALE_BLOCK // 2), *codes)
+    ptx.store_bytes_if(block.is_used, args.block_scales + Int64(block.number), scale, 1)
 
 
 @cute.jit
-def quantize_rows(spec: Constexpr[QuantizeSpec], args: QuantizeArgs) -> None:
+def quantize_rows(spec: Constexpr[QuantizeSpec], sort: SortArgs, args: QuantizeArgs) -> None:
     """A thread takes a block at a time."""
     cta, ctas = cute.arch.block_idx()[0] - args.sort_ctas, cute.arch.grid_dim()[0] - args.sort_ctas
     own, step = cta * spec.threads + cute.arch.thread_idx()[0], ctas * spec.threads
     cute.arch.griddepcontrol_wait()
     encode = ptx.load(args.input_scales + X_ENCODE, kind=Float32)[0]
-    for first in cutlass.range(
-        own, args.tokens * args.row_blocks, step * BLOCKS_IN_FLIGHT, unroll=1
-    ):
-        blocks = [load_block(args, first + i * step) for i in range(BLOCKS_IN_FLIGHT)]
+    places = places_to_visit(sort, args.tokens)
+    for first in cutlass.range(own, places * args.row_blocks, step * BLOCKS_IN_FLIGHT, unroll=1):
+        blocks = [load_block(sort, args, first + i * step, places) for i in range(BLOCKS_IN_FLIGHT)]
         for i in cutlass.range_constexpr(BLOCKS_IN_FLIGHT):
-            store_block(spec, args, first + i * step, blocks[i], encode)
+            store_block(spec, args, blocks[i], encode)
 
 
 @cute.kernel
@@ -56,7 +65,7 @@ def sort_and_quantize(
     if cute.arch.block_idx()[0] < args.sort_ctas:
         sort_routes(sort, share, args.sort_ctas)
     else:
-        quantize_rows(spec, args)
+        quantize_rows(spec, sort, args)
 
 
 @cute.jit

@@ -6,9 +6,11 @@ neither a grid-wide barrier nor scratch that someone has cleared.
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Constexpr, Int32, Int64, Uint32, cute
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32, cute
 
 from moe_gemm.backends.cutedsl.kernels import ptx, specs
+from moe_gemm.backends.cutedsl.kernels.padding import clear_used_rows, used_rows
+from moe_gemm.backends.cutedsl.kernels.scheduler import divide
 from moe_gemm.backends.cutedsl.kernels.specs import WARP, SortArgs, SortSpec
 from moe_gemm.formats.geometry import ROW_GROUP, TILE_ENTRY_BYTES
 
@@ -24,7 +26,9 @@ def load_id(args: SortArgs, route: Int32, end: Int32, words: int) -> list[Int32]
 
 def local_expert(args: SortArgs, id_words: list[Int32]) -> tuple[Int32, Boolean]:
     """The local index of an id, and whether it is one of this rank's."""
-    expert = id_words[0] - args.expert_offset
+    low = id_words[0]
+    is_mapped = Uint32(low) < Uint32(args.mapped_ids)
+    expert = ptx.load_if(is_mapped, args.expert_map + Int64(low) * 4, [low - args.expert_offset])[0]
     is_local = Uint32(expert) < Uint32(args.local_experts)
     for high_word in id_words[1:]:
         is_local &= high_word == 0
@@ -39,8 +43,9 @@ def count_routes(
     thread = cute.arch.thread_idx()[0]
     for first in cutlass.range(begin + thread, end, THREADS * LOADS_IN_FLIGHT, unroll=1):
         ids = [load_id(args, first + i * THREADS, end, words) for i in range(LOADS_IN_FLIGHT)]
+        experts = [local_expert(args, id_words) for id_words in ids]
         for i in cutlass.range_constexpr(LOADS_IN_FLIGHT):
-            expert, is_local = local_expert(args, ids[i])
+            expert, is_local = experts[i]
             ptx.increment_shared_if(is_local, counts + 4 * expert)
 
 
@@ -83,6 +88,7 @@ def list_tiles(args: SortArgs, rows: Int32, scratch: Int32, ctas: Int32) -> Int3
         ptx.store(args.tile_progress + Int64(tile) * 4, Int32(0))
     if (cta == 0) & (expert == THREADS - 1):
         ptx.store(args.counters + specs.TILE_COUNT, first_tile + tiles)
+        ptx.store(args.counters + specs.UNIT_WEIGHT, Float32(1.0))
         ptx.store(args.counters + specs.FC1_TICKET, Int32(0))
         ptx.store(args.counters + specs.FC2_TICKET, Int32(0))
         ptx.store(args.counters + specs.CLEARED_CTAS, Int32(0))
@@ -96,7 +102,7 @@ def place_routes(
     """Gives each local route from `begin` to `end` the next free row of its expert."""
     for route in cutlass.range(begin + cute.arch.thread_idx()[0], end, THREADS, unroll=1):
         expert, is_local = local_expert(args, load_id(args, route, end, words))
-        row = Int32(-1)
+        row = Int32(specs.NO_ROW)
         if is_local:
             row = ptx.fetch_increment(next_rows + 4 * expert)
             ptx.store(args.row_tokens + Int64(row) * 4, Uint32(route) // Uint32(args.top_k))
@@ -130,9 +136,35 @@ def sort_ids(args: SortArgs, share: Int32, ctas: Int32, words: Constexpr[int]) -
 
 
 @cute.jit
+def list_padded_rows(args: SortArgs, share: Int32, ctas: Int32) -> None:
+    """An expert-major call is sorted already: its rows only close up."""
+    first_rows, thread = ptx.shared_base(), cute.arch.thread_idx()[0]
+    cute.arch.griddepcontrol_wait()
+    first_row = list_tiles(args, used_rows(args, thread), first_rows + SCAN_OFFSET, ctas)
+    ptx.store(first_rows + 4 * thread, first_row)
+    cute.arch.sync_threads()
+    begin = cutlass.min(cute.arch.block_idx()[0] * share, args.routes)
+    unused = Int32(cutlass.select_(args.clear != 0, Int32(specs.UNTOUCHED), Int32(specs.NO_ROW)))
+    for route in cutlass.range(
+        begin + thread, cutlass.min(begin + share, args.routes), THREADS, unroll=1
+    ):
+        expert, index = divide(route, args.capacity)
+        row = unused
+        if index < used_rows(args, expert):
+            row = ptx.load(first_rows + 4 * expert)[0] + index
+            ptx.store(args.row_tokens + Int64(row) * 4, route)
+            ptx.store(args.row_routes + Int64(row) * 4, route * args.is_weighted)
+        ptx.store(args.route_rows + Int64(route) * 4, row)
+    if args.clear_row_bytes > 0:
+        clear_used_rows(args, ctas, THREADS // WARP)
+
+
+@cute.jit
 def sort_routes(args: SortArgs, share: Int32, ctas: Int32) -> None:
     """The work of the first `ctas` CTAs, each of which places `share` routes."""
-    if args.id_bytes == 8:
+    if args.capacity > 0:
+        list_padded_rows(args, share, ctas)
+    elif args.id_bytes == 8:
         sort_ids(args, share, ctas, 2)
     else:
         sort_ids(args, share, ctas, 1)

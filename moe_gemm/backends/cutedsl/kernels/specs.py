@@ -24,8 +24,13 @@ ACTIVATION_INPUTS = {
 }
 """The functions of `activations`, by name, with how many sums each takes."""
 
-# Byte offsets into the counters, which the sort resets. Each has a cache line of its own.
+# What `route_rows` holds for a route with no row: it adds nothing, or its output is left alone.
+NO_ROW, UNTOUCHED = -1, -2
+
+# Byte offsets into the counters, which the sort resets. Those that change have a cache line each.
 TILE_COUNT = 0
+UNIT_WEIGHT = 4
+"""The routing weight of a call that has none."""
 FC1_TICKET = 128
 FC2_TICKET = 256
 CLEARED_CTAS = 384
@@ -37,7 +42,12 @@ HIDDEN_ENCODE = 12
 
 
 class SortArgs(NamedTuple):
-    """Arguments of the routing sort. A route is `token * top_k + slot`."""
+    """Arguments of the routing sort. A route is `token * top_k + slot`.
+
+    Ids below `mapped_ids` are looked up in `expert_map`. With a `capacity`, the call is
+    expert-major and `ids` holds the counts. The sort then zeroes `clear_row_bytes` of each used row
+    at `clear`, and unless the call `is_weighted`, every row takes the weight of route 0.
+    """
 
     ids: Address
     counters: Address
@@ -52,6 +62,12 @@ class SortArgs(NamedTuple):
     expert_offset: int
     local_experts: int
     token_tile: int
+    expert_map: Address
+    clear: Address
+    mapped_ids: int
+    capacity: int
+    is_weighted: int
+    clear_row_bytes: int
 
 
 class GemmArgs(NamedTuple):
