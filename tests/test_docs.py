@@ -2,9 +2,11 @@ import re
 
 import pytest
 
+import autotune
+import moe_gemm
 from tests.support.cases import ROOT, run_python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize("name", ["README.md", "docs/tuner.md", "docs/block.md", "docs/linear.md"])
@@ -16,6 +18,15 @@ def test_the_complete_example_runs(name, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\(([\w/.]+\.md)#?([\w-]*)\)", page.read_text()):
-        text = (page.parent / target).read_text().lower().replace("-", " ")
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in text
+    for target, anchor in re.findall(r"\]\(([\w/.-]*)#?([\w-]*)\)", page.read_text()):
+        path = page.parent / (target or page.name)
+        assert path.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+
+
+@pytest.mark.parametrize("package", [moe_gemm, autotune], ids=lambda package: package.__name__)
+def test_the_reference_has_every_public_name(package):
+    named = re.findall(r"`(?:autotune\.)?(\w+)", (ROOT / "docs/api.md").read_text())
+    assert set(package.__all__) - set(named) == set()
