@@ -11,7 +11,7 @@ from moe_gemm import FusedMoE
 from moe_gemm._checks import ACTIVATION_DTYPES, check_choice
 from moe_gemm.formats.precisions import PRECISIONS
 from moe_gemm.formats.registry import FORMATS
-from moe_gemm.integrations.serving.schemes import Scheme
+from moe_gemm.integrations.serving.schemes import FP8_BLOCK_SIZE, Scheme
 from moe_gemm.ops.activations import Activation
 
 
@@ -39,6 +39,13 @@ def expert_parameters(module: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
     """Those that the engine loads a checkpoint's experts into."""
     parameters = module.named_parameters(recurse=False)
     return {name: value for name, value in parameters if name.startswith(("w13_", "w2_"))}
+
+
+def make_scales_valid(module: torch.nn.Module) -> None:
+    """`--load-format dummy` leaves them negative or uninitialised, which a layer refuses."""
+    for name, parameter in expert_parameters(module).items():
+        if "scale" in name:
+            parameter.data.fill_(2**-6 if parameter.is_floating_point() else 120)
 
 
 def _parameter(module: torch.nn.Module, name: str) -> torch.Tensor:
@@ -83,6 +90,8 @@ class Blueprint:
             return f"unquantised experts must be bfloat16, and these are {self.dtype}"
         if self.scheme.weights == "fp8" and self.rows is Rows.ALTERNATING:
             return "gate and up rows alternate within one block of scales"
+        if self.scheme.weights == "fp8" and self.intermediate_size % FP8_BLOCK_SIZE:
+            return f"its {self.intermediate_size} channels end inside a block of FP8 scales"
         if self.precision == "w4a4" and not self.is_calibrated:
             return "MOE_GEMM_PRECISION=w4a4 needs input scales, and the checkpoint has none"
         return FusedMoE.unsupported(

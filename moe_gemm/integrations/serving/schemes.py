@@ -60,7 +60,9 @@ FP8_BLOCK_COMPRESSED = Scheme("fp8", ("weight", "weight_scale"), FP8Tensor)
 FP8_CHANNEL = Scheme("fp8_channel", ("weight", "weight_scale"), FP8Tensor)
 FP8_TENSOR = Scheme("fp8_tensor", ("weight", "weight_scale"), _fp8_tensor)
 MXFP4 = Scheme("mxfp4", ("weight", "weight_scale"), MXFP4Tensor)
-MXFP4_COMPRESSED = Scheme("mxfp4", ("weight_packed", "weight_scale"), MXFP4Tensor)
+MXFP4_COMPRESSED = Scheme(
+    "mxfp4", ("weight_packed", "weight_scale"), MXFP4Tensor, input_scale="input_global_scale"
+)
 MXFP4_UNDER_FP8_NAMES = Scheme("mxfp4", ("weight", "weight_scale_inv"), _mxfp4_signed)
 
 

@@ -6,7 +6,13 @@ from typing import Any
 import torch
 
 from moe_gemm import FusedMoE
-from moe_gemm.integrations.serving.blueprint import Blueprint, expert_parameters, expose_storage
+from moe_gemm.integrations.serving import schemes
+from moe_gemm.integrations.serving.blueprint import (
+    Blueprint,
+    expert_parameters,
+    expose_storage,
+    make_scales_valid,
+)
 from moe_gemm.integrations.sglang import internals
 
 _ALIGNMENT = 256
@@ -40,6 +46,13 @@ class LoadedParameters:
 
     def build(self) -> FusedMoE:
         """Moves the first weights into a new layer, whose storage the balancer then finds."""
+        if internals.get_context().resolved_server_args_dict()["load_format"] == "dummy":
+            make_scales_valid(self._layer)
+        elif self._blueprint.scheme is schemes.MXFP4 and not self._bulky["w2_weight"].any():
+            raise RuntimeError(
+                f"SGLang loaded no weights into {self._layer.layer_name}: its code for this model "
+                "skips MXFP4 experts that are stored under these names"
+            )
         experts = self._blueprint.build(self._layer)
         expose_storage(experts, self._layer)
         self._free()
@@ -57,6 +70,11 @@ class LoadedParameters:
         spare = [t.flatten().view(torch.uint8) for t in experts.expert_tensors() if t.ndim > 2]
         for name, values in sorted(unpacked.items(), key=lambda item: -item[1].nbytes):
             self._bulky[name].data = _move_into(spare, values)
+        if self._blueprint.scheme.weights.startswith("fp8"):
+            # We do not use these, and the loader writes only over ones.
+            for name, scales in expert_parameters(self._layer).items():
+                if name.endswith("input_scale"):
+                    scales.data.fill_(1)
         self._are_freed = False
 
     def reload(self, experts: FusedMoE) -> None:
@@ -81,7 +99,9 @@ class LoadedParameters:
             for matrix, place in ("gate", gate), ("up", up), ("down", unpacked[f"w2_{part}"]):
                 if place is not None:
                     stored = _values_under(f"{matrix}.", state.items())[index]
-                    place.copy_(stored.view(place.dtype))
+                    # DeepSeek-V4's scales are loaded as float32, and we keep their exponents.
+                    is_wider = place.itemsize > stored.itemsize
+                    place.copy_(stored.view(torch.float8_e8m0fnu if is_wider else place.dtype))
         return unpacked
 
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from moe_gemm import GeGLU, ReLU2, SwiGLU
+from moe_gemm import GELU, GeGLU, ReLU2, SiLU, SiTU, StepSwiGLU, SwiGLU
 from moe_gemm.integrations.serving import schemes
 from moe_gemm.integrations.serving.blueprint import Blueprint, Rows, expert_parameters
 from moe_gemm.integrations.serving.ledger import UnsupportedError
@@ -35,6 +35,14 @@ _UNDERSTOOD_OPTIONS = {
     "top_k",
 }
 """Any other field of a `MoeRunnerConfig` must be at its default, a later version's included."""
+_PLAIN_ACTIVATIONS: dict[tuple[str, bool], Activation] = {
+    ("gelu", True): GeGLU(approximate="none"),
+    ("gelu_tanh", True): GeGLU(),
+    ("silu", False): SiLU(),
+    ("gelu", False): GELU(),
+    ("relu2", False): ReLU2(),
+}
+"""Those with no parameters, by their name and whether they are gated."""
 
 
 def _modelopt_nvfp4(method: Any) -> Scheme | None:
@@ -43,11 +51,30 @@ def _modelopt_nvfp4(method: Any) -> Scheme | None:
     return schemes.NVFP4_MODELOPT if is_stored else None
 
 
+def _fp8(method: Any) -> Scheme | None:
+    if not method.quant_config.is_checkpoint_fp8_serialized or method.use_mxfp8:
+        return None
+    if method.is_fp4_expert:
+        return schemes.MXFP4_UNDER_FP8_NAMES
+    if method.w2_weight_block_size is not None:
+        raise UnsupportedError("its tensor-parallel shards end inside a block of FP8 scales")
+    return schemes.fp8(method.weight_block_size)
+
+
+def _modelopt_fp8(method: Any) -> Scheme | None:
+    return schemes.FP8_TENSOR if method.quant_config.is_checkpoint_fp8_serialized else None
+
+
 _SCHEMES: dict[str, Callable[[Any], Scheme | None]] = {
     "UnquantizedFusedMoEMethod": lambda _: schemes.BF16,
     "ModelOptNvFp4FusedMoEMethod": _modelopt_nvfp4,
     "CompressedTensorsW4A4Nvfp4MoE": lambda _: schemes.NVFP4_COMPRESSED,
     "CompressedTensorsW4A16Nvfp4MoE": lambda _: schemes.NVFP4_COMPRESSED,
+    "Fp8MoEMethod": _fp8,
+    "ModelOptFp8MoEMethod": _modelopt_fp8,
+    "CompressedTensorsW8A8Fp8MoE": lambda scheme: schemes.fp8_compressed(scheme.weight_quant),
+    "Mxfp4MoEMethod": lambda _: schemes.MXFP4,
+    "CompressedTensorsW4A16Mxfp4MoE": lambda _: schemes.MXFP4_COMPRESSED,
 }
 """By the exact class that makes the parameters, since a subclass may mean others by them."""
 
@@ -73,7 +100,7 @@ def read_blueprint(layer: Any, method: Any) -> Blueprint:
         dtype=layer.params_dtype,
         device=down.device,
         is_calibrated=_is_calibrated(layer, method, scheme),
-        has_biases=True,
+        has_biases=layer.with_bias,
     )
     if reason := blueprint.unsupported():
         raise UnsupportedError(reason)
@@ -129,10 +156,12 @@ def _activation(config: Any) -> Activation:
             return SwiGLU(swiglu_limit)
         case "silu", True, int() | float(), None | 1, _, None:
             return SwiGLU(limit, alpha, beta=1)
-        case "gelu_tanh", True, None, None, None, None:
-            return GeGLU()
-        case "relu2", False, None, None, None, None:
-            return ReLU2()
+        case "silu", True, None, None, int() | float(), None if limit > 0:
+            return StepSwiGLU(limit)
+        case "situ", True, _, None, _, None:
+            return SiTU(SiTU.beta if alpha is None else alpha, limit)
+        case name, is_gated, None, None, None, None if (name, is_gated) in _PLAIN_ACTIVATIONS:
+            return _PLAIN_ACTIVATIONS[name, is_gated]
     raise UnsupportedError(
         f"it lacks the {'gated' if config.is_gated else 'ungated'} activation {config.activation} "
         f"with alpha={alpha}, beta={beta} and limit={limit or config.swiglu_limit}"

@@ -124,11 +124,10 @@ def _intermediate_size(moe: Any, method: Any, scheme: Scheme) -> int:
     size: int = moe.intermediate_size_per_partition
     if type(method).__name__ == "GptOssMxfp4MoEMethod":
         return size + -size % FORMATS[scheme.weights].shard_multiple
-    if scheme.weights != "fp8" or not size % FP8_BLOCK_SIZE:
-        return size
-    if moe.has_bias or moe.intermediate_size % FP8_BLOCK_SIZE or moe.hidden_dim % FP8_BLOCK_SIZE:
-        raise UnsupportedError(f"its {size} channels end inside a block of FP8 scales")
-    return size + -size % FP8_BLOCK_SIZE
+    is_ragged = moe.intermediate_size % FP8_BLOCK_SIZE or moe.hidden_dim % FP8_BLOCK_SIZE
+    if scheme.weights == "fp8" and not is_ragged and not moe.has_bias:
+        return size + -size % FP8_BLOCK_SIZE
+    return size
 
 
 def _is_calibrated(moe: Any, method: Any, scheme: Scheme) -> bool:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from moe_gemm.integrations.serving.blueprint import Blueprint, expert_parameters, hand_over
+from moe_gemm.integrations.serving.blueprint import Blueprint, hand_over, make_scales_valid
 from moe_gemm.integrations.serving.ledger import Calls, Ledger
 from moe_gemm.integrations.vllm import internals
 from moe_gemm.integrations.vllm.admission import admit
@@ -71,7 +71,7 @@ class TakenMethod:
 
     def _start(self, module: Any) -> None:
         if self.has_dummy_weights:
-            _make_scales_valid(module)
+            make_scales_valid(module)
         layer, dispatcher = self.blueprint.build(module), internals.dispatcher(module)
         if dispatcher.activation_format == internals.BATCHED:
             experts = BatchedRows(layer, self.moe, dispatcher)
@@ -98,13 +98,6 @@ def _routed_calls(module: Any) -> Calls:
     tokens = (moe.max_num_tokens + -moe.max_num_tokens % moe.sp_size) * moe.dp_size * moe.pcp_size
     top_k = moe.experts_per_token + module.expert_map_manager.num_fused_shared_experts
     return Calls(tokens, top_k, moe.in_dtype)
-
-
-def _make_scales_valid(module: Any) -> None:
-    """`--load-format dummy` leaves them negative or uninitialised, which a layer refuses."""
-    for name, parameter in expert_parameters(module).items():
-        if "scale" in name:
-            parameter.data.fill_(2**-6 if parameter.is_floating_point() else 120)
 
 
 def take(module: Any, stock: Any, ledger: Ledger) -> Any:

@@ -79,7 +79,7 @@ def test_sglangs_choice_for_the_model_is_undone_only_if_we_serve(monkeypatch):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"activation": "silu", "is_gated": False}, "lacks the ungated activation silu"),
+        ({"activation": "relu2"}, "lacks the gated activation relu2"),
         ({"activation": "relu2", "is_gated": False, "gemm1_clamp_limit": 7.0}, "limit=7.0"),
         ({"no_combine": True}, "sets no_combine=True"),
         ({"params_dtype": torch.float16}, "must be bfloat16"),

@@ -58,6 +58,14 @@ ACTIVATIONS = {
         clamped_swiglu(2, 1.7, 1),
     ),
     "gemma": ({"activation": "gelu_tanh"}, lambda g, u: gelu(g, approximate="tanh") * u),
+    "exact_geglu": ({"activation": "gelu"}, lambda gate, up: gelu(gate) * up),
+    "step": ({"gemm1_clamp_limit": 1.0}, lambda g, u: silu(g).clamp(max=1) * u.clamp(-1, 1)),
+    "kimi_k3": (
+        {"activation": "situ", "gemm1_alpha": 2.0, "gemm1_clamp_limit": 3.0},
+        lambda g, u: 2 * (g / 2).tanh() * g.sigmoid() * 3 * (u / 3).tanh(),
+    ),
+    "ungated_silu": ({"is_gated": False}, silu),
+    "ungated_gelu": ({"activation": "gelu", "is_gated": False}, gelu),
     "nemotron": ({"activation": "relu2", "is_gated": False}, lambda up: up.relu() ** 2),
 }
 

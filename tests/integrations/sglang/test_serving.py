@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -13,10 +14,12 @@ from tests.support.sglang.server import (
     BLACKWELL,
     EXPORTS,
     OURS,
+    Blocks,
     call,
     pretend_gpu,
     routed_tokens,
     serve,
+    start,
     tensors_in,
 )
 
@@ -26,10 +29,26 @@ from sglang.srt.eplb.expert_location_updater import (
     update_expert_weights_single_layer,
 )
 from sglang.srt.layers.dp_attention import set_is_extend_in_batch
+from sglang.srt.model_loader.weight_utils import initialize_dummy_weights
+from sglang.srt.models import gpt_oss, qwen3_moe
 
 NVFP4 = [EXPORTS / "qwen3_modelopt", EXPORTS / "qwen3_llm_compressor"]
-EVERY_FORMAT = NVFP4
+FP8 = sorted(folder for folder in EXPORTS.glob("qwen3_fp8_*") if folder.is_dir())
+MXFP4 = EXPORTS / "qwen3_mxfp4_llm_compressor"
+EVERY_FORMAT = [*NVFP4, *FP8, MXFP4]
 TWO_RANKS = f"{OURS} --tp-size 2 --ep-size 2"
+
+
+@pytest.fixture(autouse=True)
+def packed_names(monkeypatch):
+    """Granite's code asks for compressed-tensors' names for MXFP4, and Qwen's omits to."""
+    choose = qwen3_moe.get_moe_impl_class
+
+    def choose_as_granite(config):
+        is_mxfp4 = getattr(config, "quant_format", "").startswith("mxfp4")
+        return partial(choose(config), serves_fused_mxfp4=False) if is_mxfp4 else choose(config)
+
+    monkeypatch.setattr(qwen3_moe, "get_moe_impl_class", choose_as_granite)
 
 
 def for_each(folders):
@@ -92,6 +111,51 @@ def test_one_rank(folder, caplog):
 def test_two_expert_parallel_ranks(folder):
     for rank in range(2):
         assert_serves(serve(folder, TWO_RANKS, rank), folder, ep_rank=rank, ep_size=2)
+
+
+@pytest.mark.parametrize("precision", ["w4a16", "w4a8"])
+def test_gpt_oss_with_biases_and_alternating_rows(precision, monkeypatch, caplog):
+    monkeypatch.setenv("MOE_GEMM_PRECISION", precision)
+    folder = EXPORTS / "gpt_oss_mxfp4"
+    model, block = gpt_oss.GptOssForCausalLM, gpt_oss.GptOssSparseMoeBlock
+    blocks, inputs = serve(folder, model_class=model, block_class=block), routed_tokens(64)
+    assert f"(1 mxfp4 as {precision} on" in caplog.text
+    # The 96 channels are padded with zeros, which can change the order of a sum.
+    expected = FusedMoE.from_checkpoint(folder, 0, device="cpu", precision=precision)(*inputs)
+    torch.testing.assert_close(call(blocks.experts(), *inputs), expected)
+
+
+def test_mxfp4_experts_in_an_fp8_checkpoint_as_deepseek_v4_has_them(tmp_path):
+    def renamed(name, value):
+        if name.endswith("_packed"):
+            return name.removesuffix("_packed"), value.view(torch.int8)
+        return f"{name}_inv", value.view(torch.float8_e8m0fnu)
+
+    tensors = dict(renamed(*item) for item in tensors_in(MXFP4).items() if ".experts." in item[0])
+    quantization = {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+        "routed_experts_quant_method": "mxfp4",
+    }
+    blocks = serve(write(tmp_path / "model", tensors, MXFP4, quantization_config=quantization))
+    assert_serves(blocks, MXFP4)
+    assert_serves(blocks.load({}), MXFP4)
+
+
+def test_experts_that_sglang_skipped_are_an_error(monkeypatch):
+    monkeypatch.setattr(qwen3_moe, "get_moe_impl_class", gpt_oss.get_moe_impl_class)
+    with pytest.raises(RuntimeError, match=r"SGLang loaded no weights into model\.layers\.0"):
+        serve(MXFP4)
+
+
+@for_each(EVERY_FORMAT)
+def test_dummy_weights(folder):
+    start(folder, f"{OURS} --load-format dummy")
+    blocks = Blocks()
+    initialize_dummy_weights(blocks)
+    blocks.load({})
+    assert call(blocks.experts(), *routed_tokens(blocks.config.hidden_size)).isfinite().all()
 
 
 @for_each(NVFP4)

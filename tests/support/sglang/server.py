@@ -16,9 +16,9 @@ from sglang.srt.layers.quantization import modelopt_quant
 from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import (
     CompressedTensorsConfig,
 )
+from sglang.srt.model_loader import loader
 from sglang.srt.model_loader.loader import DefaultModelLoader
 from sglang.srt.model_loader.utils import set_default_torch_dtype
-from sglang.srt.model_loader.weight_utils import get_quant_config
 from sglang.srt.models.qwen3_moe import Qwen3MoeForCausalLM, Qwen3MoeSparseMoeBlock
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
@@ -83,9 +83,9 @@ class Blocks(torch.nn.Module):
         model_config = runtime_context.process_model_config()
         self._model_class, self.config = model_class, model_config.hf_config
         self.end_layer = self.config.num_hidden_layers
-        self.quant_config = model_config.quantization and get_quant_config(
-            model_config, LoadConfig(), getattr(model_class, "packed_modules_mapping", {})
-        )
+        # Looking the class up would import every model that SGLang has.
+        with patch.object(loader, "get_model_architecture", return_value=(model_class, None)):
+            self.quant_config = loader._get_quantization_config(model_config, LoadConfig())
         self.model = torch.nn.Module()
         self.model.layers = torch.nn.ModuleList(torch.nn.Module() for _ in range(self.end_layer))
         with set_default_torch_dtype(model_config.dtype):
