@@ -59,6 +59,8 @@ class _Keys:
         if key is None:
             return self._config.values.get(keys[0], default)
         value = self._config.values[key]
+        if isinstance(value, list) and value:
+            raise ValueError(f"{key} is {value}, which has no value for layer {self._config.layer}")
         self._applied |= {other for other in keys if self._config.values.get(other) == value}
         return value
 
@@ -125,13 +127,13 @@ def read_activation(
     """The activation that a config states. It may not fit the tensors, which the caller checks."""
     keys = _Keys(config)
     key, name = _stated_name(config, model_types)
-    keys.take(key)
     is_assumed = name is None
     if is_assumed:
         name = "silu" if has_gates else "relu2"
-    # Lost gates must not pass for a model with none, so the config has to say that it has none.
-    says_ungated = key == "mlp_hidden_act" or keys.take(*_GATE_KEYS) is False
     try:
+        keys.take(key)
+        # Lost gates must not pass for a model with none, so the config must say that it has none.
+        says_ungated = key == "mlp_hidden_act" or keys.take(*_GATE_KEYS) is False
         activation = _named(name, key, keys, says_ungated and not has_gates)
     except (TypeError, ValueError) as error:
         raise CheckpointError(f"{config.path}: {error}") from None

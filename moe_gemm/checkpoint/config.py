@@ -28,10 +28,10 @@ def _flattened(section: dict[str, Any]) -> dict[str, Any]:
 
 
 class LayerConfig:
-    """The keys that hold for one layer. Where a key lists a value per layer, it gives that one."""
+    """The keys that hold for one layer. Of a list that reaches the layer, it gives that value."""
 
     def __init__(self, path: Path, values: Mapping[str, Any], layer: int) -> None:
-        self.path = path
+        self.path, self.layer = path, layer
         self.values = {key: _own(value, layer) for key, value in values.items()}
 
     def first(self, keys: Iterable[str]) -> str | None:
@@ -53,7 +53,7 @@ def _own(value: Any, layer: int) -> Any:
         return value
     if layer < len(value):
         return value[layer]
-    return value[0] if value.count(value[0]) == len(value) else None
+    return value[0] if value.count(value[0]) == len(value) else value
 
 
 class Config:

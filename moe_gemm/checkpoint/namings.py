@@ -60,9 +60,10 @@ NAMINGS = (
     Naming(*_SEPARATE),  # DeepSeek, Qwen, GLM, Nemotron, Step and most others
     Naming(*_FUSED),  # transformers' own modules, and Llama 4
     Naming("w1", "w3", "w2"),  # Mixtral, MiniMax, Kimi, DeepSeek-V4
+    # Granite, and JetMoE, whose attention has experts of the same names.
     Naming(
-        "input_linear", "input_linear", "output_linear", "block_sparse_moe|mlp"
-    ),  # Granite, JetMoE
+        "input_linear", "input_linear", "output_linear", r"(?:block_sparse_moe|mlp)(?:\.experts)?"
+    ),
 )
 """Of the lines that explain most of a layer's tensors, the first is taken."""
 

@@ -18,6 +18,7 @@ from moe_gemm.checkpoint.readers.registry import reader_for
 from moe_gemm.checkpoint.source import Checkpoint
 from moe_gemm.formats.base import WeightFormat
 from moe_gemm.formats.bf16 import BF16
+from moe_gemm.formats.precisions import PRECISIONS
 
 _ROUTER = re.compile(r"(.+)\.(?:gate|router|router\.layer)\.weight")
 
@@ -178,6 +179,11 @@ class Survey:
     def _check_input_scales(self, weights: WeightFormat, readers: list[Reader]) -> None:
         is_needed = needs_input_scales(weights, readers, self._precision, resolve_device(None))
         could_be = self._precision == "auto" and any(reader.has_input_scale for reader in readers)
+        could_calibrate = any(PRECISIONS[name].inputs.is_calibrated for name in weights.precisions)
+        if could_calibrate and self._precision == "auto" and not could_be:
+            self.notes["input scales"] = (
+                "the experts have no input scales, so W4A4 needs input_scales= and is no default"
+            )
         if is_needed or could_be:
             with self._excusing(
                 None if is_needed else "W4A4, the default on Blackwell, would not load"

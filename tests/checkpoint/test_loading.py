@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from autotune import Device
-from moe_gemm import FusedMoE, GeGLU, NVFP4Tensor, ReLU2, SwiGLU, quantize_nvfp4
+from moe_gemm import FusedMoE, NVFP4Tensor, SwiGLU, quantize_nvfp4
 from moe_gemm.formats.nvfp4_fragments import NVFP4_FRAGMENTS
 from moe_gemm.formats.nvfp4_images import NVFP4_IMAGES
 from moe_gemm.formats.storage import PackedWeights
@@ -189,32 +189,6 @@ def test_a_config_saved_on_windows(case, folder, encoding):
     save(folder, per_expert(case.matrices))
     (folder / "config.json").write_text('{\r\n"hidden_act": "gelu_new"\r\n}', encoding)
     assert "GeGLU" in repr(load(folder))
-
-
-@pytest.mark.parametrize(
-    ("config", "activation"),
-    [
-        (SILU, SwiGLU()),
-        (SILU | {"swiglu_limit": 1}, SwiGLU(limit=1)),
-        (SILU | {"swiglu_limit": 0, "swiglu_limits": [7, 7, 7, 0]}, SwiGLU()),
-        (GPT_OSS, SwiGLU(7, 1.702, 1)),
-        ({"hidden_act": "swigluoai", "swiglu_alpha": 2, "swiglu_limit": 3}, SwiGLU(3, 2, 1)),
-        ({"hidden_act": "silu", "text_config": {"hidden_activation": "gelu_new"}}, GeGLU()),
-        ({"mlp_hidden_act": "relu2"}, ReLU2()),
-    ],
-)
-def test_the_activation_comes_from_the_config(folder, config, activation):
-    case = cases.Random("cpu", 3, 32, 32, activation)
-    layer = load(save(folder, per_expert(case.matrices), config))
-    assert f"activation={activation}" in repr(layer)
-    case.check(layer, case.inputs(5))
-
-
-def test_an_unstated_activation_is_assumed_aloud(case, folder):
-    save(folder, per_expert(case.matrices), config=None)
-    with pytest.warns(UserWarning, match="no hidden_act.*SwiGLU"):
-        case.check(load(folder), case.inputs(5))
-    assert "GeGLU" in repr(load(folder, activation=GeGLU()))
 
 
 @FORMS

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.nn.functional import cross_entropy, kl_div, linear
+from torch.overrides import TorchFunctionMode
 
 from moe_gemm.checkpoint.experts import Experts
 from moe_gemm.checkpoint.loading import Share
@@ -56,6 +57,16 @@ class Score(NamedTuple):
     change_error: float
     divergence: float
     agreement: float
+
+
+class _ProductsInFloat32(TorchFunctionMode):
+    """Most CPUs multiply bfloat16 several times more slowly, for the same float32 sums."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in (linear, torch._grouped_mm) or not args[0].is_cpu:
+            return func(*args, **kwargs or {})
+        wide = (a.float() if getattr(a, "dtype", None) == torch.bfloat16 else a for a in args)
+        return func(*wide, **kwargs or {}).to(args[0].dtype)
 
 
 class Scorer:
@@ -126,17 +137,20 @@ class Scorer:
             for p, layer in self._layers.items()
         ]
         for inputs in windows.inputs.split(self._batch):
-            self._model(inputs.to(self._device), use_cache=False)
+            self._predict(inputs)
         for hook in hooks:
             hook.remove()
         for prefix, (fc1, fc2) in peaks.items():
             largest = MAX_CODE * MAX_BLOCK_SCALE
             self._input_scales[prefix] = (fc1 or 1) / largest, (fc2 or 1) / largest
 
+    def _predict(self, inputs: torch.Tensor) -> Any:
+        with _ProductsInFloat32():
+            return self._model(inputs.to(self._device), use_cache=False).logits
+
     def _logits(self, windows: Windows) -> Iterator[torch.Tensor]:
         for inputs in windows.inputs.split(self._batch):
-            logits = self._model(inputs.to(self._device), use_cache=False).logits
-            yield from logits[:, -windows.targets.shape[1] :]
+            yield from self._predict(inputs)[:, -windows.targets.shape[1] :]
 
     def score(self, windows: Windows) -> Score:
         """The first call fixes the reference, and keeps its logits in host memory."""
