@@ -1,6 +1,6 @@
-"""What the checker reports."""
+"""What the checker reports, and what it can be told to overlook."""
 
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 
 
 class Kind(StrEnum):
@@ -13,6 +13,23 @@ class Kind(StrEnum):
     PROXY_FENCE = "missing proxy fence"
     ILLEGAL = "illegal"
     UNSUPPORTED = "unsupported"
+
+
+class Leniency(Enum):
+    """A rule of the PTX manual that FlashInfer's kernels, which are in service, do not keep to."""
+
+    ANY_SCOPE = auto()
+    """An mbarrier orders accesses across a cluster, whatever scope is named."""
+    UNFENCED_GATHER = auto()
+    """tcgen05 reads what `cp.async` wrote with no proxy fence."""
+    NO_TENSOR_FENCES = auto()
+    """`tcgen05.fence` is never required."""
+    LOAD_BY_USE = auto()
+    """Using a register completes its `tcgen05.ld`, and an unused load may outlast `dealloc`."""
+    REPEATED_STORES = auto()
+    """Lanes that issue the same bulk store together do not race."""
+    UNSEEN_PHASES = auto()
+    """An mbarrier may go on to its next phase, or its CTA exit, though nobody has waited for it."""
 
 
 class KernelError(Exception):

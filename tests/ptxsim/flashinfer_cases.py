@@ -6,7 +6,7 @@ find no fault in them. Arguments follow the kernels' parameter lists; None is on
 
 import json
 import struct
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import astuple, dataclass
 from importlib import metadata
 from pathlib import Path
@@ -18,7 +18,7 @@ from filelock import FileLock
 
 from moe_gemm import NVFP4Tensor, SwiGLU
 from moe_gemm.formats.nvfp4 import NVFP4
-from tests.ptxsim.faults import Kind, require
+from tests.ptxsim.faults import Kind, Leniency, require
 from tests.ptxsim.launch import Argument, KernelLaunch, TensorMap
 from tests.ptxsim.layer_case import as_bytes, check_accuracy
 from tests.ptxsim.machine import Machine
@@ -141,8 +141,8 @@ def _tensor_maps(
 class _Problem:
     """What both kernels take: weights, and routes sorted into padded tiles."""
 
-    def __init__(self, variant: Variant, seed: int) -> None:
-        self.variant, self.machine = variant, Machine(seed, CLUSTERS * variant.ctas)
+    def __init__(self, variant: Variant, machine: Machine, seed: int) -> None:
+        self.variant, self.machine = variant, machine
         self.memory, self.generator = self.machine.memory, torch.Generator().manual_seed(seed)
         self.weights = NVFP4.random((len(ROWS_PER_EXPERT), N, K), self.generator)
         tile, experts, limits = 128 * variant.ctas, [], []
@@ -296,11 +296,12 @@ def _run_dense(variant: Variant, kernel: Compiled, machine: Machine, seed: int) 
     return check_accuracy(actual, _decoded(a)[0] @ _decoded(b)[0, :width].T)
 
 
-def run_variant(variant: Variant, kernel: Compiled, seed: int) -> tuple[float, set[str]]:
+def run_variant(
+    variant: Variant, kernel: Compiled, seed: int, allowed: Collection[Leniency]
+) -> tuple[float, set[str]]:
     """The error and the forms that ran. For the gather, the error is the share that differs."""
+    machine = Machine(seed, CLUSTERS * variant.ctas, allowed)
     if variant.op == "dense":
-        machine = Machine(seed, CLUSTERS * variant.ctas)
         return _run_dense(variant, kernel, machine, seed), machine.forms
-    problem = _Problem(variant, seed)
-    error = {"gather": _run_gather, "finalize": _run_finalize}[variant.op](problem, kernel)
-    return error, problem.machine.forms
+    run = {"gather": _run_gather, "finalize": _run_finalize}[variant.op]
+    return run(_Problem(variant, machine, seed), kernel), machine.forms

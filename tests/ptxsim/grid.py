@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tests.ptxsim.barriers import MBARRIER_BYTES, Mbarrier, Meeting
-from tests.ptxsim.clocks import FENCED_SHARED, NOTHING, Clock, Proxy, including, join
+from tests.ptxsim.clocks import NOTHING, SHARED, Clock, Proxy, including, join
 from tests.ptxsim.decoder import SHARED_BASE, Program
 from tests.ptxsim.faults import KernelError, Kind, require
 from tests.ptxsim.lanes import WARP
@@ -88,6 +88,8 @@ class Grid:
 class Cluster:
     def __init__(self, grid: Grid, index: Index, sms: list[int]) -> None:
         self.meeting = Meeting(None)
+        self.pair_meetings: dict[int, Meeting] = {}
+        """By the first CTA's rank: where a pair's warps meet to manage tensor memory."""
         self.ctas = [
             Cta(grid, self, index, rank, place, sm)
             for rank, (place, sm) in enumerate(zip(_indices(grid.launch.cluster), sms, strict=True))
@@ -138,14 +140,22 @@ class Cta:
             **{f"%{k}.{axis}": v[i] for k, v in vectors.items() for i, axis in enumerate("xyz")},
         }
         name, size = f"the shared memory of {self.name}", launch.shared_bytes
-        shadow = Shadow(name, padded(size), self.machine.agents, _SHARED_READERS, FENCED_SHARED)
+        shadow = Shadow(name, padded(size), self.machine.agents, _SHARED_READERS, SHARED)
         self.shared = Region(name, size, shadow)
         self.shared.off_limits = np.zeros(padded(size), bool)
         self.tensor_memory = TensorMemory(self.name, self.machine.agents)
         self.mbarriers: dict[int, Mbarrier] = {}
         self.meetings: dict[int, Meeting] = {}
         self.has_triggered = False
+        self.writers = np.zeros(0, int)
+        """The agents of its warps."""
         self.warps = [Warp(self, index) for index in range(launch.threads // WARP)]
+
+    def add_agents(self, name: str, proxy: Proxy) -> int:
+        """One for each lane of a warp."""
+        first = self.grid.add_agents(name + " lane {lane}", WARP, proxy)
+        self.writers = np.append(self.writers, first + np.arange(WARP))
+        return first
 
     def require_running(self) -> None:
         if not self.warps:
@@ -197,6 +207,8 @@ class Cta:
         self.cluster.check_meeting()
         if not self.warps:
             self.tensor_memory.require_free()
+            for barrier in self.mbarriers.values():
+                barrier.require_quiet()
             self.grid.unfinished -= 1
             if not self.grid.unfinished:
                 self.machine.wake(self.grid.waiters)

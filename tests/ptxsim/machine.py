@@ -4,7 +4,7 @@ import heapq
 import itertools
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 from tests.ptxsim import ops  # noqa: F401 - registers the instruction forms
 from tests.ptxsim.clocks import Agents
 from tests.ptxsim.decoder import Program
-from tests.ptxsim.faults import KernelError, Kind, require
+from tests.ptxsim.faults import KernelError, Kind, Leniency, require
 from tests.ptxsim.grid import Cluster, Cta, Grid
 from tests.ptxsim.launch import KernelLaunch
 from tests.ptxsim.memory import SHARED_START, GlobalMemory
@@ -37,8 +37,8 @@ def load_program(ptx: str) -> Program:
 class Machine:
     """A device with `sm_count` SMs. Allocate in `memory`, then `run`."""
 
-    def __init__(self, seed: int, sm_count: int) -> None:
-        self.random, self.sm_count = random.Random(seed), sm_count
+    def __init__(self, seed: int, sm_count: int, allowed: Collection[Leniency] = ()) -> None:
+        self.random, self.sm_count, self.allowed = random.Random(seed), sm_count, allowed
         self.agents = Agents()
         self.memory = GlobalMemory(self.agents)
         self.forms: set[str] = set()

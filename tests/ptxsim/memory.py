@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tests.ptxsim.clocks import FENCED_GLOBAL, Agents, Clock
+from tests.ptxsim.clocks import GLOBAL, Agents, Clock
 from tests.ptxsim.faults import KernelError, Kind, require
 from tests.ptxsim.shadow import Access, Shadow, Use
 
@@ -109,7 +109,7 @@ class GlobalMemory:
 
     def scratch(self, name: str, size: int, contents: np.ndarray | None = None) -> int:
         """Poisoned, unless it has `contents`."""
-        shadow = Shadow(name, padded(size), self._agents, _GLOBAL_READERS, FENCED_GLOBAL)
+        shadow = Shadow(name, padded(size), self._agents, _GLOBAL_READERS, GLOBAL)
         return self._add(Region(name, size, shadow), contents)
 
     def output(self, name: str, size: int, contents: np.ndarray | None = None) -> int:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tests.ptxsim.clocks import ORDERED, Agents, Clock, Proxy
+from tests.ptxsim.clocks import FENCED, Agents, Clock, Proxy
 from tests.ptxsim.faults import KernelError, Kind
 
 # A stamp packs an access's agent, PTX line and time into 64 bits.
@@ -21,7 +21,7 @@ class Use(Enum):
     ATOMIC = "atomic write"
     POLL = "atomic read"
     LATE_READ = "unfinished read"
-    """Of tensor memory. It may outlast a `FREE`: kernels in service leave unused loads so."""
+    """Of tensor memory. It may outlast a `FREE`, under `Leniency.LOAD_BY_USE`."""
     FREE = "deallocation"
 
 
@@ -67,12 +67,10 @@ class History:
 
 
 class Shadow:
-    def __init__(
-        self, name: str, size: int, agents: Agents, depth: int, fenced: int | None
-    ) -> None:
-        """`fenced` is the row of a clock that this space's proxy fences fill."""
+    def __init__(self, name: str, size: int, agents: Agents, depth: int, space: int) -> None:
+        """`space` is the row of a clock that orders this kind of memory."""
         self.name, self.size, self.agents = name, size, agents
-        self.depth, self.fenced = depth, fenced
+        self.depth, self.space, self.fenced = depth, space, FENCED.get(space)
         self.granule = 4
         self.histories: dict[Use, History] = {}
 
@@ -101,7 +99,7 @@ class Shadow:
     ) -> None:
         agents, times = stamps >> _AGENT_SHIFT, stamps & _TIME_MASK
         kind, problem = Kind.RACE, "is not ordered after"
-        bad = (times > _known(access, agents, ORDERED)) & (agents != access.follows)
+        bad = (times > _known(access, agents, self.space)) & (agents != access.follows)
         crosses_proxies = access.sees is not Proxy.GENERIC and earlier in (Use.WRITE, Use.ATOMIC)
         if crosses_proxies and self.fenced is not None and not bad.any():
             kind, problem = Kind.PROXY_FENCE, "is in the async proxy, with no fence after"

@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tests.ptxsim.clocks import Agents
+from tests.ptxsim.clocks import TENSOR, Agents
 from tests.ptxsim.faults import KernelError, Kind, require
 from tests.ptxsim.memory import POISON, Bytes, Region
 from tests.ptxsim.shadow import Access, Shadow, Use
@@ -19,11 +19,12 @@ class TensorMemory:
         self.allocations: dict[int, int] = {}
         self.may_allocate = True
         self._last_count = COLUMNS
+        self._last_mmas: list[tuple[int, int] | None] = [None] * COLUMNS
 
     @cached_property
     def region(self) -> Region:
         size = LANES * COLUMNS * WORD
-        region = Region(self.name, size, Shadow(self.name, size, self._agents, _READERS, None))
+        region = Region(self.name, size, Shadow(self.name, size, self._agents, _READERS, TENSOR))
         region.off_limits = np.ones(size, bool)
         return region
 
@@ -44,6 +45,18 @@ class TensorMemory:
         poison = np.full((LANES, count * WORD), POISON, np.uint8)
         self.write(address, (poison, np.ones(poison.shape, bool)), access, Use.FREE)
         self._columns(address, count)[:] = True
+
+    def check_unused(self, address: int, count: int, access: Access) -> None:
+        """For the other CTA of a pair, which may free these columns whenever this one does."""
+        offsets, width = self._pieces(address, LANES, count)
+        self.region.shadow.touch(offsets // width, width, access, Use.FREE)
+
+    def continues_sum(self, address: int, columns: int) -> bool:
+        """Whether the last MMA into these columns had the same accumulator and shape."""
+        span = slice(address, address + columns)
+        same = all(last == (address, columns) for last in self._last_mmas[span])
+        self._last_mmas[span] = [(address, columns)] * columns
+        return same
 
     def require_free(self) -> None:
         require(not self.allocations, Kind.ILLEGAL, f"{self.name} is still allocated at exit")

@@ -124,7 +124,8 @@ def test_every_tactic_with_several_tiles_per_cta(arch, index, cache):
 
 
 MMA, BULK_LOAD = "tcgen05.mma", "cp.async.bulk.shared"
-EXPECT = "mbarrier.arrive.expect_tx"
+EXPECT, REMOTE_ARRIVAL = "mbarrier.arrive.expect_tx", "mbarrier.arrive.relaxed.cluster"
+PAIR_FENCE = "fence.proxy.async::generic"
 PLANTED = {
     "more bytes expected": (DECODE, FC1, add_to_operand(EXPECT, 2, 16), Kind.DEADLOCK),
     "fewer bytes copied": (ONE_CTA, FC1, add_to_operand(BULK_LOAD, 2, -16), Kind.DEADLOCK),
@@ -148,16 +149,27 @@ PLANTED = {
     ),
     "no wait for the loads": (ONE_CTA, FC1, remove("tcgen05.wait::ld"), Kind.RACE),
     "no wait for the quantiser": (DECODE, FC1, remove("griddepcontrol.wait"), READS_EARLY),
-    "no word from the second CTA": (
+    "no word from the second CTA": (PAIR, FC1, remove(REMOTE_ARRIVAL), Kind.DEADLOCK),
+    "an arrival at the scope of its own CTA": (
         PAIR,
         FC1,
-        remove("mbarrier.arrive.shared::cluster"),
-        Kind.DEADLOCK,
+        planting.replace(r"arrive\.relaxed\.cluster", "arrive"),
+        Kind.RACE,
     ),
-    "no wait for the ticket": (
+    "the second CTA releases nothing": (PAIR, FC1, remove(f"{PAIR_FENCE}.release"), Kind.RACE),
+    "the first acquires for no proxy": (
+        PAIR,
+        FC1,
+        remove(f"{PAIR_FENCE}.acquire"),
+        Kind.PROXY_FENCE,
+    ),
+    "no fence after the gather": (DECODE, FC1, remove("fence.proxy.async"), Kind.PROXY_FENCE),
+    "no tensor fence after a wait": (DECODE, FC1, remove("tcgen05.fence::after"), Kind.RACE),
+    "no tensor fence before an arrival": (DECODE, FC1, remove("tcgen05.fence::before"), Kind.RACE),
+    "nothing acquired from other CTAs": (
         PAIR,
         FC2,
-        planting.replace(r"mbarrier\S+acquire\.cluster\S+ (\S+),[^;]*;", r"mov.pred \1, -1;"),
+        remove("fence.acquire.sync_restrict"),
         READS_EARLY,
     ),
     "no barrier": (DECODE, FC1, remove("bar.sync"), READS_EARLY),

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.ptxsim import flashinfer_cases
-from tests.ptxsim.faults import Kind
+from tests.ptxsim.faults import Kind, Leniency
 from tests.ptxsim.flashinfer_cases import Variant, compile_variants, run_variant
 from tests.ptxsim.planting import READS_EARLY, add_to_operand, finds, remove, skip_wait_before
 
@@ -15,9 +15,9 @@ NARROW, MULTICAST = Variant("dense", 1, 16), Variant("dense", 2, 64)
 VARIANTS = [GATHER_1, GATHER_2, FINALIZE_1, FINALIZE_2, NARROW, MULTICAST]
 
 
-def run(variant, kernel_folder, edit=str):
+def run(variant, kernel_folder, edit=str, allowed=tuple(Leniency)):
     kernel = compile_variants(VARIANTS, kernel_folder / "ptxsim")[variant]
-    return run_variant(variant, kernel._replace(ptx=edit(kernel.ptx)), seed=0)
+    return run_variant(variant, kernel._replace(ptx=edit(kernel.ptx)), 0, allowed)
 
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)

@@ -7,9 +7,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tests.ptxsim.clocks import NOTHING, Clock, Proxy, WarpClocks, including
+from tests.ptxsim.clocks import (
+    NOTHING,
+    TENSOR,
+    Clock,
+    LaneClocks,
+    Proxy,
+    WarpClocks,
+    including,
+    join,
+    only,
+)
 from tests.ptxsim.decoder import Instruction, Pointer
-from tests.ptxsim.faults import KernelError, Kind, require
+from tests.ptxsim.faults import KernelError, Kind, Leniency, require
 from tests.ptxsim.lanes import ALL, LANE_IDS, WARP, Lanes, lanes_of, mask_of
 from tests.ptxsim.shadow import Access
 
@@ -83,7 +93,7 @@ class Warp:
         specials = {**cta.specials, "%tid.x": LANE_IDS + WARP * index, "%laneid": LANE_IDS}
         for name, place in program.specials:
             self.values[place] = np.full(WARP, specials[name], self.values[place].dtype)
-        first_thread = cta.grid.add_agents(self.name + " lane {lane}", WARP, Proxy.GENERIC)
+        first_thread = cta.add_agents(self.name, Proxy.GENERIC)
         self.clocks = WarpClocks(first_thread, cta.grid.start_clock)
         self.paths, self.live = [Path(0, ALL)], ALL
         self.lanes: Lanes = lanes_of(ALL)
@@ -94,7 +104,14 @@ class Warp:
         self.rendezvous: dict[str, Any] = {}
         """The barriers at which the warp has arrived and has yet to wait."""
         self.ended_grids: Clock = NOTHING
-        self.fenced_inits: Clock = NOTHING
+        self.released = LaneClocks()
+        """What fences have released, for a relaxed arrival to hand over."""
+        self.observed = LaneClocks()
+        """What relaxed waits have seen, for a fence to acquire."""
+        self.tensor_view = LaneClocks()
+        """What was known at the last `tcgen05.fence::after_thread_sync`."""
+        self.loads_done: Clock = NOTHING
+        """The loads from tensor memory that have been waited for."""
         self.needs_wgmma_fence = True
         self.scheduled, self.slowness = False, self.machine.random.lognormvariate(0, 1)
         self._branches = 0
@@ -143,8 +160,7 @@ class Warp:
 
     def stream(self, name: str, proxy: Proxy = Proxy.ASYNC) -> Stream:
         if name not in self.streams:
-            label = f"a {name} of {self.name}" + " lane {lane}"
-            self.streams[name] = Stream(self.cta.grid.add_agents(label, WARP, proxy))
+            self.streams[name] = Stream(self.cta.add_agents(f"a {name} of {self.name}", proxy))
         return self.streams[name]
 
     def access(self) -> Access:
@@ -163,12 +179,24 @@ class Warp:
         line = self.instruction.statement.line
         return Access(agent, stream.time, line, views, agent if in_order else 0, stream, sees)
 
-    def settle(self, name: str, time: int) -> None:
-        """The warp's operations of one stream are complete up to `time`."""
+    def complete(self, name: str, time: int) -> Clock:
+        """The warp's operations of one stream are complete up to `time`. Nobody knows it yet."""
         self.in_flight = {
             r: op for r, op in self.in_flight.items() if op[0] != name or op[1] > time
         }
-        self.clocks.acquire(ALL, including(NOTHING, self.stream(name).first_agent, time))
+        return including(NOTHING, self.stream(name).first_agent, time)
+
+    def settle(self, name: str, time: int) -> None:
+        """The same, and all its lanes know it."""
+        self.clocks.acquire(ALL, self.complete(name, time))
+
+    def allows(self, leniency: Leniency) -> bool:
+        return leniency in self.machine.allowed
+
+    def release_relaxed(self) -> Clock:
+        """What a relaxed arrival hands over. The order of execution is enough for tensor memory."""
+        mask = self.lanes.mask
+        return join(self.released.known(mask), only(self.clocks.release(mask), TENSOR))
 
     def is_spinning(self, state: Hashable) -> bool:
         """Whether this poll repeats the last one, and would find `state` unchanged."""
@@ -242,9 +270,11 @@ class Warp:
             self.in_flight |= dict.fromkeys(instruction.moves_to, (name, time))
         elif name == "wgmma":
             raise KernelError(Kind.RACE, "an accumulator is read before its wgmma is waited for")
-        else:
-            # A use of a loaded register waits for the load.
+        elif self.allows(Leniency.LOAD_BY_USE):
             self.settle(name, time)
+        else:
+            # The register is waited for, but that orders no access to memory.
+            self.complete(name, time)
 
     def _follow(self, path: Path, signal: Signal) -> None:
         if rest := path.mask & ~self.lanes.mask:

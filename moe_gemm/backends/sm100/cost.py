@@ -1,10 +1,10 @@
-"""A tile's time on Blackwell. The constants come from a B200's data sheet; none was measured."""
+"""A tile's time on Blackwell. The constants are estimates for a B200; none was measured."""
 
 from functools import lru_cache
 
 from moe_gemm.backends.cost import soft_max, steady_us
 from moe_gemm.backends.sm100.kernels.spec import Sm100Spec
-from moe_gemm.formats.geometry import CHUNK_K, STAGE_STEPS, cdiv
+from moe_gemm.formats.geometry import CHUNK_K, cdiv
 from moe_gemm.formats.nvfp4 import NVFP4
 from moe_gemm.ops.moe import Problem
 
@@ -18,6 +18,21 @@ TILE_CYCLES = 300.0
 EPILOGUE_CYCLES_PER_COLUMN = 10.0
 CLUSTER_START_US = 0.5
 """For each CTA of a cluster but the first."""
+ROUND_TRIP_CYCLES = 500.0
+"""To L2 and back under load, or to another CTA."""
+TICKET_ARITHMETIC_CYCLES = 400.0
+BUSY_SHARE = {1: 1.0, 2: 1.0, 4: 0.89}
+"""Of the SMs, by CTAs per cluster. A cluster cannot span two GPCs, so wide ones leave some idle."""
+
+
+def _ticket_cycles(spec: Sm100Spec, steps: int) -> float:
+    """A tile's share of its ticket: the counter, the table of tiles, and the word to a cluster.
+
+    FC2's row lookup runs beside the next ticket, and is shorter.
+    """
+    round_trips = 2 + (spec.cluster_ctas > 1)
+    run = 1 if spec.is_fc1 else cdiv(spec.run_chunks, steps)
+    return (round_trips * ROUND_TRIP_CYCLES + TICKET_ARITHMETIC_CYCLES) / run
 
 
 def _tile_us(spec: Sm100Spec, rows: int, k: int) -> float:
@@ -26,14 +41,16 @@ def _tile_us(spec: Sm100Spec, rows: int, k: int) -> float:
     tensor = spec.mma_shape[1] * STEP_CYCLES_PER_COLUMN
     reads = (weight_rows + spec.cta_rows) * step_bytes / SHARED_BYTES_PER_CYCLE
     loads = (weight_rows + rows / spec.cluster_ctas) * step_bytes / L2_BYTES_PER_CYCLE
-    stages = cdiv(k, STAGE_STEPS * CHUNK_K)
-    loop = stages * STAGE_STEPS * soft_max(max(tensor, reads), loads)
+    steps = cdiv(k, CHUNK_K)
+    loop = steps * soft_max(max(tensor, reads), loads)
     epilogue = spec.sum_columns * EPILOGUE_CYCLES_PER_COLUMN
-    return spec.tile_ctas * (max(loop, epilogue) + TILE_CYCLES) / CYCLES_PER_US
+    cycles = max(max(loop, epilogue) + TILE_CYCLES, _ticket_cycles(spec, steps))
+    return spec.tile_ctas * cycles / CYCLES_PER_US
 
 
 @lru_cache(maxsize=4096)
 def gemm_us(problem: Problem, op: str, spec: Sm100Spec, tokens: int, sm_count: int) -> float:
     """The expected time of `fc1` or `fc2`."""
-    steady = steady_us(problem, op, spec, tokens, sm_count, _tile_us, MEMORY_BYTES_PER_US)
+    sms = max(round(sm_count * BUSY_SHARE[spec.cluster_ctas]), 1)
+    steady = steady_us(problem, op, spec, tokens, sms, _tile_us, MEMORY_BYTES_PER_US)
     return steady + CLUSTER_START_US * (spec.cluster_ctas - 1)

@@ -48,7 +48,7 @@ class Sm100Family(CuteFamily):
     """The tensor cores multiply NVFP4 by NVFP4, with both block scales."""
 
     name, title, archs = "sm100", "Blackwell", ("sm_100", "sm_103")
-    build, has_run = "sm100-r1", False
+    build, has_run = "sm100-r2", False
     packings = MappingProxyType({("nvfp4", "w4a4"): NVFP4_IMAGES})
     # Wide, because its cost model has not been compared with a GPU.
     search_within = 2.0

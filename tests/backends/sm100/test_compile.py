@@ -37,7 +37,7 @@ def check(specs, arch, kernel_folder):
         if isinstance(spec, Sm100Spec):
             (columns,) = re.findall(r"tcgen05\.alloc.*, (\d+);", ptx)
             assert int(columns) == spec.tmem_columns <= TMEM_COLUMNS
-            assert ptx.count("tcgen05.mma") == 4
+            assert ptx.count("tcgen05.mma") == 4 + 3  # A whole stage, and a short one.
             # Under every CuTeDSL, or the checker's arguments would not be the launch's.
             assert len(re.findall(r"^\s*\.param", ptx, re.MULTILINE)) == sum(
                 len(group._fields) for group in spec.arguments

@@ -1,6 +1,7 @@
 """Blackwell's planning and packing, which need no GPU and no compiler."""
 
 import json
+import math
 from dataclasses import replace
 from itertools import product
 
@@ -16,6 +17,7 @@ from moe_gemm.formats.nvfp4_images import NVFP4_IMAGES
 from moe_gemm.formats.storage import PackedWeights
 from moe_gemm.jit.cache import KernelCache
 from moe_gemm.ops.moe import GEMMS, Problem
+from moe_gemm.ops.presets import MODELS
 from moe_gemm.settings import read_settings
 from moe_gemm.tuning.planner import Planner
 from moe_gemm.verify.cases import kernels_of, rounds_for
@@ -137,17 +139,29 @@ def test_a_call_is_three_launches_or_four_in_whole_clusters(monkeypatch, determi
 
 def test_an_image_is_as_the_docs_describe_it():
     codes, scales = (
-        torch.zeros(256, 144, dtype=torch.uint8),
-        torch.zeros(256, 18, dtype=torch.uint8),
+        torch.zeros(256, 176, dtype=torch.uint8),
+        torch.zeros(256, 22, dtype=torch.uint8),
     )
-    codes[128 + 45, 37], scales[70, 9], scales[3, 17] = 1, 2, 3
+    codes[128 + 45, 37], scales[70, 9], scales[3, 17], codes[45, 128 + 37] = 1, 2, 3, 4
     packed = NVFP4_IMAGES.pack_panels(codes, scales)
-    assert packed.shape == (2, 2, 2048 + 128 * 128)
+    whole, steps = 2048 + 128 * 128, 2
+    assert packed.shape == (2, whole + steps * (512 + 128 * 32))
     assert {int(packed[tuple(at)]): at for at in packed.nonzero().tolist()} == {
-        1: [1, 0, 2048 + 45 * 128 + (37 ^ 5 * 16)],
-        2: [0, 0, 2 * 512 + 6 * 16 + 2 * 4 + 1],
-        3: [0, 1, 3 * 16 + 1],
+        1: [1, 2048 + 45 * 128 + (37 ^ 5 * 16)],
+        2: [0, 2 * 512 + 6 * 16 + 2 * 4 + 1],
+        3: [0, whole + 3 * 16 + 1],
+        4: [0, whole + steps * 512 + (5 * steps + 1) * 256 + 5 * 32 + (5 ^ 16)],
     }
+
+
+@pytest.mark.parametrize(
+    ("model", "ranks", "most"), [("qwen3_30b", 8, 0.34), ("deepseek_r1", 16, 0)]
+)
+def test_tensor_parallelism_costs_little_padding(model, ranks, most):
+    hidden, width = MODELS[model].hidden_size, MODELS[model].intermediate_size // ranks
+    shapes = NVFP4_IMAGES.shapes(2, width, hidden), NVFP4_IMAGES.shapes(1, hidden, width)
+    stored = sum(math.prod(data) for data, _ in shapes)
+    assert 1 <= stored / (3 * hidden * width * 9 / 16) <= 1 + most
 
 
 def test_gate_and_up_alternate_in_runs_of_16_rows():

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tests.ptxsim.barriers import Mbarrier
-from tests.ptxsim.clocks import Clock, Proxy
+from tests.ptxsim.clocks import NOTHING, Clock, Proxy, including
 from tests.ptxsim.decoder import Action, Decoder, form
-from tests.ptxsim.faults import KernelError, Kind, require
+from tests.ptxsim.faults import KernelError, Kind, Leniency, require
 from tests.ptxsim.grid import Cta
 from tests.ptxsim.launch import TensorMap
 from tests.ptxsim.memory import (
@@ -158,8 +158,17 @@ def _offsets(transfer: Transfer) -> np.ndarray:
     return transfer.shared % (1 << RANK_SHIFT) - SHARED_START
 
 
-def _land(receiver: Cta, transfer: Transfer, barrier: Mbarrier, clock: Clock, line: int) -> None:
-    access = Access(barrier.agent, barrier.phase, line, [(None, clock)], 0, barrier, Proxy.ASYNC)
+class Issue(NamedTuple):
+    """Where a bulk load was issued, and what was known there."""
+
+    cta: Cta
+    line: int
+    clock: Clock
+
+
+def _land(receiver: Cta, transfer: Transfer, barrier: Mbarrier, issue: Issue) -> None:
+    agent, phase = barrier.agent(issue.cta), barrier.phase
+    access = Access(agent, phase, issue.line, [(None, issue.clock)], 0, barrier, Proxy.ASYNC)
     shape = len(transfer.shared), PIECE
     data, garbage = np.zeros(shape, np.uint8), np.zeros(shape, bool)
     if transfer.inside.any():
@@ -168,7 +177,8 @@ def _land(receiver: Cta, transfer: Transfer, barrier: Mbarrier, clock: Clock, li
         garbage[transfer.inside] = False if marks is None else marks
     receiver.require_running()
     receiver.shared.write(_offsets(transfer), (data, garbage), access)
-    barrier.update(clock, 0, -data.size)
+    # The count follows this copy's accesses, and none of its issuer's.
+    barrier.update(issue.cta, including(NOTHING, agent, phase), 0, -data.size)
 
 
 @form(
@@ -186,7 +196,10 @@ def bulk_load(decoder: Decoder, tensor: str | None, space: str, *modifiers: str 
         cta, line = warp.cta, decoder.statement.line
         for _ in warp.each_lane():
             shared, address = warp.address(target), warp.address(signal)
-            transfer, clock = plan(warp, shared), warp.clocks.release(warp.lanes.mask)
+            transfer, issue = (
+                plan(warp, shared),
+                Issue(cta, line, warp.clocks.release(warp.lanes.mask)),
+            )
             owner, counter = (cta.owner(a, remote=space == "cluster") for a in (shared, address))
             together = counter in owner.pair() if group == "2" else counter is owner
             require(together, Kind.ILLEGAL, "the mbarrier is not in the CTA that gets the data")
@@ -195,7 +208,7 @@ def bulk_load(decoder: Decoder, tensor: str | None, space: str, *modifiers: str 
                 signalled = receiver.pair()[counter.rank % 2] if group == "2" else receiver
                 barrier = signalled.mbarrier(address)
                 barrier.check_visible(warp)
-                warp.machine.later(warp, partial(_land, receiver, transfer, barrier, clock, line))
+                warp.machine.later(warp, partial(_land, receiver, transfer, barrier, issue))
 
     return run
 
@@ -215,8 +228,8 @@ def bulk_store(decoder: Decoder, tensor: str | None, hint: str | None, added: st
         for _ in warp.each_lane():
             shared = warp.address(origin)
             transfer, region = plan(warp, shared), warp.cta.owner(shared, remote=False).shared
-            # CuTeDSL has every lane issue the same tensor store, which does no harm.
-            if not added and (same := (shared, transfer.addresses.tobytes())) in stored:
+            same = shared, transfer.addresses.tobytes()
+            if same in stored and warp.allows(Leniency.REPEATED_STORES):
                 continue
             reading, writing = (
                 warp.async_access(name, Proxy.ASYNC, in_order=False)

@@ -1,7 +1,7 @@
 """Branches, barriers, fences and the order of grids."""
 
 from tests.ptxsim.barriers import Meeting
-from tests.ptxsim.clocks import FENCED_GLOBAL, FENCED_SHARED, join
+from tests.ptxsim.clocks import FENCED_SHARED, GLOBAL, NOTHING, SHARED, join, only
 from tests.ptxsim.decoder import Action, Decoder, form
 from tests.ptxsim.faults import Kind, require
 from tests.ptxsim.lanes import WARP
@@ -91,7 +91,7 @@ def cluster_arrive(decoder: Decoder, relaxed: str | None) -> Action:
     def run(warp: Warp) -> None:
         require("cluster" not in warp.rendezvous, Kind.ILLEGAL, "a second arrival before the wait")
         meeting = warp.rendezvous["cluster"] = warp.cta.cluster.meeting
-        news = warp.fenced_inits if relaxed else warp.clocks.release(warp.lanes.mask)
+        news = warp.release_relaxed() if relaxed else warp.clocks.release(warp.lanes.mask)
         meeting.clock = join(meeting.clock, news)
         meeting.arrived.add(warp)
         warp.cta.cluster.check_meeting()
@@ -113,12 +113,12 @@ def cluster_wait(decoder: Decoder) -> Action:
 
 @form(r"fence\.mbarrier_init\.release\.cluster")
 def fence_inits(decoder: Decoder) -> Action:
-    """Lets a relaxed arrival at the cluster barrier publish mbarriers, and nothing else."""
+    """Lets a relaxed arrival publish mbarriers, and nothing else."""
     decoder.operands(0)
 
     def run(warp: Warp) -> None:
         if inits := warp.streams.get("mbarrier.init"):
-            warp.fenced_inits = inits.so_far(warp.fenced_inits, warp.lanes.ids)
+            warp.released.acquire(warp.lanes.mask, inits.so_far(NOTHING, warp.lanes.ids))
 
     return run
 
@@ -126,10 +126,41 @@ def fence_inits(decoder: Decoder) -> Action:
 @form(r"fence\.proxy\.async(?:\.(global|shared::cta|shared::cluster))?")
 def fence_proxy(decoder: Decoder, space: str | None) -> Action:
     decoder.operands(0)
-    rows = {None: [FENCED_SHARED, FENCED_GLOBAL], "global": [FENCED_GLOBAL]}.get(
-        space, [FENCED_SHARED]
-    )
-    return lambda warp: warp.clocks.fence_proxy(warp.lanes.mask, rows)
+    spaces = {None: [SHARED, GLOBAL], "global": [GLOBAL]}.get(space, [SHARED])
+
+    def run(warp: Warp) -> None:
+        writers = warp.cta.writers if space == "shared::cta" else None
+        warp.clocks.fence_proxy(warp.lanes.mask, spaces, writers)
+
+    return run
+
+
+@form(r"fence(\.proxy\.async::generic)?\.release\.sync_restrict::shared::cta\.cluster")
+def release_shared(decoder: Decoder, proxy: str | None) -> Action:
+    """Lets a relaxed arrival hand over accesses to shared memory, and to nothing else."""
+    decoder.operands(0)
+
+    def run(warp: Warp) -> None:
+        mask = warp.lanes.mask
+        if proxy:
+            warp.clocks.fence_proxy(mask, [SHARED], warp.cta.writers)
+        warp.released.acquire(mask, only(warp.clocks.release(mask), SHARED, FENCED_SHARED))
+
+    return run
+
+
+@form(r"fence(\.proxy\.async::generic)?\.acquire\.sync_restrict::shared::cluster\.cluster")
+def acquire_shared(decoder: Decoder, proxy: str | None) -> Action:
+    """Completes a relaxed wait, for shared memory. Only the proxy form does so across proxies."""
+    decoder.operands(0)
+    rows = (SHARED, FENCED_SHARED) if proxy else (SHARED,)
+
+    def run(warp: Warp) -> None:
+        for lanes, clock in warp.observed.views:
+            if mask := lanes & warp.lanes.mask:
+                warp.clocks.acquire(mask, only(clock, *rows))
+
+    return run
 
 
 @form(r"griddepcontrol\.launch_dependents")

@@ -1,7 +1,8 @@
 """Blackwell's tensor memory instructions and its block-scaled NVFP4 MMA.
 
-A thread's copies and MMAs take effect at once and in order, but as an agent of their own. Only
-a commit, which arrives late, makes them known to anyone else.
+A thread's copies and MMAs take effect at once, but as an agent of their own. They follow each
+other, except for MMAs into overlapping accumulators. Only a commit, which arrives late, makes them
+known to anyone else.
 """
 
 from functools import partial
@@ -9,9 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tests.ptxsim.clocks import Proxy
+from tests.ptxsim.barriers import Meeting
+from tests.ptxsim.clocks import Proxy, join
 from tests.ptxsim.decoder import Action, Decoder, form, vector
-from tests.ptxsim.faults import KernelError, Kind, require
+from tests.ptxsim.faults import KernelError, Kind, Leniency, require
 from tests.ptxsim.formats import E2M1, E4M3
 from tests.ptxsim.grid import Cta
 from tests.ptxsim.lanes import ALL, WARP
@@ -21,7 +23,7 @@ from tests.ptxsim.ops.layouts import TCGEN05_BITS, MatrixDescriptor, k_major
 from tests.ptxsim.ops.mbarrier import find_mbarrier
 from tests.ptxsim.shadow import Access, Use
 from tests.ptxsim.tensor_memory import LANES, WORD
-from tests.ptxsim.warp import Warp
+from tests.ptxsim.warp import Block, Warp
 
 GROUP = r"\.cta_group::([12])"
 DEPTH, BLOCK = 64, 16
@@ -51,11 +53,40 @@ def _descriptor(warp: Warp, register: int, use: str) -> MatrixDescriptor:
     matrix = MatrixDescriptor.decode(warp.uniform(register, "a descriptor"), TCGEN05_BITS)
     mode = f"swizzle {matrix.swizzle}, stride {matrix.stride}, leading offset {matrix.leading}"
     warp.machine.forms.add(f"{use}: {mode}")
+    # With a base offset of zero, each group of 8 rows must start where the swizzle's pattern does.
+    period = 8 * matrix.swizzle or PIECE
+    in_step = matrix.start % period < 128 and matrix.stride % period == 0
+    require(in_step, Kind.MISALIGNED, f"a matrix at {matrix.start:#x} with {mode}")
     return matrix
 
 
 def _issue(warp: Warp) -> Access:
-    return warp.async_access("tcgen05 operation", Proxy.CP_ASYNC, in_order=True)
+    sees = Proxy.CP_ASYNC if warp.allows(Leniency.UNFENCED_GATHER) else Proxy.ASYNC
+    return warp.async_access("tcgen05 operation", sees, in_order=True)
+
+
+def _in_tensor_memory(warp: Warp, access: Access) -> Access:
+    """There an operation follows only what was known at the last fence, and the warp's loads."""
+    if warp.allows(Leniency.NO_TENSOR_FENCES):
+        return access
+    return access._replace(
+        views=[(None, join(warp.tensor_view.known(warp.lanes.mask), warp.loads_done))]
+    )
+
+
+def _await_peer(warp: Warp, group: str) -> Block | None:
+    """A pair manages tensor memory together. Either warp may block, which orders no access."""
+    if len(ctas := _ctas(warp, group) if "pair" not in warp.rendezvous else []) == 2:
+        meetings, first = warp.cta.cluster.pair_meetings, ctas[0].rank
+        meeting = warp.rendezvous["pair"] = meetings.setdefault(first, Meeting(2))
+        meeting.arrived.add(warp.cta)
+        if meeting.has_everyone([]):
+            meetings.pop(first).over = True
+            warp.machine.wake(meeting.waiters)
+    if "pair" in warp.rendezvous and not warp.rendezvous["pair"].over:
+        return Block(warp.rendezvous["pair"].waiters)
+    warp.rendezvous.pop("pair", None)
+    return None
 
 
 @form(rf"tcgen05\.alloc{GROUP}\.sync\.aligned\.shared::cta\.b32")
@@ -64,48 +95,65 @@ def allocate(decoder: Decoder, group: str) -> Action:
     address, operand = decoder.operands(2)
     pointer, count = decoder.pointer(address), decoder.source(operand, "u32")
 
-    def run(warp: Warp) -> None:
-        _ctas(warp, group)
+    def run(warp: Warp) -> Block | None:
+        if blocked := _await_peer(warp, group):
+            return blocked
         first = warp.cta.tensor_memory.allocate(warp.uniform(count, "a column count"))
         with warp.only(1):
             region, offsets = locate(warp, "shared", pointer)
             word = np.array([[first]], np.uint32).view(np.uint8)
             region.write(offsets, (word, None), warp.access())
         warp.clocks.synchronise(ALL)
+        return None
 
     return run
 
 
-@form(r"tcgen05\.dealloc\.cta_group::[12]\.sync\.aligned\.b32")
-def deallocate(decoder: Decoder) -> Action:
+@form(rf"tcgen05\.dealloc{GROUP}\.sync\.aligned\.b32")
+def deallocate(decoder: Decoder, group: str) -> Action:
     decoder.whole_warp()
     address, count = (decoder.source(operand, "u32") for operand in decoder.operands(2))
 
-    def run(warp: Warp) -> None:
+    def run(warp: Warp) -> Block | None:
         access = warp.async_access("tcgen05.dealloc", Proxy.GENERIC, in_order=True)
-        first, columns = warp.uniform(address, "an address"), warp.uniform(count, "a column count")
-        warp.cta.tensor_memory.free(first, columns, access)
+        columns = warp.uniform(address, "an address"), warp.uniform(count, "a column count")
+        if "pair" not in warp.rendezvous:
+            for cta in _ctas(warp, group):
+                cta.tensor_memory.check_unused(*columns, access)
+        if blocked := _await_peer(warp, group):
+            return blocked
+        warp.cta.tensor_memory.free(*columns, access)
         warp.settle("tcgen05.dealloc", access.time)
+        return None
 
     return run
 
 
-@form(r"tcgen05\.relinquish_alloc_permit\.cta_group::[12]\.sync\.aligned")
-def relinquish(decoder: Decoder) -> Action:
+@form(rf"tcgen05\.relinquish_alloc_permit{GROUP}\.sync\.aligned")
+def relinquish(decoder: Decoder, group: str) -> Action:
     decoder.whole_warp()
     decoder.operands(0)
 
-    def run(warp: Warp) -> None:
+    def run(warp: Warp) -> Block | None:
         warp.cta.tensor_memory.may_allocate = False
+        return _await_peer(warp, group)
 
     return run
 
 
-@form(r"tcgen05\.fence::(?:before|after)_thread_sync")
-def fence(decoder: Decoder) -> Action:
-    """Kernels that are in service do without these, so they cannot be required."""
+@form(r"tcgen05\.fence::before_thread_sync")
+def fence_before(decoder: Decoder) -> Action:
+    """Lets the lanes' next arrival hand over the loads that they have waited for."""
     decoder.operands(0)
-    return lambda _: None
+    return lambda warp: warp.clocks.acquire(warp.lanes.mask, warp.loads_done)
+
+
+@form(r"tcgen05\.fence::after_thread_sync")
+def fence_after(decoder: Decoder) -> Action:
+    decoder.operands(0)
+    return lambda warp: warp.tensor_view.replace(
+        warp.lanes.mask, warp.clocks.known(warp.lanes.mask)
+    )
 
 
 @form(r"tcgen05\.ld\.sync\.aligned\.32x32b\.x(1|2|4|8|16|32|64|128)\.b32")
@@ -121,9 +169,12 @@ def load(decoder: Decoder, columns: str) -> Action:
             raise KernelError(Kind.OUT_OF_BOUNDS, f"lane {first >> 16} is not this warp's first")
         access = warp.async_access("tcgen05.ld", Proxy.GENERIC, in_order=True)
         read = partial(warp.cta.tensor_memory.read, first, WARP, len(targets))
-        # Its start is the warp's own read, which has to come before a deallocation.
-        read(access._replace(agents=warp.clocks.first_thread, time=warp.clocks.time - 1))
-        values = read(access, Use.LATE_READ)
+        access, use = _in_tensor_memory(warp, access), Use.READ
+        if warp.allows(Leniency.LOAD_BY_USE):
+            # Only its start, as the warp's own read, has to come before a deallocation.
+            read(access._replace(agents=warp.clocks.first_thread, time=warp.clocks.time - 1))
+            use = Use.LATE_READ
+        values = read(access, use)
         fill_registers(warp, targets, "b32", values)
         warp.in_flight |= dict.fromkeys(targets, ("tcgen05.ld", access.time))
 
@@ -134,7 +185,13 @@ def load(decoder: Decoder, columns: str) -> Action:
 def wait_for_loads(decoder: Decoder) -> Action:
     decoder.whole_warp()
     decoder.operands(0)
-    return lambda warp: warp.settle("tcgen05.ld", warp.stream("tcgen05.ld").time)
+
+    def run(warp: Warp) -> None:
+        warp.loads_done = warp.complete("tcgen05.ld", warp.stream("tcgen05.ld").time)
+        if warp.allows(Leniency.NO_TENSOR_FENCES):
+            warp.clocks.acquire(ALL, warp.loads_done)
+
+    return run
 
 
 @form(rf"tcgen05\.cp{GROUP}\.32x128b\.warpx4")
@@ -150,7 +207,9 @@ def copy_scales(decoder: Decoder, group: str) -> Action:
             access = _issue(warp)
             for cta in _ctas(warp, group):
                 values = cta.shared.read(offsets, PIECE, access)
-                cta.tensor_memory.write(warp.address(pointer), values, access)
+                cta.tensor_memory.write(
+                    warp.address(pointer), values, _in_tensor_memory(warp, access)
+                )
 
     return run
 
@@ -176,7 +235,7 @@ def commit(decoder: Decoder, group: str, multicast: str | None) -> Action:
                 barriers = [find_mbarrier(warp, place, remote=True)]
             for barrier in barriers:
                 barrier.check_visible(warp)
-                warp.machine.later(warp, partial(barrier.update, clock, 1), stream)
+                warp.machine.later(warp, partial(barrier.update, warp.cta, clock, 1), stream)
 
     return run
 
@@ -243,17 +302,20 @@ def multiply(decoder: Decoder, group: str) -> Action:
         a_matrix, b_matrix = (_descriptor(warp, r, "tcgen05.mma") for r in descriptors)
         sums_at, a_scales_at, b_scales_at = map(warp.address, pointers)
         b_codes = _codes(ctas, b_matrix, width // len(ctas), access)
+        inner = _in_tensor_memory(warp, access)
         for cta in ctas:
+            is_pipelined = cta.tensor_memory.continues_sum(sums_at, width)
+            summing = inner if is_pipelined else inner._replace(follows=0)
             a_codes = _codes([cta], a_matrix, LANES, access)
-            left = _scaled(a_codes, _scales(cta, a_scales_at, LANES, access))
-            right = _scaled(b_codes, _scales(cta, b_scales_at, width, access))
+            left = _scaled(a_codes, _scales(cta, a_scales_at, LANES, inner))
+            right = _scaled(b_codes, _scales(cta, b_scales_at, width, inner))
             total = sign * np.einsum("mk,nk->mn", left.values, right.values)
             garbage = (left.spoiled[:, None] | right.spoiled).repeat(WORD, axis=1)
             if warp.uniform(keeps_sums, "whether to accumulate"):
-                sums, marks = cta.tensor_memory.read(sums_at, LANES, width, access)
+                sums, marks = cta.tensor_memory.read(sums_at, LANES, width, summing)
                 total += sums.view(np.float32)
                 garbage |= False if marks is None else marks
-            cta.tensor_memory.write(sums_at, (total.view(np.uint8), garbage), access)
+            cta.tensor_memory.write(sums_at, (total.view(np.uint8), garbage), summing)
 
     def run(warp: Warp) -> None:
         for _ in warp.each_lane():

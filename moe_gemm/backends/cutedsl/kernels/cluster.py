@@ -1,13 +1,17 @@
 """What the CTAs of a cluster say to each other. Hopper has all of these instructions too."""
 
+from dataclasses import dataclass, replace
+
 import cutlass
 from cutlass import Constexpr, Int32, Int64, cute
 
 from moe_gemm.backends.cutedsl.kernels import ptx
-from moe_gemm.backends.cutedsl.kernels.ring import Cursor, Ring
+from moe_gemm.backends.cutedsl.kernels.ring import Barriers, Cursor, Ring
 
 MAIL_DEPTH = 2
 MAIL_SLOT_BYTES = 8
+_WORD_BYTES = 4
+_LONGEST_SLEEP_NS = 10_000_000
 
 
 def own_rank() -> Int32:
@@ -20,9 +24,48 @@ def address_in(rank: Int32, address: Int32) -> Int32:
     return ptx.asm("mapa.shared::cluster.u32 $0, $1, $2;", [address, rank], [Int32])[0]
 
 
+def release_shared() -> None:
+    """Lets this thread's next `arrive_in` hand over the accesses to this CTA's shared memory.
+
+    A release that covers global memory too would cost a device-wide fence.
+    """
+    ptx.asm("fence.release.sync_restrict::shared::cta.cluster;")
+
+
 def arrive_in(rank: Int32, barrier: Int32) -> None:
-    """Arrives on another CTA's barrier. It hands over no ordinary writes."""
-    ptx.asm("mbarrier.arrive.shared::cluster.b64 _, [$0];", [address_in(rank, barrier)])
+    """Arrives on another CTA's barrier. It hands over only what a fence before it has released."""
+    opcode = "mbarrier.arrive.relaxed.cluster.shared::cluster.b64"
+    ptx.asm(f"{opcode} _, [$0];", [address_in(rank, barrier)])
+
+
+@dataclass(frozen=True)
+class ClusterBarriers(Barriers):
+    """Barriers on which other CTAs arrive. A wait orders accesses to shared memory only."""
+
+    def wait(self, cursor: Cursor) -> None:
+        """Compiles to what a wait within the CTA does. A full acquire would also empty L1."""
+        text = (
+            "{ .reg .pred over;\nAGAIN:\n"
+            "mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 "
+            f"over, [$0], $1, {_LONGEST_SLEEP_NS};\n@!over bra.uni AGAIN;\n"
+            "fence.acquire.sync_restrict::shared::cluster.cluster; }"
+        )
+        ptx.asm(text, [self.address(cursor), cursor.phase])
+
+
+def across_ctas(ring: Ring) -> Ring:
+    """The same ring, with writers or readers in other CTAs."""
+    return replace(
+        ring, full=ClusterBarriers(ring.full.base), empty=ClusterBarriers(ring.empty.base)
+    )
+
+
+@cute.jit
+def await_readers(ring: Ring, cursor: Cursor) -> None:
+    """A writer's last step: the other CTAs' arrivals must land before this one exits."""
+    for _ in cutlass.range(ring.depth, unroll=1):
+        ring.acquire(cursor)
+        cursor = ring.after(cursor)
 
 
 def synchronise() -> None:
@@ -46,25 +89,29 @@ def bulk_multicast(target: Int32, source: Int64, size: Int32, barrier: Int32, ra
 
 def _send(mail: Ring, cursor: Cursor, word: Int32, ctas: int) -> None:
     mail.acquire(cursor)
+    opcode = "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32"
     for rank in map(Int32, range(1, ctas)):
-        ptx.asm("st.shared::cluster.b32 [$0], $1;", [address_in(rank, mail.slot(cursor)), word])
-        barrier = address_in(rank, mail.full.address(cursor))
-        ptx.asm("mbarrier.arrive.release.cluster.shared::cluster.b64 _, [$0];", [barrier])
+        slot, barrier = (
+            address_in(rank, at) for at in (mail.slot(cursor), mail.full.address(cursor))
+        )
+        ptx.asm(f"{opcode} [$0], $1, [$2];", [slot, word, barrier])
 
 
-@cute.jit
 def _receive(mail: Ring, cursor: Cursor) -> Int32:
-    text = "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 $0, [$1], $2;"
-    while not ptx.asm(text, [mail.full.address(cursor), cursor.phase], [cutlass.Boolean])[0]:
-        pass
+    mail.full.arrive_expecting(cursor, Int32(_WORD_BYTES))
+    mail.full.wait(cursor)
     word = ptx.load(mail.slot(cursor))[0]
+    release_shared()
     arrive_in(Int32(0), mail.empty.address(cursor))
     return word
 
 
 @cute.jit
 def broadcast(mail: Ring, cursor: Cursor, word: Int32, rank: Int32, ctas: Constexpr[int]) -> Int32:
-    """The word of rank 0, for one thread in each CTA. `mail.empty` counts the other CTAs."""
+    """The word of rank 0, for one thread in each CTA.
+
+    `mail` is a ring `across_ctas`, whose `empty` counts the other CTAs.
+    """
     if rank == 0:
         _send(mail, cursor, word, ctas)
     else:

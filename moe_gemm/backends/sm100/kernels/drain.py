@@ -11,6 +11,7 @@ from moe_gemm.backends.cutedsl.kernels.scheduler import Work, next_work, receive
 from moe_gemm.backends.cutedsl.kernels.specs import WARP, Fc1Args, Fc2Args, GemmArgs
 from moe_gemm.backends.sm100.kernels import epilogues, tcgen05
 from moe_gemm.backends.sm100.kernels.mainloop import accumulator
+from moe_gemm.backends.sm100.kernels.schedule import run_tiles, tile_of
 from moe_gemm.backends.sm100.kernels.shared import Shared
 from moe_gemm.backends.sm100.kernels.spec import BATCH, TURNED_ROW_BYTES, Sm100Spec
 from moe_gemm.formats.geometry import STRIP
@@ -83,10 +84,9 @@ class Drain:
                 self.shared.sums.empty.arrive(lap)
 
     @cute.jit
-    def drain_tile(self, work: Work, place: Cursor, lap: Cursor) -> None:
+    def drain_tile(self, work: Work, rows: Rows, lap: Cursor) -> None:
         """Where accumulators overlap, the common batch goes first, and frees the other one."""
         batches, overlap = self.spec.n_tile // BATCH, self.spec.sums_overlap
-        rows = self.find_rows(work, place, self.warp * WARP)
         first = accumulator(self.spec, lap) - 1 if const_expr(overlap) else Int32(0)
         last_needed = 0 if const_expr(overlap) else batches - 1
         address = self.await_sums(lap)
@@ -98,26 +98,34 @@ class Drain:
             self.finish(work, rows, sums, column)
 
     @cute.jit
-    def drain_swapped_tile(self, work: Work, place: Cursor, lap: Cursor) -> None:
-        """A warp's lanes are one strip of weight rows."""
+    def drain_swapped_tile(self, work: Work, rows: Rows, place: Cursor, lap: Cursor) -> None:
+        """A warp's lanes are one strip of weight rows. `rows` are the first 32 tokens'."""
         address = self.await_sums(lap)
-        for first_row in cutlass.range(0, work.rows, WARP, unroll=1):
-            rows = self.find_rows(work, place, first_row)
-            tokens = tcgen05.load_sums(address + first_row, WARP)[: self.spec.token_tile]
-            self.finish(work, rows, turn(tokens, self.staging), self.warp * STRIP)
+        self.drain_strip(work, rows, address)
+        if const_expr(self.spec.token_tile > WARP):
+            if work.rows > WARP:
+                self.drain_strip(work, self.find_rows(work, place, Int32(WARP)), address + WARP)
         self.release_sums(lap)
+
+    def drain_strip(self, work: Work, rows: Rows, address: Int32) -> None:
+        """Of up to 32 tokens."""
+        tokens = tcgen05.load_sums(address, WARP)[: self.spec.token_tile]
+        self.finish(work, rows, turn(tokens, self.staging), self.warp * STRIP)
 
     @cute.jit
     def drain_tiles(self) -> None:
         """The whole role."""
-        queue, place, lap = self.shared.queue, first_cursor(), first_cursor()
+        spec, queue, place, lap = self.spec, self.shared.queue, first_cursor(), first_cursor()
         work = receive_work(queue, place)
         while work.rows > 0:
-            if const_expr(self.spec.swapped):
-                self.drain_swapped_tile(work, place, lap)
-            else:
-                self.drain_tile(work, place, lap)
-            if const_expr(self.spec.is_fc1):
+            first_row = Int32(0) if const_expr(spec.swapped) else self.warp * WARP
+            rows = self.find_rows(work, place, first_row)
+            for index in cutlass.range(run_tiles(spec, self.shared, place), unroll=1):
+                if const_expr(spec.swapped):
+                    self.drain_swapped_tile(tile_of(spec, work, index), rows, place, lap)
+                else:
+                    self.drain_tile(tile_of(spec, work, index), rows, lap)
+                lap = self.shared.sums.after(lap)
+            if const_expr(spec.is_fc1):
                 self.shared.epilogue.arrive_for_warp(place)
-            lap = self.shared.sums.after(lap)
             work, place = next_work(queue, place)

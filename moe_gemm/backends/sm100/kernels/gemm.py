@@ -27,11 +27,11 @@ from moe_gemm.backends.sm100.kernels.spec import (
 from moe_gemm.formats.geometry import IMAGE_SCALE_BYTES
 
 
-def synchronise(spec: Sm100Spec) -> None:
-    """Every thread of the cluster, and their uses of tensor memory."""
+def synchronise(ctas: int) -> None:
+    """Orders the uses of tensor memory in so many CTAs; in one, all other accesses too."""
     tcgen05.fence_before_sync()
-    if spec.cluster_ctas > 1:
-        cluster.synchronise()
+    if ctas > 1:
+        cluster.meet()
     else:
         cute.arch.sync_threads()
     tcgen05.fence_after_sync()
@@ -75,12 +75,12 @@ def gemm(spec: Constexpr[Sm100Spec], args: GemmArgs, own: Fc1Args | Fc2Args) -> 
     warp = Int32(cute.arch.make_warp_uniform(cute.arch.warp_idx()))
     rank = cluster.own_rank() if const_expr(spec.cluster_ctas > 1) else Int32(0)
     init_barriers(spec, shared, rank)
-    if const_expr(spec.tile_ctas == 2):
-        # A pair allocates together, so both CTAs must have started.
-        cluster.synchronise()
+    if const_expr(spec.cluster_ctas > 1):
+        # The CTAs use each other's barriers, and a pair allocates together.
+        cluster.meet()
     if warp == MMA_WARP:
         tcgen05.allocate(shared.tmem_address, spec.tmem_columns, spec.tile_ctas)
-    synchronise(spec)
+    synchronise(1)
     tmem = Int32(cute.arch.make_warp_uniform(ptx.load(shared.tmem_address)[0]))
     if const_expr(spec.is_fc1):
         cute.arch.griddepcontrol_wait()
@@ -96,7 +96,7 @@ def gemm(spec: Constexpr[Sm100Spec], args: GemmArgs, own: Fc1Args | Fc2Args) -> 
         report_stages(spec, args, shared, rank)
 
     cute.arch.sync_warp()
-    synchronise(spec)
+    synchronise(spec.cluster_ctas)
     if warp == MMA_WARP:
         tcgen05.free(tmem, spec.tmem_columns, spec.tile_ctas)
 

@@ -9,76 +9,82 @@ from moe_gemm.backends.cutedsl.kernels.ring import Cursor, Ring, first_cursor
 from moe_gemm.backends.cutedsl.kernels.scheduler import Work, divide, next_work, receive_work
 from moe_gemm.backends.cutedsl.kernels.specs import GATHER_THREADS, Fc1Args, Fc2Args, GemmArgs
 from moe_gemm.backends.sm100.kernels.images import hidden_images, scale_offset, stage_count
+from moe_gemm.backends.sm100.kernels.schedule import run_tiles, tile_of
 from moe_gemm.backends.sm100.kernels.shared import Shared
 from moe_gemm.backends.sm100.kernels.spec import Sm100Spec
 from moe_gemm.formats.geometry import (
     IMAGE_SCALE_BYTES,
-    PANEL_CODE_BYTES,
-    PANEL_IMAGE_BYTES,
+    PANEL_ROWS,
+    PANEL_STEP_BYTES,
     STAGE_STEPS,
+    STEP_CODE_BYTES,
+    STEP_SCALE_BYTES,
 )
 
 SCALE_ROWS_AT_ONCE = GATHER_THREADS // STAGE_STEPS
 CODE_BYTES_PER_SCALE = 8
 
 
+def panel_addresses(spec: Sm100Spec, args: GemmArgs, work: Work) -> list[Int64]:
+    """Of a tile's panels. One that overhangs the matrix repeats the last."""
+    own = (cutlass.min(work.block * spec.panels + i, args.panels - 1) for i in range(spec.panels))
+    steps = (Int64(work.expert * args.panels + panel) * args.k_chunks for panel in own)
+    return [args.weights + before * PANEL_STEP_BYTES for before in steps]
+
+
 def weight_copies(
-    spec: Sm100Spec, args: GemmArgs, work: Work, half: Int32
-) -> list[tuple[int, Int64, int]]:
-    """The first stage's offsets, sources and sizes. An overhanging tile repeats the last panel."""
-
-    def panel(index: Int32 | int) -> Int64:
-        own = cutlass.min(work.block * spec.panels + index, args.panels - 1)
-        images = Int64(work.expert * args.panels + own) * stage_count(args.k_chunks)
-        return args.weights + images * PANEL_IMAGE_BYTES
-
+    spec: Sm100Spec, images: list[Int64], steps: Int32, half: Int32
+) -> list[tuple[Int32 | int, Int64, Int32]]:
+    """The offsets in a stage, sources and sizes, for images of so many steps."""
+    scale_bytes, code_bytes = steps * STEP_SCALE_BYTES, steps * (PANEL_ROWS * STEP_CODE_BYTES)
     copies = [
-        (spec.weight_scales_offset + index * IMAGE_SCALE_BYTES, panel(index), IMAGE_SCALE_BYTES)
-        for index in range(spec.panels)
+        (spec.weight_scales_offset + index * IMAGE_SCALE_BYTES, image, scale_bytes)
+        for index, image in enumerate(images)
     ]
-    share = spec.panels * PANEL_CODE_BYTES // spec.tile_ctas
-    size = min(share, PANEL_CODE_BYTES)
-    for offset in range(0, share, size):
-        index, start = divide(half * share + offset, PANEL_CODE_BYTES)
-        source = panel(index) + (IMAGE_SCALE_BYTES + start)
-        copies.append((spec.weight_codes_offset + offset, source, size))
-    return copies
+    codes = [image + scale_bytes for image in images]
+    if spec.tile_ctas == 2 and spec.panels == 2:
+        codes = [Int64(cutlass.select_(half == 0, *codes))]
+    elif spec.tile_ctas == 2:
+        code_bytes >>= 1
+        codes = [codes[0] + half * code_bytes]
+    offsets = (spec.weight_codes_offset + index * code_bytes for index in range(len(codes)))
+    return copies + [(at, source, code_bytes) for at, source in zip(offsets, codes, strict=True)]
 
 
 def start_copies(
-    stages: Ring, cursor: Cursor, copies: list[tuple[int, Int64, int]], stage: Int32, policy: Int64
+    stages: Ring, cursor: Cursor, copies: list[tuple[Int32 | int, Int64, Int32]], policy: Int64
 ) -> None:
     """By one thread."""
     stages.full.arrive_expecting(cursor, Int32(sum(size for _, _, size in copies)))
-    for offset, first, size in copies:
-        source = first + stage * PANEL_IMAGE_BYTES
+    for offset, source, size in copies:
         barrier = stages.full.address(cursor)
-        ptx.bulk_copy(stages.slot(cursor) + offset, source, Int32(size), barrier, policy)
+        ptx.bulk_copy(stages.slot(cursor) + offset, source, size, barrier, policy)
 
 
 @cute.jit
 def load_weights(spec: Constexpr[Sm100Spec], args: GemmArgs, shared: Shared, rank: Int32) -> None:
-    """A warp's role. It asks for the next tile a ring's length early, to hide the round trips."""
-    stages, count = shared.stages, stage_count(args.k_chunks)
-    due_at = cutlass.max(count - spec.stages, 0)
+    """A warp's role. It asks for the next ticket a ring's length early, to hide the round trips."""
+    stages, count, half = shared.stages, stage_count(args.k_chunks), rank & (spec.tile_ctas - 1)
     place, cursor = first_cursor(), first_cursor()
     work = receive_work(shared.queue, place)
     while work.rows > 0:
-        copies = weight_copies(spec, args, work, rank & (spec.tile_ctas - 1))
+        tiles = run_tiles(spec, shared, place)
+        until_due = cutlass.max(tiles * count - spec.stages, 0)
         policy = ptx.l2_policy(work.expert_tiles == 1)
-        for stage in cutlass.range(count, unroll=1):
-            stages.acquire(cursor)
-            with cute.arch.elect_one():
-                start_copies(stages, cursor, copies, stage, policy)
-                if stage == due_at:
-                    shared.due.arrive(place)
-            cursor = stages.after(cursor)
+        for index in cutlass.range(tiles, unroll=1):
+            images = panel_addresses(spec, args, tile_of(spec, work, index))
+            for chunks_left in cutlass.range(args.k_chunks, 0, -STAGE_STEPS, unroll=1):
+                copies = weight_copies(spec, images, cutlass.min(chunks_left, STAGE_STEPS), half)
+                stages.acquire(cursor)
+                with cute.arch.elect_one():
+                    start_copies(stages, cursor, copies, policy)
+                    if until_due == 0:
+                        shared.due.arrive(place)
+                images = [image + STAGE_STEPS * PANEL_STEP_BYTES for image in images]
+                cursor, until_due = stages.after(cursor), until_due - 1
         work, place = next_work(shared.queue, place)
     if const_expr(spec.cluster_ctas > 1):
-        # Another CTA's last releases must land before this one exits.
-        for _ in cutlass.range(spec.stages, unroll=1):
-            stages.acquire(cursor)
-            cursor = stages.after(cursor)
+        cluster.await_readers(stages, cursor)
 
 
 def scale_sources(
@@ -135,12 +141,12 @@ def load_hidden(
     stages, place, cursor = shared.stages, first_cursor(), first_cursor()
     work = receive_work(shared.queue, place)
     while work.rows > 0:
-        source, size = hidden_images(args, work)
+        first, size = hidden_images(args, work)
         await_tile(args, fc2, work)
-        for _ in cutlass.range(stage_count(args.k_chunks), unroll=1):
-            stages.acquire(cursor)
-            with cute.arch.elect_one():
-                copy_image(spec, stages, cursor, source, size, rank)
-            source += size
-            cursor = stages.after(cursor)
+        for _ in cutlass.range(run_tiles(spec, shared, place), unroll=1):
+            for stage in cutlass.range(stage_count(args.k_chunks), unroll=1):
+                stages.acquire(cursor)
+                with cute.arch.elect_one():
+                    copy_image(spec, stages, cursor, first + stage * size, size, rank)
+                cursor = stages.after(cursor)
         work, place = next_work(shared.queue, place)

@@ -3,16 +3,18 @@
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, const_expr, cute
 
-from moe_gemm.backends.cutedsl.kernels import cluster
+from moe_gemm.backends.cutedsl.kernels import cluster, ptx
 from moe_gemm.backends.cutedsl.kernels.ring import Cursor, first_cursor
-from moe_gemm.backends.cutedsl.kernels.scheduler import next_work, receive_work
+from moe_gemm.backends.cutedsl.kernels.scheduler import divide, next_work, receive_work
 from moe_gemm.backends.cutedsl.kernels.specs import GemmArgs
 from moe_gemm.backends.sm100.kernels import tcgen05
 from moe_gemm.backends.sm100.kernels.images import stage_count
+from moe_gemm.backends.sm100.kernels.schedule import run_tiles
 from moe_gemm.backends.sm100.kernels.shared import Shared
 from moe_gemm.backends.sm100.kernels.spec import SCALE_COLUMNS, Sm100Spec
 from moe_gemm.formats.geometry import (
     IMAGE_SCALE_BYTES,
+    ROW_GROUP,
     STAGE_STEPS,
     STEP_CODE_BYTES,
     STEP_SCALE_BYTES,
@@ -25,52 +27,83 @@ def accumulator(spec: Sm100Spec, lap: Cursor) -> Int32:
 
 
 def multiply_step(
-    spec: Sm100Spec, tmem: Int32, sums: Int32, stage: Int32, step: int, accumulate: Boolean
+    spec: Sm100Spec,
+    tmem: Int32,
+    sums: Int32,
+    stage: Int32,
+    step: int,
+    accumulate: Boolean,
+    short: Int32 | None = None,
 ) -> None:
-    """`stage` is a descriptor. Copies and MMAs run in order, so the scales need no ring."""
+    """`stage` is a descriptor. `short` counts its steps, if the weights' image is a short one.
 
-    def side(column: int, panels: int, scales_offset: int, codes_offset: int) -> tuple[Int32, ...]:
-        scales = tmem + (column + step * panels * SCALE_COLUMNS)
+    Every stage's scales go to the same columns. The PTX manual orders a copy before the next MMA,
+    but not an MMA before the next copy; like FlashInfer's kernels, these rely on that too.
+    """
+
+    def scales(column: int, panels: int, first_offset: int) -> Int32:
+        first = tmem + (column + step * panels * SCALE_COLUMNS)
         for panel in range(panels):
-            offset = scales_offset + panel * IMAGE_SCALE_BYTES + step * STEP_SCALE_BYTES
-            target = scales + panel * SCALE_COLUMNS
-            tcgen05.copy_scales(target, stage + (offset >> 4), spec.tile_ctas)
-        return stage + (codes_offset + step * STEP_CODE_BYTES >> 4), scales
+            offset = first_offset + panel * IMAGE_SCALE_BYTES + step * STEP_SCALE_BYTES
+            tcgen05.copy_scales(
+                first + panel * SCALE_COLUMNS, stage + (offset >> 4), spec.tile_ctas
+            )
+        return first
 
-    tokens = side(spec.token_scale_column, 1, 0, IMAGE_SCALE_BYTES)
-    weights = side(
-        spec.weight_scale_column, spec.panels, spec.weight_scales_offset, spec.weight_codes_offset
-    )
+    def codes(offset: int, steps: Int32 | None) -> tuple[Int32, Int32]:
+        pitch = STEP_CODE_BYTES * (1 if steps is None else ROW_GROUP)
+        layout = tcgen05.codes_layout(STAGE_STEPS if steps is None else steps, whole=steps is None)
+        return stage + (offset + step * pitch >> 4), layout
+
+    token_scales = scales(spec.token_scale_column, 1, 0)
+    weight_scales = scales(spec.weight_scale_column, spec.panels, spec.weight_scales_offset)
+    tokens = tcgen05.Operand(*codes(IMAGE_SCALE_BYTES, None), token_scales)
+    weights = tcgen05.Operand(*codes(spec.weight_codes_offset, short), weight_scales)
     m_side, n_side = (weights, tokens) if spec.swapped else (tokens, weights)
     tcgen05.multiply(sums, m_side, n_side, accumulate, spec.mma_shape, spec.tile_ctas)
 
 
-def await_stage(spec: Sm100Spec, shared: Shared, cursor: Cursor) -> None:
-    """Waits until the tensor cores may read a stage."""
+def await_stage(spec: Sm100Spec, shared: Shared, cursor: Cursor) -> Int32:
+    """Waits until the tensor cores may read a stage, and returns its descriptor."""
     shared.stages.full.wait(cursor)
+    if spec.tile_ctas == 2:
+        ptx.asm("fence.proxy.async::generic.acquire.sync_restrict::shared::cluster.cluster;")
     if spec.is_fc1:
         # The gather wrote the tokens through the generic proxy.
         cute.arch.fence_view_async_shared()
+    tcgen05.fence_after_sync()
+    return tcgen05.descriptor_base(shared.stages.slot(cursor))
+
+
+def release_stage(spec: Sm100Spec, shared: Shared, cursor: Cursor) -> None:
+    """Once its MMAs are done, every CTA of the cluster may fill the stage again."""
+    everyone = Int32((1 << spec.cluster_ctas) - 1) if spec.cluster_ctas > 1 else None
+    tcgen05.commit(shared.stages.empty.address(cursor), everyone, spec.tile_ctas)
 
 
 @cute.jit
 def multiply_tile(
     spec: Constexpr[Sm100Spec], shared: Shared, cursor: Cursor, tmem: Int32, sums: Int32, k: Int32
 ) -> Cursor:
-    """All `k` chunks. Steps beyond them are skipped, since the tokens have no data there."""
-    stages = shared.stages
-    everyone = Int32((1 << spec.cluster_ctas) - 1) if const_expr(spec.cluster_ctas > 1) else None
-    for chunks_left in cutlass.range(k, 0, -STAGE_STEPS, unroll=1):
-        await_stage(spec, shared, cursor)
-        tcgen05.fence_after_sync()
-        stage = tcgen05.descriptor_base(stages.slot(cursor))
+    """All `k` chunks: the whole stages, and then a short one if chunks are left."""
+    whole, short = divide(k, STAGE_STEPS)
+    for index in cutlass.range(whole, unroll=1):
+        stage = await_stage(spec, shared, cursor)
         with cute.arch.elect_one():
-            multiply_step(spec, tmem, sums, stage, 0, chunks_left < k)
+            multiply_step(spec, tmem, sums, stage, 0, index > 0)
             for step in cutlass.range_constexpr(1, STAGE_STEPS):
-                if step < chunks_left:
-                    multiply_step(spec, tmem, sums, stage, step, Boolean(True))
-            tcgen05.commit(stages.empty.address(cursor), everyone, spec.tile_ctas)
-        cursor = stages.after(cursor)
+                multiply_step(spec, tmem, sums, stage, step, Boolean(True))
+            release_stage(spec, shared, cursor)
+        cursor = shared.stages.after(cursor)
+    if short > 0:
+        last = await_stage(spec, shared, cursor)
+        with cute.arch.elect_one():
+            multiply_step(spec, tmem, sums, last, 0, whole > 0, short)
+            for later in cutlass.range_constexpr(1, STAGE_STEPS - 1):
+                if later < short:
+                    multiply_step(spec, tmem, sums, last, later, Boolean(True), short)
+            release_stage(spec, shared, cursor)
+        cursor = shared.stages.after(cursor)
     return cursor
 
 
@@ -83,13 +116,16 @@ def multiply_tiles(
     place, cursor, lap = first_cursor(), first_cursor(), first_cursor()
     work = receive_work(shared.queue, place)
     while work.rows > 0:
-        shared.sums.acquire(lap)
-        sums = tmem + accumulator(spec, lap) * spec.second_sum_column
-        cursor = multiply_tile(spec, shared, cursor, tmem, sums, args.k_chunks)
-        with cute.arch.elect_one():
-            tcgen05.commit(shared.sums.full.address(lap), pair, spec.tile_ctas)
-        lap = shared.sums.after(lap)
+        for _ in cutlass.range(run_tiles(spec, shared, place), unroll=1):
+            shared.sums.acquire(lap)
+            sums = tmem + accumulator(spec, lap) * spec.second_sum_column
+            cursor = multiply_tile(spec, shared, cursor, tmem, sums, args.k_chunks)
+            with cute.arch.elect_one():
+                tcgen05.commit(shared.sums.full.address(lap), pair, spec.tile_ctas)
+            lap = shared.sums.after(lap)
         work, place = next_work(shared.queue, place)
+    if const_expr(spec.tile_ctas == 2):
+        cluster.await_readers(shared.sums, lap)
 
 
 @cute.jit
@@ -98,8 +134,10 @@ def report_stages(spec: Constexpr[Sm100Spec], args: GemmArgs, shared: Shared, ra
     place, cursor = first_cursor(), first_cursor()
     work = receive_work(shared.queue, place)
     while work.rows > 0:
-        for _ in cutlass.range(stage_count(args.k_chunks), unroll=1):
-            await_stage(spec, shared, cursor)
+        stages = run_tiles(spec, shared, place) * stage_count(args.k_chunks)
+        for _ in cutlass.range(stages, unroll=1):
+            shared.stages.full.wait(cursor)
+            ptx.asm("fence.proxy.async::generic.release.sync_restrict::shared::cta.cluster;")
             with cute.arch.elect_one():
                 cluster.arrive_in(rank - 1, shared.stages.full.address(cursor))
             cursor = shared.stages.after(cursor)

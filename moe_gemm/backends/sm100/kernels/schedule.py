@@ -1,4 +1,8 @@
-"""The scheduler's role: a cluster draws one ticket, and each CTA queues its own part of it."""
+"""The scheduler's role: a cluster draws one ticket, and each CTA queues its own part of it.
+
+With a short K, a tile takes less time than drawing a ticket and looking its rows up. So one of
+FC2's tickets stands for a run: several consecutive N tiles of the same token tile.
+"""
 
 import cutlass
 from cutlass import Constexpr, Int32, const_expr, cute
@@ -25,14 +29,54 @@ def half_of(work: Work, half: Int32) -> Work:
     return work._replace(rows=rows, first_row=first_row, part=part, stored_rows=stored_rows)
 
 
-def own_work(spec: Sm100Spec, args: GemmArgs, ticket: Int32, rank: Int32) -> Work:
-    """A block may lie beyond the matrix, where a cluster overhangs it."""
-    cluster_panels = spec.panels * spec.cluster_n
-    blocks = divide(args.panels + cluster_panels - 1, cluster_panels)[0]
-    work = find_work(args, ticket, blocks, spec.token_tile)
+def divide_up(numerator: Int32, denominator: Int32 | int) -> Int32:
+    """Of non-negative values."""
+    return divide(numerator + denominator - 1, denominator)[0]
+
+
+def cluster_blocks(spec: Sm100Spec, args: GemmArgs) -> Int32:
+    """How many times a cluster's tiles fit side by side into the matrix."""
+    return divide_up(args.panels, spec.panels * spec.cluster_n)
+
+
+def choose_run(spec: Sm100Spec, args: GemmArgs, token_tiles: Int32, clusters: Int32) -> Int32:
+    """Cuts a cluster's fair share of the tiles into equal runs."""
+    share = cutlass.max(divide_up(token_tiles * cluster_blocks(spec, args), clusters), 1)
+    longest = cutlass.min(divide_up(Int32(spec.run_chunks), args.k_chunks), args.slab_blocks)
+    return divide_up(share, divide_up(share, longest))
+
+
+def own_run(
+    spec: Sm100Spec, args: GemmArgs, ticket: Int32, rank: Int32, run: Int32 | int
+) -> tuple[Work, Int32]:
+    """The first tile, and how many there are. One may lie beyond the matrix, in a cluster."""
+    blocks = cluster_blocks(spec, args)
+    in_runs = args._replace(slab_blocks=divide_up(args.slab_blocks, run))
+    work = find_work(in_runs, ticket, divide_up(blocks, run), spec.token_tile)
+    first = work.block * run
     beside, half = divide(rank, spec.tile_ctas)
-    work = work._replace(block=work.block * spec.cluster_n + beside)
-    return half_of(work, half) if spec.tile_ctas == 2 else work
+    work = work._replace(block=first * spec.cluster_n + beside)
+    return half_of(work, half) if spec.tile_ctas == 2 else work, cutlass.min(blocks - first, run)
+
+
+def send_run(spec: Sm100Spec, shared: Shared, place: Cursor, work: Work, tiles: Int32) -> None:
+    """Queues it for the other warps."""
+    if not spec.is_fc1:
+        shared.queue.acquire(place)
+        ptx.store(shared.runs + 4 * place.slot, tiles)
+    send_work(shared.queue, place, work)
+
+
+def run_tiles(spec: Sm100Spec, shared: Shared, place: Cursor) -> Int32 | int:
+    """How many tiles the work that a warp has received stands for."""
+    if spec.is_fc1:
+        return 1
+    return Int32(cute.arch.make_warp_uniform(ptx.load(shared.runs + 4 * place.slot)[0]))
+
+
+def tile_of(spec: Sm100Spec, work: Work, index: Int32) -> Work:
+    """One tile of a run."""
+    return work._replace(block=work.block + index * spec.cluster_n)
 
 
 @cute.jit
@@ -53,18 +97,23 @@ def draw_ticket(
 def schedule(spec: Constexpr[Sm100Spec], args: GemmArgs, shared: Shared, rank: Int32) -> None:
     """One thread's role. It draws only when due, so that tickets go to the SMs that are free."""
     place, letter = first_cursor(), first_cursor()
+    clusters = divide(cute.arch.grid_dim()[0], spec.cluster_ctas)[0]
     if const_expr(spec.is_fc1):
         # FC1's clusters all start together, so their first tickets need no counter.
         ticket = divide(cute.arch.block_idx()[0], spec.cluster_ctas)[0]
-        dealt = divide(cute.arch.grid_dim()[0], spec.cluster_ctas)[0]
+        dealt, run = clusters, 1
     else:
+        token_tiles = ptx.load(args.counters + specs.TILE_COUNT)[0]
         ticket, letter = draw_ticket(spec, args, shared, letter, rank)
-        dealt = 0
-    work = own_work(spec, args, ticket, rank)
-    send_work(shared.queue, place, work)
+        dealt, run = 0, choose_run(spec, args, token_tiles, clusters)
+    work, tiles = own_run(spec, args, ticket, rank, run)
+    send_run(spec, shared, place, work, tiles)
     while work.rows > 0:
         shared.due.wait(place)
         ticket, letter = draw_ticket(spec, args, shared, letter, rank)
-        work = own_work(spec, args, ticket + dealt, rank)
+        work, tiles = own_run(spec, args, ticket + dealt, rank, run)
         place = shared.queue.after(place)
-        send_work(shared.queue, place, work)
+        send_run(spec, shared, place, work, tiles)
+    if const_expr(spec.cluster_ctas > 1):
+        if rank == 0:
+            cluster.await_readers(shared.mail, letter)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from cutlass import Constexpr, Int32, const_expr, cute
 
 from moe_gemm.backends.cutedsl.kernels import ptx
-from moe_gemm.backends.cutedsl.kernels.cluster import MAIL_DEPTH, MAIL_SLOT_BYTES
+from moe_gemm.backends.cutedsl.kernels.cluster import MAIL_DEPTH, MAIL_SLOT_BYTES, across_ctas
 from moe_gemm.backends.cutedsl.kernels.ring import BARRIER_BYTES, Barriers, Ring
 from moe_gemm.backends.cutedsl.kernels.specs import GATHER_THREADS
 from moe_gemm.backends.sm100.kernels.spec import EPILOGUE_WARPS, Sm100Spec
@@ -13,7 +13,7 @@ from moe_gemm.backends.sm100.kernels.spec import EPILOGUE_WARPS, Sm100Spec
 
 @dataclass(frozen=True)
 class Shared:
-    """`epilogue` and `due` have a barrier per queue slot.
+    """`epilogue` and `due` have a barrier per queue slot, and `runs` has a word.
 
     Attributes:
         stages: The operands.
@@ -22,6 +22,7 @@ class Shared:
         mail: Tickets, from the cluster's first CTA to the others.
         epilogue: In FC1 "the tile is stored", in FC2 "its rows are routed".
         due: "It is time to draw the next ticket."
+        runs: How many tiles FC2's work stands for.
         staging: The epilogue warps' own.
         tmem_address: Where the allocation of tensor memory leaves its result.
     """
@@ -32,6 +33,7 @@ class Shared:
     mail: Ring
     epilogue: Barriers
     due: Barriers
+    runs: Int32
     staging: Int32
     tmem_address: Int32
 
@@ -46,19 +48,21 @@ def carve_shared(spec: Sm100Spec) -> Shared:
         assert used <= spec.shared_bytes
         return base + (used - size)
 
-    def ring(data: Int32, depth: int, slot_bytes: int) -> Ring:
-        return Ring.at(data, take(2 * depth * BARRIER_BYTES), depth, slot_bytes)
+    def ring(data: Int32, depth: int, slot_bytes: int, ctas: int = 1) -> Ring:
+        local = Ring.at(data, take(2 * depth * BARRIER_BYTES), depth, slot_bytes)
+        return across_ctas(local) if ctas > 1 else local
 
     stages = take(spec.stages * spec.stage_bytes)
     staging = take(EPILOGUE_WARPS * spec.warp_staging_bytes)
     queue = take(spec.queue_depth * spec.queue_slot_bytes)
     return Shared(
-        ring(stages, spec.stages, spec.stage_bytes),
+        ring(stages, spec.stages, spec.stage_bytes, spec.cluster_ctas),
         ring(queue, spec.queue_depth, spec.queue_slot_bytes),
-        ring(base, 1 if spec.sums_overlap else 2, 0),
-        ring(take(MAIL_DEPTH * MAIL_SLOT_BYTES), MAIL_DEPTH, MAIL_SLOT_BYTES),
+        ring(base, 1 if spec.sums_overlap else 2, 0, spec.tile_ctas),
+        ring(take(MAIL_DEPTH * MAIL_SLOT_BYTES), MAIL_DEPTH, MAIL_SLOT_BYTES, spec.cluster_ctas),
         Barriers(take(spec.queue_depth * BARRIER_BYTES)),
         Barriers(take(spec.queue_depth * BARRIER_BYTES)),
+        take(spec.queue_depth * 4),
         staging,
         take(4),
     )

@@ -209,6 +209,11 @@ class Sm100Spec(CuteSpec):
         return self._stages(self.queue_depth)
 
     @property
+    def run_chunks(self) -> int:
+        """How much K one of FC2's tickets should cover, for the queue to hold two rings of it."""
+        return 2 * self.stages * STAGE_STEPS // self.queue_depth
+
+    @property
     def shared_bytes(self) -> int:
         """Per CTA."""
         return self.stages * self.stage_bytes + self._fixed_shared_bytes(self.queue_depth)

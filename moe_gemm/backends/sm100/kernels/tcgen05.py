@@ -1,13 +1,14 @@
 """Tensor memory and the block-scaled MMA. `ctas` is 2 for a CTA pair, whose first CTA issues."""
 
+from typing import NamedTuple
+
 from cutlass import Boolean, Float32, Int32
 
 from moe_gemm.backends.cutedsl.kernels import ptx
-from moe_gemm.backends.cutedsl.kernels.specs import GROUP_BYTES
+from moe_gemm.formats.geometry import ROW_GROUP, STEP_CODE_BYTES
 
 _ADDRESS_BITS = 0x3FFFF
-_VERSION, _SWIZZLE_128 = 1 << 14, 2 << 29
-_CODES_HIGH_WORD = GROUP_BYTES >> 4 | _VERSION | _SWIZZLE_128
+_VERSION, _SWIZZLE_128, _SWIZZLE_32 = 1 << 14, 2 << 29, (6 << 29) - (1 << 32)
 _SCALES_HIGH_WORD = 128 >> 4 | _VERSION
 _UNUSED_LEADING_OFFSET = 1 << 16
 _E2M1_OPERANDS = 1 << 7 | 1 << 10
@@ -41,6 +42,20 @@ def descriptor_base(address: Int32) -> Int32:
     return (address & _ADDRESS_BITS) >> 4 | _UNUSED_LEADING_OFFSET
 
 
+def codes_layout(steps: Int32 | int, *, whole: bool) -> Int32:
+    """A matrix descriptor's high word, for the codes of a whole image or a short one."""
+    group_stride = steps * (ROW_GROUP * STEP_CODE_BYTES >> 4)
+    return Int32(group_stride | _VERSION | (_SWIZZLE_128 if whole else _SWIZZLE_32))
+
+
+class Operand(NamedTuple):
+    """One side of an MMA: both words of its codes' descriptor, and the column of its scales."""
+
+    codes: Int32
+    layout: Int32
+    scales: Int32
+
+
 def copy_scales(column: Int32, descriptor: Int32, ctas: int) -> None:
     """Moves one step's scales of 128 rows from shared to tensor memory."""
     text = (
@@ -52,19 +67,18 @@ def copy_scales(column: Int32, descriptor: Int32, ctas: int) -> None:
 
 def multiply(
     sums: Int32,
-    m_side: tuple[Int32, Int32],
-    n_side: tuple[Int32, Int32],
+    m_side: Operand,
+    n_side: Operand,
     accumulate: Boolean,
     shape: tuple[int, int],
     ctas: int,
 ) -> None:
-    """One step. Each side is the descriptor of its codes and the column of its scales."""
+    """One step."""
     instruction = _E2M1_OPERANDS | shape[1] >> 3 << 17 | shape[0] >> 7 << 27
     text = (
-        f"{{ .reg .b64 a, b; mov.b64 a, {{$1, {_CODES_HIGH_WORD}}};\n"
-        f"mov.b64 b, {{$3, {_CODES_HIGH_WORD}}};\n"
+        "{ .reg .b64 a, b; mov.b64 a, {$1, $2}; mov.b64 b, {$4, $5};\n"
         f"tcgen05.mma.cta_group::{ctas}.kind::mxf4nvf4.block_scale.block16.collector::a::discard "
-        "[$0], a, b, $5, [$2], [$4], $6; }"
+        "[$0], a, b, $7, [$3], [$6], $8; }"
     )
     ptx.asm(text, [sums, *m_side, *n_side, Int32(instruction), accumulate])
 
