@@ -83,7 +83,7 @@ def test_a_duplicate_key_is_found(audit, rows):
 def test_compiling_a_table_covers_its_rows_and_its_routers_kernel(rows, tmp_path, monkeypatch):
     specs = []
     monkeypatch.setattr(KernelCache, "missing", lambda _, wanted: list(wanted))
-    monkeypatch.setattr(KernelCache, "compile", lambda _, wanted, folder: specs.extend(wanted))
+    monkeypatch.setattr(KernelCache, "compile", lambda _, wanted, *a, **k: specs.extend(wanted))
     assert cli.main(["compile", str(write_csv(tmp_path / "t.csv", rows)), "--arch", "sm_90"]) == 0
     of_table = set(specs)
     assert RouteSpec("sigmoid", 256, 8) in of_table

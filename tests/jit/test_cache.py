@@ -36,6 +36,7 @@ def test_four_processes_share_a_cold_cache_and_mend_a_truncated_object(script, t
     assert run_python(script, cache) == "2 loaded, 1 compiled\n"
 
 
+@pytest.mark.every_compiler
 def test_an_unwritable_cache_warns_and_works(script):
     process = start_python(script, script / "below a file")
     out, errors = process.communicate(timeout=600)

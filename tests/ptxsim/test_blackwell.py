@@ -94,6 +94,7 @@ def test_the_runs_cover_every_layout_and_the_edges():
     assert all(sum(rows_per_expert(r.case)) < r.case.inputs[1].numel() for r in RUNS.values())
 
 
+@pytest.mark.every_compiler
 @pytest.mark.parametrize("name", RUNS)
 def test_the_layer_runs_clean_and_meets_its_bounds(name, cache):
     run = RUNS[name]

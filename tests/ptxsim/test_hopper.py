@@ -77,6 +77,7 @@ def test_a_case_has_an_empty_expert_tails_and_foreign_ids():
     assert local.min() < 0 and local.max() >= SMALL.experts
 
 
+@pytest.mark.every_compiler
 @pytest.mark.parametrize("name", RUNS)
 def test_the_layer_runs_clean_and_meets_its_bounds(name, cache):
     # Above zero, because the output is rounded: zero would mean that nothing was compared.

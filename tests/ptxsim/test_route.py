@@ -69,6 +69,7 @@ def test_the_kernel_matches_with_ties_nan_and_infinities(ptx, name, biased):
     check(ptx["sm_90"], *CASES[name], biased)
 
 
+@pytest.mark.every_compiler
 @pytest.mark.parametrize("name", CASES)
 def test_of_saturated_scores_the_larger_logit_wins(ptx, name):
     rule, experts, _ = CASES[name]

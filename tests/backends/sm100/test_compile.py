@@ -44,7 +44,9 @@ def check(specs, arch, kernel_folder):
             )
 
 
-@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize(
+    "arch", [pytest.param("sm_100", marks=pytest.mark.every_compiler), "sm_103"]
+)
 def test_every_tactic_compiles_within_an_sm_with_no_spills(arch, kernel_folder):
     specs = kernels_of(rounds_for(PLAIN, arch)[:1])
     assert sum(isinstance(spec, Sm100Spec) for spec in specs) == 16
@@ -66,14 +68,15 @@ def test_the_report_agrees_with_the_disassembler_and_shows_a_spill(kernel_folder
     spec = Sm100Spec("swiglu", "nvfp4", 128, 16)
     cubin = compile_files([spec], "sm_100", kernel_folder / "ptxsim")[spec]
     registers = re.search(r"EIATTR_REGCOUNT.*?\.word\s+(0x\w+)", sass.nvdisasm(cubin), re.DOTALL)
-    _, row, verdict = resources.report([spec], cubin.parent)
+    (kept := tmp_path / f"{spec.name}.cubin").write_bytes(cubin.read_bytes())
+    _, row, verdict = resources.report([spec], tmp_path)
     numbers = int(registers[1], 16), 0, spec.shared_bytes, spec.tmem_columns
     assert row.split() == [spec.name, *map(str, numbers)]
     assert verdict == "CuTeDSL kernels that spill: none of 1"
 
     frame = re.compile(rb"(\x04\x11\x08\x00....)\0{4}", re.DOTALL)
     spilling = frame.sub(lambda match: match[1] + struct.pack("<I", 24), cubin.read_bytes())
-    (tmp_path / cubin.name).write_bytes(spilling)
+    kept.write_bytes(spilling)
     _, row, verdict = resources.report([spec, SortSpec()], tmp_path)
     assert (row.split()[2], verdict) == ("24", "CuTeDSL kernels that spill: 1 of 1")
 

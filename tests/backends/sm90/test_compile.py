@@ -37,6 +37,7 @@ def compile_and_read(specs, kernel_folder):
     return {name: faults for name, faults in found.items() if faults}
 
 
+@pytest.mark.every_compiler
 def test_the_checkers_kernels_and_the_tightest_compile_to_sound_code(kernel_folder):
     specs = [CombineSpec("float16"), *test_hopper.kernels(), *scarce_specs(PLAIN)]
     assert compile_and_read(specs, kernel_folder) == {}
