@@ -12,7 +12,7 @@ from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.layers.moe.token_dispatcher import standard
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.moe.utils import initialize_moe_config
-from sglang.srt.layers.quantization import modelopt_quant
+from sglang.srt.layers.quantization import QUANTIZATION_METHODS, modelopt_quant, mxfp4
 from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import (
     CompressedTensorsConfig,
 )
@@ -41,6 +41,7 @@ def pretend_gpu(monkeypatch, capability):
     }
     for fact, value in facts.items():
         monkeypatch.setitem(runtime_context.get_platform()._overrides, fact, value)
+    monkeypatch.setitem(QUANTIZATION_METHODS, "mxfp4", mxfp4.Mxfp4Config)
     monkeypatch.setattr(modelopt_quant, "is_cuda", lambda: True)
     monkeypatch.setattr(modelopt_quant, "_worker_device_capability", lambda: capability)
     monkeypatch.setattr(modelopt_quant, "_worker_is_blackwell", lambda _: is_blackwell)
