@@ -18,7 +18,7 @@ from autotune.provenance import driver_version
 from moe_gemm import __version__
 from moe_gemm.backends.cutedsl.kernels.specs import SortSpec
 from moe_gemm.backends.cutedsl.kernels.toolchain import compiler_versions
-from moe_gemm.backends.registry import family_on, home_family
+from moe_gemm.backends.registry import family_on
 from moe_gemm.backends.triton.kernels import toolchain
 from moe_gemm.cli.devices import present_devices
 from moe_gemm.cli.flags import add_flag
@@ -27,11 +27,15 @@ from moe_gemm.formats.precisions import PRECISIONS
 from moe_gemm.formats.registry import FORMATS
 from moe_gemm.jit.cache import KernelCache
 from moe_gemm.ops.activations import ACTIVATIONS
+from moe_gemm.ops.linear import DENSE_PACKINGS, LinearProblem
 from moe_gemm.ops.moe import Problem
+from moe_gemm.ops.presets import MODELS
+from moe_gemm.ops.route import RouteProblem
 from moe_gemm.settings import Settings, read_settings
-from moe_gemm.verify.cases import checked_tilings, rounds_for
+from moe_gemm.verify.cases import checked_tilings
 from moe_gemm.verify.first_contact import build_id, record_path, save_record
 from moe_gemm.verify.rounds import Report, verify
+from moe_gemm.verify.subjects import AnyProblem, subject_of
 
 LEAST_DRIVER = 580
 """The first that runs code built by CUDA 13."""
@@ -134,6 +138,16 @@ def _save(path: Path, report: Report) -> Iterator[Remark]:
         yield Remark("verify", f"its result is not kept: {describe_error(error)}", True)
 
 
+def _round_the_layer() -> dict[str, AnyProblem]:
+    """The router and the dense products of a common model, by their titles."""
+    model = MODELS["deepseek_r1"]
+    shape, dtypes = (model.intermediate_size, model.hidden_size), ("bfloat16", "bfloat16")
+    return {
+        "the router of deepseek_r1": RouteProblem(model.router, model.num_experts, model.top_k),
+        **{f"Linear on {name}": LinearProblem(*shape, name, *dtypes) for name in DENSE_PACKINGS},
+    }
+
+
 def _verify(args: argparse.Namespace, card: Device, settings: Settings) -> Iterator[Remark]:
     """What it finds replaces the record of the check that a first layer makes."""
     cache = KernelCache(settings.cache_dir, card.arch)
@@ -149,11 +163,19 @@ def _verify(args: argparse.Namespace, card: Device, settings: Settings) -> Itera
     if not problems:
         wanted = f"{' or '.join(precisions)} kernels" + f" for {args.weights}" * bool(args.weights)
         yield Remark("verify", f"{card.arch} has no {wanted}", True)
-    for problem in problems:
-        precision = f"{problem.weights} as {problem.precision}"
-        yield Remark("verify", f"{precision}, {args.activation}{', biases' * args.biases}")
-        report = verify(rounds_for(problem, card.arch), 0, cache)
-        if report.obstacle is None and not home_family(card.arch, problem).has_run:
+    variant = f"{args.activation}{', biases' * args.biases}"
+    titled: dict[str, AnyProblem] = {
+        f"{p.weights} as {p.precision}, {variant}": p for p in problems
+    }
+    if not (args.precision or args.weights):
+        titled |= _round_the_layer()
+    for title, problem in titled.items():
+        subject = subject_of(problem, card.arch)
+        if not any(rounds := subject.rounds()):
+            continue
+        yield Remark("verify", title)
+        report = verify(rounds, 0, cache)
+        if report.obstacle is None and not subject.has_run:
             yield from _save(record_path(problem, card.arch, settings), report)
         yield from _tactics(report)
         if report.obstacle is not None:

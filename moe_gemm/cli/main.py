@@ -4,13 +4,13 @@ import argparse
 import json
 import textwrap
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from autotune import Device, Key, Tuner, commands
+from autotune import Device, Key, Runner, Tuner, commands
 from autotune.catalog import recorded_runners
 from autotune.command_line import Command, add_command, run_command
 from moe_gemm import __version__
@@ -19,14 +19,14 @@ from moe_gemm.cli import accuracy, check, deployment, doctor, resources
 from moe_gemm.cli.devices import find_device
 from moe_gemm.cli.flags import add_flag, add_workload_flags, read_workload
 from moe_gemm.jit.spec import KernelSpec
-from moe_gemm.ops.moe import Problem
 from moe_gemm.ops.presets import Workload
 from moe_gemm.ops.route import RouteProblem
 from moe_gemm.settings import read_settings
 from moe_gemm.tuning.catalog import MoECatalog, kernels_by_arch
+from moe_gemm.tuning.linear import LinearRunner
 from moe_gemm.tuning.moe import LayerRunner
 from moe_gemm.tuning.planner import Planner
-from moe_gemm.verify.cases import kernels_of, rounds_for
+from moe_gemm.verify.subjects import first_use_kernels, is_checked
 
 
 def _plan(args: argparse.Namespace, device: Device) -> tuple[Workload, Planner]:
@@ -93,8 +93,7 @@ def _workload_kernels(workload: Workload, planner: Planner, block: bool) -> Iter
         yield from _route_kernels(
             RouteProblem(model.router, model.num_experts, model.top_k), device.arch
         )
-    for problem in deployment.problems(workload):
-        yield from _first_use_kernels(problem, device.arch)
+    yield from _first_use_kernels(list(runners(workload, planner)), device.arch)
 
 
 def _table_kernels(tables: list[Path], planner: Planner) -> Iterator[KernelSpec]:
@@ -107,8 +106,7 @@ def _table_kernels(tables: list[Path], planner: Planner) -> Iterator[KernelSpec]
     if not own:
         raise ValueError(f"no row of {', '.join(map(str, tables))} is for {arch}; see --arch")
     yield from kernels_by_arch(own, tuning=False)[arch]
-    for problem in {r.context.problem for r in own if isinstance(r, LayerRunner)}:
-        yield from _first_use_kernels(problem, arch)
+    yield from _first_use_kernels(own, arch)
     for experts, rule in deployment.likely_routers(own):
         yield from _route_kernels(RouteProblem(rule, experts, top_k=1), arch)
 
@@ -118,9 +116,12 @@ def _route_kernels(problem: RouteProblem, arch: str) -> Iterator[KernelSpec]:
         yield from () if reason else tactic.kernels(problem)
 
 
-def _first_use_kernels(problem: Problem, arch: str) -> Iterable[KernelSpec]:
-    has_run = registry.home_family(arch, problem).has_run
-    return () if has_run else kernels_of(rounds_for(problem, arch))
+def _first_use_kernels(runners: Sequence[Runner[Any]], arch: str) -> Iterator[KernelSpec]:
+    layers = [r.context.problem for r in runners if isinstance(r, LayerRunner)]
+    products = (r for r in runners if isinstance(r, LinearRunner))
+    checked = [r.problem for r in products if is_checked(r.problem, r.only_backend)]
+    for problem in dict.fromkeys(layers + checked):
+        yield from first_use_kernels(problem, arch)
 
 
 def compile_kernels(args: argparse.Namespace) -> int:

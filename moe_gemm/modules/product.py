@@ -15,6 +15,8 @@ from moe_gemm.ops.moe import dtype_name
 from moe_gemm.settings import Settings
 from moe_gemm.tuning.dispatcher import Dispatcher
 from moe_gemm.tuning.linear import LinearRunner
+from moe_gemm.verify.first_contact import known_faults
+from moe_gemm.verify.subjects import is_checked
 
 
 class Product:
@@ -41,8 +43,14 @@ class Product:
         self._arguments = shape, quantized, in_float32, device, settings, backend
         self.shape, self.quantized, self.in_float32 = shape, quantized, in_float32
         self.device = device
+        backend, out_dtype = (
+            moves.backend_on(device, backend),
+            "float32" if in_float32 else "bfloat16",
+        )
+        sample = LinearProblem(*shape, quantized or "bfloat16", "bfloat16", out_dtype)
+        faults = known_faults(sample, device, settings) if is_checked(sample, backend) else {}
         self._dispatcher: Dispatcher[Multiply] = Dispatcher(
-            "Linear", "max_tokens", settings, device, moves.backend_on(device, backend)
+            "Linear", "max_tokens", settings, device, backend, faults
         )
         self._handle = handles.new_handle(self, device)
 

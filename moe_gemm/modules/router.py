@@ -17,6 +17,7 @@ from moe_gemm.ops.linear import Operands
 from moe_gemm.ops.route import RouteProblem, Routing
 from moe_gemm.settings import read_settings
 from moe_gemm.tuning.dispatcher import Dispatcher
+from moe_gemm.verify.first_contact import known_faults
 
 _BIASES = ("bias", "selection_bias")
 
@@ -120,8 +121,12 @@ class Router(torch.nn.Module):
         """Loads the kernel too, so that no call has to compile."""
         dispatcher = _dispatcher(device, moves.backend_on(device, self._wanted_backend))
         verdicts = route_verdicts(dispatcher.device.arch, self._problem)
+        is_ours = dispatcher.backend != "torch"
+        faults = known_faults(self._problem, device, dispatcher.settings) if is_ours else {}
         reasons = {
-            name: why for name, (_, why) in verdicts.items() if dispatcher.backend in ("auto", name)
+            name: why or faults.get(("route", name))
+            for name, (_, why) in verdicts.items()
+            if dispatcher.backend in ("auto", name)
         }
         backend = next((name for name, why in reasons.items() if why is None), None)
         if backend is None:

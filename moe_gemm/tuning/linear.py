@@ -17,7 +17,7 @@ from moe_gemm.jit.cache import KernelCache
 from moe_gemm.jit.spec import KernelSpec
 from moe_gemm.ops.linear import LinearProblem, Multiply, Operands, pack_operands
 from moe_gemm.tuning.accuracy import check_output
-from moe_gemm.tuning.moe import IDENTITY_DEFAULTS, KernelRunner
+from moe_gemm.tuning.moe import IDENTITY_DEFAULTS, NO_FAULTS, Faults, KernelRunner
 from moe_gemm.tuning.workbench import SEED
 
 BUILD = "linear-r1"
@@ -40,10 +40,11 @@ class LinearRunner(KernelRunner[LinearTactic]):
         tuner: Tuner,
         cache: KernelCache,
         only_backend: str = "auto",
+        faults: Faults = NO_FAULTS,
     ) -> None:
         super().__init__(device, tokens)
         self.problem, self.only_backend = problem, only_backend
-        self._tuner, self._cache = tuner, cache
+        self._tuner, self._cache, self._faults = tuner, cache, faults
 
     @override
     def identity(self) -> Mapping[str, Field]:
@@ -60,7 +61,8 @@ class LinearRunner(KernelRunner[LinearTactic]):
     def rejection(self, tactic: LinearTactic) -> str | None:
         if self.only_backend not in ("auto", tactic.backend):
             return f"it was built with backend={self.only_backend!r}"
-        return tactic.rejection(self.problem, self.device)
+        fault = self._faults.get((self.op, f"{tactic.backend} {tactic}"))
+        return tactic.rejection(self.problem, self.device) or fault
 
     def estimate(self, tactic: LinearTactic) -> float:
         """By the cost model."""

@@ -37,7 +37,8 @@ class Planner:
 
     def linear_runner(self, problem: LinearProblem, tokens: int) -> LinearRunner:
         """The dense product's runner for a call."""
-        return LinearRunner(problem, self.device, tokens, self.tuner, self.kernels, self.backend)
+        stores = self.tuner, self.kernels
+        return LinearRunner(problem, self.device, tokens, *stores, self.backend, self.faults)
 
     def token_counts(self, max_tokens: int) -> list[int]:
         """One count for each key that calls of up to `max_tokens` can have, in rising order."""

@@ -10,9 +10,14 @@ from moe_gemm.backends.base import GemmTactic, Tiling
 from moe_gemm.backends.registry import home_family, layer_kernels
 from moe_gemm.jit.spec import KernelSpec
 from moe_gemm.ops.moe import GEMMS, Problem
+from moe_gemm.verify.dense_cases import LinearCase, RouteCase
 
 SIZES = ((1776, 1008), (1648, 880), (1680, 304))
 """Hidden and intermediate. No tile divides them, and each gives Hopper another stage length."""
+SHORT_SIZES = ((4176, 176), (304, 48))
+"""As under tensor parallelism, FC2's tiles have one stage. With the first, FC2 runs in slabs.
+
+Between them they end Blackwell's K with each length of a short stage."""
 EXPERTS, LOCAL_EXPERTS, TOP_K = 16, 12, 2
 SUMS = (("bfloat16", False), ("float16", False), ("bfloat16", True))
 """The dtypes and kinds of sum, deterministic or not, that have an FC2 kernel of their own."""
@@ -32,11 +37,18 @@ class Case(NamedTuple):
         """Each tactic's, with its op."""
         return [("fc1", str(self.fc1)), ("fc2", str(self.fc2))]
 
+    def kernels(self) -> list[KernelSpec]:
+        """All that it launches."""
+        return layer_kernels(*self)
+
+
+AnyCase = Case | LinearCase | RouteCase
+
 
 class Outcome(NamedTuple):
     """A case's relative error, or how it failed."""
 
-    case: Case
+    case: AnyCase
     error: float | None
     fault: str | None
 
@@ -48,9 +60,9 @@ def checked_tilings(problem: Problem, arch: str) -> Sequence[Tiling]:
     return home.tilings(device, problem) if is_ours else ()
 
 
-def _every_pair(problem: Problem, arch: str) -> list[Case]:
+def _every_pair(problem: Problem, arch: str, sizes: Iterable[tuple[int, int]]) -> list[Case]:
     cases: dict[tuple[GemmTactic, ...], Case] = {}
-    for (hidden, intermediate), tiling in product(SIZES, checked_tilings(problem, arch)):
+    for (hidden, intermediate), tiling in product(sizes, checked_tilings(problem, arch)):
         sized = replace(problem, hidden=hidden, intermediate=intermediate)
         eligible = [
             [tactic for tactic in tiling.tactics(sized, op) if not tactic.rejection(sized, op)]
@@ -62,16 +74,23 @@ def _every_pair(problem: Problem, arch: str) -> list[Case]:
 
 
 def rounds_for(problem: Problem, arch: str) -> list[list[Case]]:
-    """A list for each of `SUMS`. The problem's sizes and dtype do not count."""
+    """For each of `SUMS` a list, and then one for each short size with the same tactics.
+
+    The problem's sizes and dtype do not count.
+    """
     small = replace(problem, num_experts=EXPERTS, local_experts=LOCAL_EXPERTS, top_k=TOP_K)
-    variants = (replace(small, dtype=dtype, deterministic=ordered) for dtype, ordered in SUMS)
-    return [_every_pair(variant, arch) for variant in variants]
+    variants = [replace(small, dtype=dtype, deterministic=ordered) for dtype, ordered in SUMS]
+    rounds = [_every_pair(variant, arch, SIZES) for variant in variants]
+    pairs = {(case.fc1, case.fc2) for cases in rounds for case in cases}
+    for variant, size in product(variants, SHORT_SIZES):
+        rounds.append([c for c in _every_pair(variant, arch, [size]) if (c.fc1, c.fc2) in pairs])
+    return rounds
 
 
-def kernels_of(rounds: Iterable[Iterable[Case]]) -> list[KernelSpec]:
+def kernels_of(rounds: Iterable[Iterable[AnyCase]]) -> list[KernelSpec]:
     """All that the cases launch."""
     cases = (case for cases in rounds for case in cases)
-    specs = (spec for case in cases for spec in layer_kernels(*case))
+    specs = (spec for case in cases for spec in case.kernels())
     return list(dict.fromkeys(specs))
 
 

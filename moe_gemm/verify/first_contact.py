@@ -12,12 +12,12 @@ import torch
 
 from autotune import Device
 from autotune.files import describe_error, lock_beside, make_subfolder, write_whole
-from moe_gemm.backends.registry import TOOLCHAINS, home_family
+from moe_gemm.backends.registry import TOOLCHAINS
 from moe_gemm.jit.cache import KernelCache
-from moe_gemm.ops.moe import Problem
 from moe_gemm.settings import Settings
-from moe_gemm.verify.cases import Faults, kernels_of, rounds_for
+from moe_gemm.verify.cases import Faults, kernels_of
 from moe_gemm.verify.rounds import Report, verify
+from moe_gemm.verify.subjects import AnyProblem, subject_of
 
 FORMAT = 1
 log = logging.getLogger(__name__)
@@ -34,10 +34,9 @@ def build_id() -> str:
     return digest.hexdigest()[:16]
 
 
-def record_path(problem: Problem, arch: str, settings: Settings) -> Path:
-    """Named after the build, and after all that decides which kernels a layer can have."""
-    variant = f"{problem.precision}-{problem.activation.name}{'-bias' * problem.biased}"
-    variant = f"{problem.weights}-{variant}"
+def record_path(problem: AnyProblem, arch: str, settings: Settings) -> Path:
+    """Named after the build, and after all that decides which kernels a module can have."""
+    variant = subject_of(problem, arch).name
     return settings.cache_dir / "verified" / f"{arch}-{build_id()}-{variant}.json"
 
 
@@ -69,8 +68,8 @@ def _remember(path: Path, faults: Faults) -> None:
         )
 
 
-def _check(problem: Problem, device: torch.device, arch: str, settings: Settings) -> Report:
-    rounds, kernels = rounds_for(problem, arch), KernelCache(settings.cache_dir, arch)
+def _check(problem: AnyProblem, device: torch.device, arch: str, settings: Settings) -> Report:
+    rounds, kernels = subject_of(problem, arch).rounds(), KernelCache(settings.cache_dir, arch)
     if settings.strict and (missing := kernels.missing(kernels_of(rounds))):
         raise RuntimeError(
             f"cannot compile {missing[0].name} under MOE_GEMM_STRICT=1: "
@@ -80,7 +79,9 @@ def _check(problem: Problem, device: torch.device, arch: str, settings: Settings
     return verify(rounds, device.index, kernels)
 
 
-def _load_or_check(problem: Problem, device: torch.device, arch: str, settings: Settings) -> Report:
+def _load_or_check(
+    problem: AnyProblem, device: torch.device, arch: str, settings: Settings
+) -> Report:
     path = record_path(problem, arch, settings)
     if path in _known:
         return Report([], _known[path])
@@ -98,10 +99,10 @@ def _load_or_check(problem: Problem, device: torch.device, arch: str, settings: 
         return report
 
 
-def known_faults(problem: Problem, device: torch.device, settings: Settings) -> Faults:
+def known_faults(problem: AnyProblem, device: torch.device, settings: Settings) -> Faults:
     """By op and name, why a tactic must not be used. Warns of each, and if it cannot tell."""
     arch = Device.of(device).arch
-    if home_family(arch, problem).has_run:
+    if subject_of(problem, arch).has_run:
         return {}
     _, faults, obstacle = _load_or_check(problem, device, arch, settings)
     if obstacle is not None:
@@ -114,7 +115,8 @@ def known_faults(problem: Problem, device: torch.device, settings: Settings) -> 
         listed = "; ".join(f"{op} {name} ({fault})" for (op, name), fault in faults.items())
         warnings.warn(
             f"these tactics failed their check on {arch} and are not used: {listed}. "
-            "Please report the output of `moe-gemm doctor --verify`.",
+            "Please report the output of `moe-gemm doctor --verify`. To check them again, delete "
+            f"{record_path(problem, arch, settings)}.",
             stacklevel=2,
         )
     return {name: f"failed its check on {arch}: {fault}" for name, fault in faults.items()}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from autotune.progress import Progress
 from autotune.supervisor import Worker, WorkerEndedError
 from moe_gemm.jit.cache import KernelCache
-from moe_gemm.verify.cases import Case, Faults, Outcome, blame, kernels_of
+from moe_gemm.verify.cases import AnyCase, Faults, Outcome, blame, kernels_of
 
 WORKER = "moe_gemm.verify.worker:serve"
 SET_UP_SECONDS = 180.0
@@ -56,7 +56,7 @@ class _Examiner(ExitStack):
         self._greeting = device_index, cache
         self._worker: Worker | None = None
 
-    def run(self, case: Case) -> Outcome:
+    def run(self, case: AnyCase) -> Outcome:
         if self._worker is None:
             self._worker = self.enter_context(Worker(WORKER))
             self._worker.send(self._greeting)
@@ -72,7 +72,7 @@ class _Examiner(ExitStack):
         return Outcome(case, answer.error, answer.fault)
 
 
-def verify(rounds: Sequence[Sequence[Case]], device_index: int, cache: KernelCache) -> Report:
+def verify(rounds: Sequence[Sequence[AnyCase]], device_index: int, cache: KernelCache) -> Report:
     """A tactic that has failed sits the later rounds out, since each hang takes its time."""
     report = Report([], {})
     try:
@@ -87,7 +87,7 @@ def verify(rounds: Sequence[Sequence[Case]], device_index: int, cache: KernelCac
                 for case in cases:
                     if report.faults.keys().isdisjoint(case.names):
                         report.outcomes.append(examiner.run(case))
-                    progress.advance(f"{case.fc1} with {case.fc2}")
+                    progress.advance(" with ".join(name for _, name in case.names))
             except (_CannotStartError, OSError) as error:
                 return report._replace(obstacle=str(error))
             finally:

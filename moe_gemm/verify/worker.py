@@ -15,7 +15,7 @@ from moe_gemm.jit.cache import KernelCache
 from moe_gemm.ops.moe import Problem
 from moe_gemm.ops.synthetic import random_experts
 from moe_gemm.tuning.workbench import SEED, LayerWorkbench
-from moe_gemm.verify.cases import Case
+from moe_gemm.verify.cases import AnyCase, Case
 from moe_gemm.verify.rounds import Answer
 
 TOKEN_COUNTS = (4096, 8)
@@ -43,8 +43,10 @@ class Bench:
         sm_count = Device.of(self._device).sm_count
         return build_launcher(problem, weights, self._cache, sm_count, *tactics)
 
-    def trials(self, case: Case) -> list[Trial]:
+    def trials(self, case: AnyCase) -> list[Trial]:
         """Runs none of our kernels yet."""
+        if not isinstance(case, Case):
+            return case.trials(self._device, self._cache)
         if case.problem != self._problem:
             self._problem = problem = case.problem
             weights = random_weights(problem, self._device, self._cache.arch)

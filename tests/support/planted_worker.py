@@ -39,7 +39,9 @@ def fail(how):
 
 
 def failure_of(failures, case):
-    keys = [f"{op} {name}{dtype}" for op, name in case.names for dtype in ("", case.problem.dtype)]
+    """A name may end in the only dtype, or the only intermediate size, at which it fails."""
+    ends = ("", *(getattr(case.problem, field, "") for field in ("dtype", "intermediate")))
+    keys = [f"{op} {name}{end}" for op, name in case.names for end in ends]
     return next((failures[key] for key in keys if key in failures), None)
 
 

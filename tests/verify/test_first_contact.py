@@ -12,15 +12,17 @@ import torch
 
 import autotune
 from moe_gemm import SwiGLU, TilePolicy
+from moe_gemm.backends.cutedsl.pipeline import _slab_blocks
 from moe_gemm.backends.registry import FAMILIES, home_family
 from moe_gemm.backends.sm100.tactics import TILINGS
 from moe_gemm.backends.triton.kernels import toolchain
 from moe_gemm.cli import doctor
 from moe_gemm.cli import main as cli
+from moe_gemm.formats.geometry import cdiv
 from moe_gemm.jit.cache import KernelCache
 from moe_gemm.ops.moe import GEMMS, Problem
 from moe_gemm.settings import read_settings
-from moe_gemm.verify import cases, first_contact, rounds
+from moe_gemm.verify import cases, first_contact, rounds, worker
 from tests.support import planted_worker
 from tests.support.cases import uniform
 from tests.support.forked import fork_workers
@@ -33,7 +35,7 @@ FORK = multiprocessing.get_context("fork")
 @pytest.fixture
 def blackwell(monkeypatch):
     monkeypatch.setattr(autotune.Device, "of", lambda _: B200)
-    monkeypatch.setattr(KernelCache, "compile", lambda *_: None)
+    monkeypatch.setattr(KernelCache, "compile", lambda *_, **__: None)
     monkeypatch.setattr(first_contact, "_known", {})
 
 
@@ -93,6 +95,15 @@ def test_every_round_holds_every_tactic():
         assert found == {(op, name) for op in GEMMS for name in names(op)}
 
 
+def test_the_rounds_hold_every_short_stage_one_stage_tiles_and_slabs():
+    problems = {case.problem for round_ in cases.rounds_for(PROBLEM, "sm_100") for case in round_}
+    steps = {cdiv(k, 64) for problem in problems for k in (problem.hidden, problem.intermediate)}
+    assert {count % 4 for count in steps} == {0, 1, 2, 3} and min(steps) == 1
+    for n_tile in (128, 256, 512):
+        tokens = max(worker.TOKEN_COUNTS)
+        assert any(_slab_blocks(p, n_tile, tokens) * n_tile < p.hidden for p in problems)
+
+
 def test_the_check_runs_once_per_build(plant, monkeypatch, cache_dir):
     started = plant()
     assert build().backend == "cutedsl"
@@ -144,6 +155,13 @@ def test_the_default_moves_off_a_faulty_tactic_even_if_only_float16_shows_it(pla
         layer = build()
     assert layer.explain(64, 2)["fc2"]["choice"]["name"] != default
     assert default in rejected(layer, "fc2")
+
+
+def test_a_fault_at_a_short_k_alone_is_blamed_on_its_own_tactic(plant):
+    plant({f"fc2 n128_t128_x2{cases.SHORT_SIZES[0][1]}": "wrong"})
+    with pytest.warns(UserWarning, match="failed their check"):
+        layer = build()
+    assert (rejected(layer, "fc1"), list(rejected(layer, "fc2"))) == ({}, ["n128_t128_x2"])
 
 
 def test_a_broken_pin_raises(plant):
@@ -326,9 +344,10 @@ def test_doctor_verifies_every_tactic_and_replaces_the_record(plant, capsys, mon
     monkeypatch.setattr(toolchain, "rejection", lambda _: "Triton is not installed")
     assert "no w4a16 kernels" in run_doctor(capsys, "--verify", "--precision", "w4a16")[1][0]
     started = plant()
-    assert run_doctor(capsys, "--verify")[1] == []
+    lines, faults = run_doctor(capsys, "--verify")
+    assert faults == [] and "route cutedsl: ok, error 0.0020" in lines
     first_contact._known.clear()
-    assert (rejected(build(), "fc1"), len(started())) == ({}, 3)
+    assert (rejected(build(), "fc1"), len(started())) == ({}, 4)
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_100", "sm_120"])

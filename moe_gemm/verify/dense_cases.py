@@ -1,0 +1,105 @@
+"""The checks of the kernels round the layer: the dense product's, and the routing kernel."""
+
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from autotune import Device, MismatchError, Trial, Tuner, check_close
+from moe_gemm.backends.base import LinearTactic, Route, RouteTactic
+from moe_gemm.jit.cache import KernelCache
+from moe_gemm.jit.spec import KernelSpec
+from moe_gemm.ops.linear import LinearProblem
+from moe_gemm.ops.route import RouteProblem, route_in_torch
+from moe_gemm.settings import read_settings
+from moe_gemm.tuning.linear import LinearRunner
+from moe_gemm.tuning.workbench import SEED
+
+TOKEN_COUNTS = (301, 3)
+"""Several CTAs, of which the last is not full; then part of one."""
+LEAST_N, LEAST_K, ALIGNMENT = 384, 4224, 128
+"""Of the product that is checked. K is long enough for every split, and unevenly so."""
+NUDGE = 3e-4
+"""Of a logit: far more than rounding, and far less than most gaps between experts."""
+WEIGHT_ERROR = 1e-4
+
+
+def small_product(problem: LinearProblem, dtype: str) -> LinearProblem:
+    """One with x in `dtype`. Its sizes are aligned as the problem's, so it has the same kernels."""
+    return replace(
+        problem,
+        n=LEAST_N + problem.n % ALIGNMENT,
+        k=LEAST_K + problem.k % ALIGNMENT,
+        weights=problem.weights if problem.format else dtype,
+        dtype=dtype,
+        out_dtype="float32" if problem.out_dtype == "float32" else dtype,
+        biased=True,
+    )
+
+
+class LinearCase(NamedTuple):
+    """A dense product, and one tactic."""
+
+    problem: LinearProblem
+    tactic: LinearTactic
+
+    @property
+    def names(self) -> list[tuple[str, str]]:
+        """The tactic's, after its backend's, since two backends may use one name."""
+        return [("linear", f"{self.tactic.backend} {self.tactic}")]
+
+    def kernels(self) -> list[KernelSpec]:
+        """All that it launches."""
+        return self.tactic.kernels(self.problem)
+
+    def trials(self, device: torch.device, cache: KernelCache) -> list[Trial]:
+        """Those that the tuner would make, with a bias and without."""
+        card, tuner = Device.of(device), Tuner(read_settings().cache_table)
+        problems = self.problem, replace(self.problem, biased=False)
+        return [
+            LinearRunner(problem, card, tokens, tuner, cache).trial(self.tactic)
+            for problem, tokens in zip(problems, TOKEN_COUNTS, strict=True)
+        ]
+
+
+class RouteCase(NamedTuple):
+    """A router's rule and sizes, and one way to route."""
+
+    problem: RouteProblem
+    tactic: RouteTactic
+
+    @property
+    def names(self) -> list[tuple[str, str]]:
+        """The tactic goes by its backend's name."""
+        return [("route", self.tactic.backend)]
+
+    def kernels(self) -> list[KernelSpec]:
+        """All that it launches."""
+        return self.tactic.kernels(self.problem)
+
+    def trials(self, device: torch.device, cache: KernelCache) -> list[Trial]:
+        """With both biases, and with neither."""
+        normal = partial(torch.randn, generator=torch.Generator().manual_seed(SEED), device="cpu")
+        rule, experts, top_k = self.problem
+        route = partial(self.tactic.bind(cache.load(self.kernels())), rule, top_k)
+        trials = []
+        for biases in ((normal(experts), 0.1 * normal(experts)), (None, None)):
+            logits, nudges = normal(2, TOKEN_COUNTS[0], experts).double()
+            reference = partial(
+                route_in_torch, rule, top_k, bias=biases[0], selection_bias=biases[1]
+            )
+            # A token whose choice is a near tie has two right answers, so it is left out.
+            above, below = (reference(logits + step * nudges)[0] for step in (NUDGE, -NUDGE))
+            logits = logits[(above == below).all(1)]
+            inputs = (t if t is None else t.to(device, torch.float32) for t in (logits, *biases))
+            run = partial(route, *inputs)
+            trials.append(Trial(run=run, check=partial(_check_routes, run, *reference(logits))))
+        return trials
+
+
+def _check_routes(run: Route, ids: torch.Tensor, weights: torch.Tensor) -> float:
+    own_ids, own_weights = (tensor.cpu() for tensor in run())
+    if wrong := int((own_ids != ids).any(1).sum()):
+        raise MismatchError(f"{wrong} of {len(ids)} tokens went to other experts")
+    return check_close(own_weights, weights, overall=WEIGHT_ERROR, per_row=WEIGHT_ERROR)

@@ -1,0 +1,132 @@
+"""First contact for `Router` and `Linear`, on a made-up Blackwell."""
+
+from functools import cache, partial
+
+import pytest
+import torch
+
+from autotune import MismatchError
+from moe_gemm import Linear, Router, quantize_nvfp4
+from moe_gemm.backends.torch.linear import TorchLinear
+from moe_gemm.backends.triton.linear import triton_linears
+from moe_gemm.jit.cache import KernelCache
+from moe_gemm.modules import router as router_module
+from moe_gemm.ops.linear import LinearProblem
+from moe_gemm.ops.presets import MODELS
+from moe_gemm.ops.route import RouteProblem, Routing, route_in_torch
+from moe_gemm.verify import first_contact, subjects
+from moe_gemm.verify.dense_cases import LinearCase, RouteCase, small_product
+from tests.verify.test_first_contact import B200, blackwell, plant  # noqa: F401
+
+CPU = torch.device("cpu")
+PRODUCT = LinearProblem(200, 4352, "nvfp4", "bfloat16", "bfloat16")
+
+
+@pytest.fixture
+def started(request, monkeypatch):
+    """Plants the failures that the test is parametrised with."""
+    monkeypatch.setattr(router_module, "_route_on", cache(router_module._route_on.__wrapped__))
+    monkeypatch.setattr(KernelCache, "load", lambda _, specs: list(specs))
+    return request.getfixturevalue("plant")(getattr(request, "param", {}))
+
+
+def linear(**options):
+    pytest.importorskip("triton")
+    return Linear(quantize_nvfp4(torch.ones(PRODUCT.n, 256)), **options)
+
+
+def test_a_router_is_checked_once_for_each_rule(started):
+    for _ in range(2):
+        first_contact._known.clear()
+        assert Router(torch.zeros(8, 16), 2).backend == "cutedsl"
+    Router(torch.zeros(8, 16), 2, scoring="sigmoid", backend="torch")
+    assert len(started()) == 1
+    Router(torch.zeros(8, 16), 2, scoring="sigmoid")
+    assert len(started()) == 2
+
+
+@pytest.mark.parametrize("started", [{"route cutedsl": "crash"}], indirect=True)
+def test_a_router_whose_kernel_fails_says_so_and_routes_in_torch(started):
+    with pytest.warns(UserWarning) as caught:
+        assert Router(torch.zeros(8, 16), 2).backend == "torch"
+    assert "not used: route cutedsl" in str(caught[0].message)
+    assert "Router falls back to the torch backend" in str(caught[1].message)
+    with pytest.warns(UserWarning), pytest.raises(ValueError, match="failed its check on sm_100"):
+        Router(torch.zeros(8, 16), 2, backend="cutedsl")
+
+
+def test_a_linear_is_checked_unless_it_runs_on_cublas(started):
+    Linear(torch.ones(8, 256).bfloat16())
+    linear(backend="torch")
+    assert started() == []
+    assert linear().explain(4)["choice"]["backend"] == "triton"
+    linear()
+    assert len(started()) == 1
+    Linear(torch.ones(8, 256).bfloat16(), backend="triton")
+    assert len(started()) == 2
+
+
+@pytest.mark.parametrize(
+    "started", [{"linear triton n64_t16_split1float16": "wrong"}], indirect=True
+)
+def test_a_linear_tactic_that_fails_in_one_dtype_is_not_used(started):
+    with pytest.warns(UserWarning, match="not used: linear triton n64_t16_split1 "):
+        report = linear().explain(4)
+    faulty = [(t["backend"], t["name"]) for t in report["rejected"] if "its check" in t["reason"]]
+    assert faulty == [("triton", "n64_t16_split1")]
+
+
+@pytest.mark.parametrize(
+    "problem", [PRODUCT, LinearProblem(7168, 4100, "float16", "float16", "float32", True)]
+)
+def test_the_check_runs_every_kernel_that_a_product_may_launch(problem):
+    pytest.importorskip("triton")
+    eligible = [tactic for tactic in triton_linears(B200) if not tactic.rejection(problem, B200)]
+    used = {spec for tactic in eligible for spec in tactic.kernels(problem)}
+    assert used and used <= set(subjects.first_use_kernels(problem, "sm_100"))
+    assert subjects.first_use_kernels(problem, "sm_90") == []
+
+
+class Spoilt:
+    """A tactic in torch, whose results are changed."""
+
+    def __init__(self, function, change):
+        self.function, self.change = function, change
+
+    def kernels(self, _):
+        return []
+
+    def bind(self, *_):
+        return lambda *arguments: self.change(self.function(*arguments))
+
+
+def worst_error(case, tmp_path):
+    return max(trial.check() for trial in case.trials(CPU, KernelCache(tmp_path, "cpu")))
+
+
+def swap_last_tokens_best(routes):
+    routes[0][-1, :2] = routes[0][-1, :2].flip(0)
+    return routes
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [RouteProblem(MODELS["deepseek_r1"].router, 256, 8), RouteProblem(Routing(), 1024, 32)],
+)
+def test_the_routing_trials_pass_right_routes_and_no_others(problem, tmp_path):
+    def error(change):
+        return worst_error(RouteCase(problem, Spoilt(route_in_torch, change)), tmp_path)
+
+    assert 0 < error(tuple) < 1e-6
+    with pytest.raises(MismatchError, match=r"1 of \d\d+ tokens went to other experts"):
+        error(swap_last_tokens_best)
+    with pytest.raises(MismatchError, match="relative error"):
+        error(lambda routes: (routes[0], routes[1] * 1.001))
+
+
+def test_the_products_trials_pass_a_right_result_and_no_other(tmp_path):
+    problem = small_product(PRODUCT, "bfloat16")
+    case = partial(LinearCase, problem)
+    assert 0 < worst_error(case(TorchLinear()), tmp_path) < 0.006
+    with pytest.raises(MismatchError):
+        worst_error(case(Spoilt(TorchLinear().bind(problem, []), torch.neg)), tmp_path)
