@@ -10,7 +10,7 @@ from autotune.files import real_path
 from autotune.keys import Key
 from autotune.runner import eligible_tactic
 from autotune.table import locked
-from autotune.table_format import Contents, Row, parse_table
+from autotune.table_format import Row, TableContents, parse_table
 from autotune.tuner import Tuner
 
 
@@ -38,7 +38,7 @@ class Conflict:
         return f"conflict: {self.kept.row.key}\n    kept    {self.kept}\n    dropped {self.dropped}"
 
 
-def _whole(path: Path, contents: Contents) -> Contents:
+def _whole(path: Path, contents: TableContents) -> TableContents:
     if contents.faults:
         raise ValueError(f"{describe_faults(path, contents.faults)}\nNothing was written.")
     return contents

@@ -14,7 +14,7 @@ import torch
 from autotune.catalog import Catalog, lookups
 from autotune.judge import Judge
 from autotune.keys import Key
-from autotune.pool import Outcome, Places, run_jobs
+from autotune.pool import JobOutcome, Places, run_jobs
 from autotune.progress import Progress, counted, say
 from autotune.runner import Runner
 from autotune.state import tuning
@@ -141,7 +141,7 @@ class Campaign:
                 progress.report(self._describe(outcome), *outcome.notes, steps=shares[outcome.key])
         return failures
 
-    def _describe(self, outcome: Outcome) -> str:
+    def _describe(self, outcome: JobOutcome) -> str:
         row = open_table(self.table).get(outcome.key)
         if outcome.failure or row is None:
             return f"{outcome.place}: not tuned: {outcome.key.without_device()}"

@@ -27,7 +27,7 @@ def visible_places(*, cpu: bool) -> Places:
 
 
 @dataclass
-class Outcome:
+class JobOutcome:
     """How a key's job ended: with the task's result, or with a failure."""
 
     key: Key
@@ -61,7 +61,7 @@ class _Station:
         return self._worker
 
     def begin(self, key: Key) -> None:
-        self._job, self._outcome, self.is_busy = Job(key), Outcome(key, self._place), True
+        self._job, self._outcome, self.is_busy = Job(key), JobOutcome(key, self._place), True
         self._attempt()
 
     def stop(self) -> None:
@@ -69,7 +69,7 @@ class _Station:
             self._worker.close()
             self._worker = None
 
-    def advance(self) -> Outcome | None:
+    def advance(self) -> JobOutcome | None:
         """Takes one message, or notices a hang. Returns the outcome when the job is over."""
         try:
             self._handle(*self.worker.receive(0))
@@ -119,7 +119,7 @@ class _Station:
 
 def run_jobs(
     setup: Setup, keys: Iterable[Key], places: Places, timeout: float
-) -> Generator[Outcome, None, None]:
+) -> Generator[JobOutcome, None, None]:
     """Gives each key, in order, to the next free device of its kind."""
     queues: dict[Device, deque[Key]] = defaultdict(deque)
     for key in keys:

@@ -14,7 +14,7 @@ from pathlib import Path
 from autotune.csv_text import describe_faults, read_file
 from autotune.files import check_replaceable, describe_error, lock_beside, real_path, write_whole
 from autotune.keys import Key
-from autotune.table_format import FORMAT, Contents, Row, parse_table, render_table
+from autotune.table_format import FORMAT, Row, TableContents, parse_table, render_table
 
 _LOCK_TIMEOUT_S = 60
 
@@ -25,7 +25,7 @@ class LockedFile:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._data = read_file(path) if check_replaceable(path) else b""
-        self.contents: Contents = parse_table(self._data)
+        self.contents: TableContents = parse_table(self._data)
 
     def keep_copy(self, why: str) -> Path:
         """Saves the file, as it was found, beside itself."""

@@ -117,7 +117,7 @@ def parse_keys(
     return dict(zip(lines, labels, strict=True)), columns
 
 
-class Rows(MutableMapping[Key, Row]):
+class LazyRows(MutableMapping[Key, Row]):
     """A row is made from its line only when it is asked for."""
 
     def __init__(self, sheet: Sheet, lines: Mapping[str, int]) -> None:
@@ -176,11 +176,11 @@ def row_at(sheet: Sheet, line: int) -> Row:
 
 
 @dataclass
-class Contents:
+class TableContents:
     """A table file."""
 
     sheet: Sheet
-    rows: Rows
+    rows: LazyRows
     keyed: dict[int, str]
     """The `Key.label` of each line that fits the header, damaged or not."""
     lines: dict[str, int]
@@ -207,7 +207,7 @@ def _take_newer(sheet: Sheet, lines: Mapping[int, str]) -> dict[int, dict[str, s
     return newer
 
 
-def parse_table(data: bytes) -> Contents:
+def parse_table(data: bytes) -> TableContents:
     """Never raises: what cannot be read is among the faults."""
     sheet = read_sheet(data, (*KEY_COLUMNS, "backend", "tactic", "us", "build"))
     texts = dict.fromkeys(("backend", "tactic", "build"), _filled)
@@ -223,10 +223,10 @@ def parse_table(data: bytes) -> Contents:
                 sheet.faults[line] = (
                     f"an earlier row, line {first}, has this key and another tactic"
                 )
-    return Contents(sheet, Rows(sheet, lines), labels, lines, repeats, newer)
+    return TableContents(sheet, LazyRows(sheet, lines), labels, lines, repeats, newer)
 
 
-def render_table(contents: Contents) -> bytes:
+def render_table(contents: TableContents) -> bytes:
     """Raises `OSError` if the result would be too large to read again."""
     used = {
         n: cells

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from autotune import Trial, tuning
+from autotune import tuning
+from autotune.runner import Timed
 from autotune.timing import capture
 from bench_moe.measure import Inputs, is_captured, timer_for
 from moe_gemm import FusedMoE
@@ -103,14 +104,14 @@ class BlockParts:
         return torch.cat(shared).add_(routed)
 
 
-def _checked_trial(block: MoEBlock, x: torch.Tensor, expected: torch.Tensor) -> tuple[Trial, float]:
+def _checked_trial(block: MoEBlock, x: torch.Tensor, expected: torch.Tensor) -> tuple[Timed, float]:
     outs = [block(x)]
     if isinstance(block.experts, FusedMoE) and is_captured(block.experts):
         # What is checked is what is timed: the graph's replay.
         graph = capture(lambda: outs.append(block(x)))
         outs[-1].fill_(torch.nan)
         graph.replay()
-    return Trial(run=partial(block, x), check=float), check_output(outs[-1], expected)
+    return Timed(run=partial(block, x)), check_output(outs[-1], expected)
 
 
 def measure_block(

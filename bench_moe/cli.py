@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -265,11 +265,15 @@ def _run(args: argparse.Namespace) -> None:
 def _showing_steps(shown: bool) -> Iterator[None]:
     """The packages log their long steps, such as tuning. Those lines go above any bar."""
     loggers = [logging.getLogger(name) for name in ("bench_moe", "moe_gemm") if shown]
-    for logger in loggers:
-        logger.setLevel(logging.INFO)
-        logger.handlers = [logging.StreamHandler()]
-    with showing_progress(shown), logging_redirect_tqdm(loggers):
-        yield
+    handler = logging.StreamHandler()
+    with ExitStack() as undo:
+        for logger in loggers:
+            undo.callback(logger.setLevel, logger.level)
+            undo.callback(logger.removeHandler, handler)
+            logger.setLevel(logging.INFO)
+            logger.addHandler(handler)
+        with showing_progress(shown), logging_redirect_tqdm(loggers):
+            yield
 
 
 def _benchmark(args: argparse.Namespace) -> int:

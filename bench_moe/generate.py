@@ -18,7 +18,7 @@ from moe_gemm.cli.flags import add_flag, positive_int
 GIB = 1 << 30
 
 
-class Case(NamedTuple):
+class Scenario(NamedTuple):
     """With one new token, it is the prompt that is timed and counted."""
 
     batch: int
@@ -47,8 +47,8 @@ TINY = QWEN3_30B | {
     "num_experts": 8,
     "num_experts_per_tok": 2,
 }
-CASES = (Case(1, 4, 16), Case(32, 4, 16), Case(4, 1024, 1))
-TINY_CASES = (Case(1, 4, 2), Case(2, 4, 2), Case(2, 8, 1))
+CASES = (Scenario(1, 4, 16), Scenario(32, 4, 16), Scenario(4, 1024, 1))
+TINY_CASES = (Scenario(1, 4, 2), Scenario(2, 4, 2), Scenario(2, 8, 1))
 
 
 def build_model(sizes: dict[str, Any], device: torch.device) -> Any:
@@ -88,7 +88,7 @@ def time_generate(model: Any, prompts: torch.Tensor, new: int) -> float:
     return seconds
 
 
-def measure(model: Any, case: Case, iters: int) -> str:
+def measure(model: Any, case: Scenario, iters: int) -> str:
     """The median rate and its range, after one run to warm up, and the peak memory."""
     generator, device = torch.Generator().manual_seed(0), model.device
     shape = (case.batch, case.prompt)
@@ -106,7 +106,9 @@ def measure(model: Any, case: Case, iters: int) -> str:
     return text
 
 
-def report(model: Any, label: str, expert_bytes: int, cases: Sequence[Case], iters: int) -> None:
+def report(
+    model: Any, label: str, expert_bytes: int, cases: Sequence[Scenario], iters: int
+) -> None:
     """Prints each result as soon as it is known."""
     is_gpu = model.device.type == "cuda"
     whole = f", whole model {torch.cuda.memory_allocated() / GIB:.3g} GiB" if is_gpu else ""
@@ -118,7 +120,7 @@ def report(model: Any, label: str, expert_bytes: int, cases: Sequence[Case], ite
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    """See the module."""
+    """Runs the benchmark, and prints its table."""
     parser = argparse.ArgumentParser(prog="python -m bench_moe.generate", description=__doc__)
     add_flag(parser, "tiny", action="store_true", help="a toy model on the CPU, to try the script")
     add_flag(parser, "iters", type=positive_int, default=3, metavar="N", help="default: 3")

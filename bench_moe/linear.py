@@ -8,6 +8,7 @@ from statistics import median
 import torch
 
 import autotune
+from autotune.runner import Timed
 from autotune.timing import time_on_gpu
 from moe_gemm import Linear, quantize_nvfp4
 from moe_gemm.cli.flags import add_flag, positive_int
@@ -49,7 +50,7 @@ def measure(n: int, k: int, token_counts: Sequence[int], rounds: int) -> None:
             module.warmup(max(token_counts))
     for tokens in token_counts:
         x = normal(tokens, k)
-        plain = autotune.Trial(run=partial(torch.nn.functional.linear, x, weight), check=float)
+        plain = Timed(run=partial(torch.nn.functional.linear, x, weight))
         trials = [plain, *(_tuned_trial(module, matrix, x) for module, matrix in arms)]
         winners = ["", *(f" {module.explain(tokens)['choice']['backend']}" for module, _ in arms)]
         times = map(median, time_on_gpu(trials, rounds))
@@ -58,7 +59,7 @@ def measure(n: int, k: int, token_counts: Sequence[int], rounds: int) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    """See the module."""
+    """Runs the benchmark, and prints its table."""
     parser = argparse.ArgumentParser(prog="python -m bench_moe.linear", description=__doc__)
     add_flag(parser, "shapes", nargs="+", type=_shape, default=SHAPES, metavar="NxK")
     add_flag(parser, "num_tokens", nargs="+", type=positive_int, default=TOKENS, metavar="T")

@@ -8,15 +8,16 @@ from statistics import median, quantiles
 
 import torch
 
-from autotune import MismatchError, Trial, check_close
+from autotune import MismatchError, check_close
 from autotune.decision import SCREENING_ROUNDS
+from autotune.runner import Timed
 from autotune.timing import Timer, capture, time_on_gpu, time_on_host
 from bench_moe import peers
 from moe_gemm import FusedMoE
 from moe_gemm.backends import launch
 from moe_gemm.backends.launch import Call, Launch
 from moe_gemm.ops.moe import GEMMS
-from moe_gemm.ops.presets import Share, Workload
+from moe_gemm.ops.presets import RankShare, Workload
 from moe_gemm.ops.reference import count_local
 from moe_gemm.ops.synthetic import route
 from moe_gemm.tuning.accuracy import check_output
@@ -86,7 +87,7 @@ def make_inputs(
 class _Entry:
     """An arm that has passed its check."""
 
-    trial: Trial
+    trial: Timed
     error: float
     backend: str
     tactics: dict[str, str]
@@ -105,11 +106,11 @@ def _own_entry(layer: FusedMoE, call: Call, expected: torch.Tensor) -> _Entry:
     tactics = {op: part["choice"]["name"] for op, part in report.items()}
     sources = {op: part["source"] for op, part in report.items()}
     backend = report["layer"]["choice"]["backend"]
-    return _Entry(Trial(run=run, check=float), error, backend, tactics, sources)
+    return _Entry(Timed(run=run), error, backend, tactics, sources)
 
 
 def _peer_entry(
-    name: str, peer: peers.Peer, share: Share, inputs: Inputs, expected: torch.Tensor
+    name: str, peer: peers.Peer, share: RankShare, inputs: Inputs, expected: torch.Tensor
 ) -> _Entry | None:
     """The fastest of the peer's variants that are right."""
     x, ids, weights = inputs
@@ -122,18 +123,18 @@ def _peer_entry(
             warnings.warn(f"{name} {variant} is left out at {len(x)} tokens: {fault}", stacklevel=2)
             continue
         tactics = dict.fromkeys(("layer", *GEMMS), variant)
-        entries.append(_Entry(Trial(run=run, check=float), error, name, tactics, {}))
+        entries.append(_Entry(Timed(run=run), error, name, tactics, {}))
     if not entries:
         return None
     times = [median(t) for t in time_on_gpu([entry.trial for entry in entries], SCREENING_ROUNDS)]
     return entries[times.index(min(times))]
 
 
-def _gemm_trial(launches: list[Launch], op: str, device: torch.device) -> Trial:
+def _gemm_trial(launches: list[Launch], op: str, device: torch.device) -> Timed:
     run = partial(launch.run, device_index=device.index)
     own = [launch for launch in launches if launch.op == op]
     before = launches[: launches.index(own[0])]
-    return Trial(run=partial(run, own), reset=partial(run, before), check=float)
+    return Timed(run=partial(run, own), reset=partial(run, before))
 
 
 def is_captured(layer: FusedMoE) -> bool:
@@ -151,7 +152,7 @@ def timer_for(layer: FusedMoE) -> Timer:
 def measure_rank(
     layers: Mapping[str, FusedMoE],
     rivals: Mapping[str, peers.Peer],
-    share: Share,
+    share: RankShare,
     inputs: Inputs,
     expected: Mapping[str, torch.Tensor],
     rounds: int,

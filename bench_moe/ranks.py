@@ -23,7 +23,7 @@ _GIB = 1 << 30
 
 
 @dataclass(frozen=True)
-class Experts:
+class BenchLayer:
     """A layer, and the row-major weights that its results are checked on."""
 
     layer: FusedMoE
@@ -42,7 +42,7 @@ def _calibrate(
     return fc1, fc2
 
 
-def build_experts(problem: Problem, backend: str, device: torch.device, seed: int) -> Experts:
+def build_experts(problem: Problem, backend: str, device: torch.device, seed: int) -> BenchLayer:
     """Random weights. Their values do not affect the time, so ranks of one shape share them."""
     generator = torch.Generator(device).manual_seed(seed)
     drawn, biases = random_experts(problem, generator)
@@ -67,7 +67,7 @@ def build_experts(problem: Problem, backend: str, device: torch.device, seed: in
         backend=backend,
         biases=(biases.get("gate"), biases.get("up"), biases.get("down")),
     )
-    return Experts(layer, original, scales)
+    return BenchLayer(layer, original, scales)
 
 
 def arm_settings(arm: str) -> Settings:

@@ -6,18 +6,18 @@ from dataclasses import replace
 import torch
 
 from bench_moe.measure import Inputs
-from bench_moe.ranks import Experts
+from bench_moe.ranks import BenchLayer
 from moe_gemm import FusedMoE
 from moe_gemm.backends.launch import Call
 from moe_gemm.formats.storage import PackedWeights
-from moe_gemm.ops.presets import Share
+from moe_gemm.ops.presets import RankShare
 from moe_gemm.ops.reference import run_experts
 from moe_gemm.tuning.accuracy import TwoStepReference
 from moe_gemm.tuning.workbench import POISON
 
 
 def _in_two_steps(
-    layer: FusedMoE, reference: TwoStepReference, share: Share, inputs: Inputs
+    layer: FusedMoE, reference: TwoStepReference, share: RankShare, inputs: Inputs
 ) -> torch.Tensor:
     """FC2 on the layer's own FC1 output, once that has passed its check."""
     x, ids, _ = inputs
@@ -29,7 +29,7 @@ def _in_two_steps(
 
 
 def expected_outputs(
-    layers: Mapping[str, FusedMoE], experts: Experts, share: Share, inputs: Inputs
+    layers: Mapping[str, FusedMoE], experts: BenchLayer, share: RankShare, inputs: Inputs
 ) -> dict[str, torch.Tensor]:
     """By arm: under W4A4, tactics may round FC1's output to different codes."""
     x, ids, weights = inputs
@@ -51,7 +51,11 @@ def expected_outputs(
 
 
 def expected_of_peers(
-    names: Collection[str], experts: Experts, share: Share, inputs: Inputs, ours: torch.Tensor
+    names: Collection[str],
+    experts: BenchLayer,
+    share: RankShare,
+    inputs: Inputs,
+    ours: torch.Tensor,
 ) -> dict[str, torch.Tensor]:
     """By peer. Each rounds activations in its own way, so the reference rounds none."""
     problem, (x, ids, weights) = share.problem, inputs

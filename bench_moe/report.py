@@ -5,6 +5,8 @@ from dataclasses import asdict
 from statistics import geometric_mean
 from typing import Any
 
+from tabulate import tabulate
+
 from bench_moe.measure import Measurement
 from bench_moe.roofline import Roofline
 
@@ -59,13 +61,12 @@ def summarize(
 def format_table(results: Sequence[Result]) -> str:
     """One line per token count and arm, then each arm's geometric mean."""
     arms = list(dict.fromkeys(result["arm"] for result in results))
-    columns = [
-        [heading, *("-" if r[field] is None else style.format(r[field]) for r in results)]
+    columns = {
+        heading: ["-" if r[field] is None else style.format(r[field]) for r in results]
         for heading, field, style in _COLUMNS
         if results[0][field] is not None and (field != "arm" or arms != ["autotune"])
-    ]
-    padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in columns]
-    lines = ["  ".join(cells) for cells in zip(*padded, strict=True)]
+    }
+    lines = [tabulate(columns, "keys", tablefmt="plain", stralign="right", disable_numparse=True)]
 
     baseline = {r["num_tokens"]: r["layer_us"] for r in results if r["arm"] == arms[0]}
     for arm in arms:

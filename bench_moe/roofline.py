@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from autotune import Trial
+from autotune.runner import Timed
 from autotune.timing import time_on_gpu
 from moe_gemm.formats import e4m3
 
@@ -35,7 +35,7 @@ class Roofline:
 
 
 def _time(run: Callable[[], object]) -> float:
-    return median(time_on_gpu([Trial(run=run, check=float)], ROUNDS)[0])
+    return median(time_on_gpu([Timed(run=run)], ROUNDS)[0])
 
 
 def _fp8_us(a: torch.Tensor, b: torch.Tensor) -> float:

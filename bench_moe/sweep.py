@@ -19,11 +19,11 @@ from bench_moe.measure import Measurement, is_captured, make_inputs, measure_ran
 from bench_moe.parallel import measure_parallel
 from bench_moe.peers import Peer, UnavailableError, build_peer
 from bench_moe.processes import Process
-from bench_moe.ranks import Experts, arm_settings, build_experts
+from bench_moe.ranks import BenchLayer, arm_settings, build_experts
 from bench_moe.reference import expected_of_peers, expected_outputs
 from moe_gemm import FusedMoE
 from moe_gemm.formats.storage import Weights
-from moe_gemm.ops.presets import Share, Workload
+from moe_gemm.ops.presets import RankShare, Workload
 from moe_gemm.settings import Settings
 from moe_gemm.tuning.expert_counts import ExpertCounts
 
@@ -35,8 +35,8 @@ _Result = tuple[tuple[int, str], Measurement]
 class _Rank(NamedTuple):
     """A share with its layers, one per arm, compiled and tuned."""
 
-    share: Share
-    experts: Experts
+    share: RankShare
+    experts: BenchLayer
     layers: dict[str, FusedMoE]
     rivals: dict[str, Peer]
     parts: BlockParts | None
@@ -76,24 +76,28 @@ class Sweep:
             measurements[cell].append(measurement)
         return measurements
 
-    def _run_alike(self, shares: list[Share], settings: dict[str, Settings]) -> list[_Result]:
+    def _run_alike(self, shares: list[RankShare], settings: dict[str, Settings]) -> list[_Result]:
         experts, rivals = self._build(shares[0], self.seed)
         ranks = (self._ready(share, experts, rivals, settings) for share in shares)
         return [result for rank in ranks for result in self._run_rank(rank)]
 
-    def _run_own(self, share: Share, settings: dict[str, Settings]) -> list[_Result]:
+    def _run_own(self, share: RankShare, settings: dict[str, Settings]) -> list[_Result]:
         # Tuned before the group exists, so that no rank waits for it in a collective.
         rank = self._ready(share, *self._build(share, self.seed + share.rank), settings)
         with processes.joined(self.device):
             return processes.gather(self._run_rank(rank))
 
-    def _build(self, share: Share, seed: int) -> tuple[Experts, dict[str, Peer]]:
+    def _build(self, share: RankShare, seed: int) -> tuple[BenchLayer, dict[str, Peer]]:
         log.info("building the weights of rank %d", share.rank)
         experts = build_experts(share.problem, self.backend, self.device, seed)
         return experts, self._build_peers(share, experts.original)
 
     def _ready(
-        self, share: Share, experts: Experts, rivals: dict[str, Peer], settings: dict[str, Settings]
+        self,
+        share: RankShare,
+        experts: BenchLayer,
+        rivals: dict[str, Peer],
+        settings: dict[str, Settings],
     ) -> _Rank:
         layers = {
             arm: experts.layer._sharing_weights(share.expert_offset, settings[arm])
@@ -140,7 +144,7 @@ class Sweep:
             further = measure_block(layers, parts, inputs[0], expected, self.rounds)
         return {arm: replace(result, **further.get(arm, {})) for arm, result in results.items()}
 
-    def _build_peers(self, share: Share, weights: Weights) -> dict[str, Peer]:
+    def _build_peers(self, share: RankShare, weights: Weights) -> dict[str, Peer]:
         rivals = {}
         for name in self.peers:
             log.info("setting up %s", name)

@@ -3,7 +3,10 @@ import os
 import pytest
 import torch
 
+import autotune
+from moe_gemm.jit.cache import KernelCache
 from tests.support.cases import uniform
+from tests.support.toy import CARD
 
 HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 
@@ -47,3 +50,19 @@ def cache_dir(tmp_path, monkeypatch, kernel_folder):
     (folder / "kernels").symlink_to(kernel_folder)
     monkeypatch.setenv("MOE_GEMM_CACHE_DIR", str(folder))
     return folder
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """Makes the CPU pass for a Hopper whose kernels only record their calls."""
+    calls = []
+
+    def load(_, specs):
+        return [lambda *values, spec=spec: calls.append((spec, values)) for spec in specs]
+
+    monkeypatch.setattr(KernelCache, "load", load)
+    monkeypatch.setattr(autotune.Device, "of", lambda _: CARD)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: None)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr("moe_gemm.backends.launch.current_stream", lambda _: 77)
+    return calls

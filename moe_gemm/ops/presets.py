@@ -56,7 +56,7 @@ PARALLEL_MODES = ("DEP", "TEP", "DTP", "TTP")
 
 
 @dataclass(frozen=True)
-class Share:
+class RankShare:
     """One rank's part of a layer."""
 
     rank: int
@@ -79,14 +79,14 @@ class Workload:
     weights: str = ""
     """The format's name. By default it is the one that the precision implies."""
 
-    def shares(self) -> list[Share]:
+    def shares(self) -> list[RankShare]:
         """The ranks whose work differs."""
-        firsts: dict[tuple[int, Problem], Share] = {}
+        firsts: dict[tuple[int, Problem], RankShare] = {}
         for share in self.all_shares():
             firsts.setdefault((share.expert_offset, share.problem), share)
         return list(firsts.values())
 
-    def all_shares(self) -> list[Share]:
+    def all_shares(self) -> list[RankShare]:
         """Every rank's. Where sizes do not divide, the first ranks get more."""
         model = self.model
         whole = Problem(
@@ -104,13 +104,13 @@ class Workload:
         )
         if self.parallel_mode.endswith("EP"):
             return [
-                Share(rank, experts.start, replace(whole, local_experts=len(experts)))
+                RankShare(rank, experts.start, replace(whole, local_experts=len(experts)))
                 for rank, experts in enumerate(self._split(model.num_experts, "experts"))
             ]
         size, block = model.intermediate_size, whole.format.shard_multiple
         runs = self._split(cdiv(size, block), f"blocks of {block} channels")
         return [
-            Share(
+            RankShare(
                 rank,
                 0,
                 replace(whole, intermediate=min(run.stop * block, size) - run.start * block),

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from moe_gemm import TilePolicy
-from tests.backends.sm90.test_launches import launched  # noqa: F401 - a fixture
 from tests.support import reference
 from tests.support.cases import Random, uniform, uniform_inputs
 
@@ -60,7 +59,7 @@ def test_a_graph_sees_new_counts():
         (TilePolicy(fc2_n256_min_tokens=2048, fc2_n_tile=256), {256}),
     ],
 )
-def test_padding_makes_no_tile_eligible(launched, policy, tiles):  # noqa: F811
+def test_padding_makes_no_tile_eligible(launched, policy, tiles):
     # At this size the cost model picks N256 wherever it may.
     case, rows = Random("cpu", hidden=1024), 8192
     layer, (x, ids, weights) = case.layer(policy=policy), case.inputs(rows, top_k=1)

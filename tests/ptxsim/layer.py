@@ -10,7 +10,13 @@ from moe_gemm import NVFP4Tensor
 from moe_gemm.backends.base import GemmTactic
 from moe_gemm.backends.cutedsl import pipeline
 from moe_gemm.backends.cutedsl.family import gemm_specs
-from moe_gemm.backends.cutedsl.kernels.specs import UNIT_WEIGHT, CombineSpec, GemmArgs, QuantizeSpec, SortSpec
+from moe_gemm.backends.cutedsl.kernels.specs import (
+    UNIT_WEIGHT,
+    CombineSpec,
+    GemmArgs,
+    QuantizeSpec,
+    SortSpec,
+)
 from moe_gemm.backends.launch import Call, Launch
 from moe_gemm.backends.registry import home_family, layer_kernels
 from moe_gemm.backends.scratch import ALIGNMENT, aligned

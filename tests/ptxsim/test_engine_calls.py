@@ -36,7 +36,7 @@ def test_an_expert_map_replaces_the_offset(kernel_folder, seed):
     call, expected = simulate(
         "plain", kernel_folder, lambda call: call._replace(expert_map=slots), seed=seed, tokens=10
     )
-    assert 0 < check_accuracy(call.out, expected)
+    assert check_accuracy(call.out, expected) > 0
 
 
 @pytest.mark.parametrize(
@@ -63,4 +63,4 @@ def test_expert_major_rows(kernel_folder, name, counts, zero_unused, is_weighted
         # A flipped code is no fault, and `test_hopper` judges the arithmetic.
         assert torch.cosine_similarity(call.out[is_used].double(), expected[is_used]).min() > 0.99
     else:
-        assert 0 < check_accuracy(call.out[is_used], expected[is_used])
+        assert check_accuracy(call.out[is_used], expected[is_used]) > 0

@@ -4,27 +4,9 @@ import gc
 import weakref
 
 import pytest
-import torch
 
 import autotune
-from moe_gemm.jit.cache import KernelCache
 from tests.support.cases import Random, uniform, uniform_inputs
-from tests.support.toy import CARD
-
-
-@pytest.fixture
-def launched(monkeypatch):
-    calls = []
-
-    def load(_, specs):
-        return [lambda *values, spec=spec: calls.append((spec, values)) for spec in specs]
-
-    monkeypatch.setattr(KernelCache, "load", load)
-    monkeypatch.setattr(autotune.Device, "of", lambda _: CARD)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: None)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    monkeypatch.setattr("moe_gemm.backends.launch.current_stream", lambda _: 77)
-    return calls
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
