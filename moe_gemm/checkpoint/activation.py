@@ -73,7 +73,7 @@ class _Keys:
 
 def _bears_on_activation(key: str, value: Any) -> bool:
     words = {word.removesuffix("s") for word in key.lower().split("_")} | {*key.lower().split("_")}
-    if words & _ELSEWHERE_WORDS:
+    if words & _ELSEWHERE_WORDS or key.endswith("layer_offset"):
         return False
     if words & _CHANGE_WORDS:
         is_bare = all(w.removesuffix("s") in _CHANGE_WORDS | _FILLER_WORDS for w in words)

@@ -83,6 +83,11 @@ def layer_number(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def without_numbers(name: str) -> str:
+    """What a name has in common with its like in other layers."""
+    return re.sub(r"\d+", "0", name)
+
+
 def is_prediction_head(name: str) -> bool:
     """Whether a tensor or module serves multi-token prediction, which numbers its own layers."""
     return bool(_PREDICTION_HEAD.search(name))
@@ -90,7 +95,8 @@ def is_prediction_head(name: str) -> bool:
 
 def is_decoder(name: str) -> bool:
     """Whether a tensor or module is the language model's, and not a head's or an encoder's."""
-    return not is_prediction_head(name) and not _SIDE_PART.search(name)
+    stack = name.partition(f".{layer_number(name)}.")[0]
+    return not is_prediction_head(name) and not _SIDE_PART.search(f"{stack}.")
 
 
 class TensorName(NamedTuple):
@@ -145,7 +151,13 @@ def find_layers(names: Iterable[str], model_types: Collection[str]) -> dict[str,
             matches[match["prefix"]].append(match)
         else:
             others.append(name)
-    layers = {prefix: _name_layer(prefix, found, namings) for prefix, found in matches.items()}
+    # Where one layer has `mlp.experts`, another's `mlp` with no experts is a dense one.
+    kinds = set(map(without_numbers, matches))
+    layers = {
+        prefix: _name_layer(prefix, found, namings)
+        for prefix, found in matches.items()
+        if f"{without_numbers(prefix)}.experts" not in kinds or any(map(_number, found))
+    }
     _add_neighbours(layers, others)
     banks = [bank for layer in layers.values() for bank in _split_banks(layer)]
     banks.sort(key=lambda layer: (layer_number(layer.prefix), layer.prefix))

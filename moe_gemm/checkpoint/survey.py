@@ -13,6 +13,7 @@ from moe_gemm.checkpoint.conversion import UnaskedRoundingError, choose_format, 
 from moe_gemm.checkpoint.experts import Experts
 from moe_gemm.checkpoint.files import CheckpointError
 from moe_gemm.checkpoint.loading import needs_input_scales, reading_modes, resolve_device
+from moe_gemm.checkpoint.namings import without_numbers
 from moe_gemm.checkpoint.readers.base import Reader
 from moe_gemm.checkpoint.readers.registry import reader_for
 from moe_gemm.checkpoint.source import Checkpoint
@@ -112,11 +113,10 @@ class Survey:
 
     def _check_no_layer_is_lost(self, checkpoint: Checkpoint) -> None:
         """Only its router tells a layer that has lost all its experts from a dense one."""
-        patterns = {re.sub(r"\d+", "0", prefix): prefix for prefix in checkpoint.layers}
+        patterns = set(map(without_numbers, checkpoint.layers))
         for router in filter(None, map(_ROUTER.fullmatch, checkpoint.files.names)):
             for prefix in (f"{router[1]}.experts", router[1]):
-                is_expected = re.sub(r"\d+", "0", prefix) in patterns
-                if is_expected and prefix not in checkpoint.layers:
+                if without_numbers(prefix) in patterns and prefix not in checkpoint.layers:
                     with self._within(checkpoint, prefix):
                         raise CheckpointError(
                             f"{prefix}.* are all missing, though {router[0]} routes to them"

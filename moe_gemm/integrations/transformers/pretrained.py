@@ -92,7 +92,8 @@ class Pretrained:
         self._rename, self._sites = library.renamer(self._skeleton), find_sites(self._skeleton)
         if not self._sites:
             raise library.UnsupportedModelError(
-                f"{type(self._skeleton).__name__} has no experts that a FusedMoE can replace"
+                f"{type(self._skeleton).__name__} has no experts that a FusedMoE can replace: "
+                "none of its modules has transformers' experts interface"
             )
         self._prefixes = self._match_sites()
         self.experts = {

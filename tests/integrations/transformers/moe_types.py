@@ -29,7 +29,7 @@ SIZES = {
     2: "num_experts_per_tok num_experts_per_token moe_topk moe_k top_k_experts num_layers "
     "n_layers encoder_layers decoder_layers num_decoder_layers",
     1: "n_group num_expert_group topk_group first_k_dense_replace depth n_shared_experts o_groups",
-    96: "vocab_size vocab_size_per_layer_input",
+    96: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
 }
 SMALL = {key: size for size, keys in SIZES.items() for key in keys.split()}
 """For whichever of these keys a type has."""
@@ -64,12 +64,14 @@ CHANGES = {
     "mistral4": {"head_dim": 32},
     "mistral_large4_text": {"kv_source_layers": None},
     "muse_spark_audio": {"hidden_sizes": (16, 16, 16, 16)},
+    "nllb-moe": {"encoder_sparse_step": 1, "decoder_sparse_step": 1},
     "qwen3_omni_moe": {"enable_audio_output": False},
     "qwen4_exp_text": {
         **dict.fromkeys(("indexer_n_heads", "indexer_kv_heads"), 1),
         **{"indexer_head_dim": 16, "indexer_budget": 16, "indexer_compress_ratio": 4},
     },
     "step3p5": {"sliding_window": 8, "swiglu_limits": [0, 0, 0.5, 1]},
+    "switch_transformers": {"num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1},
     "zaya": {"num_experts_per_tok": 1},
 }
 """What else a type needs, by the `model_type` of the config or of a section of it."""

@@ -1,0 +1,71 @@
+"""Every type of MoE model in transformers gives its logits, or is refused with a short reason."""
+
+import re
+
+import pytest
+import torch
+
+from moe_gemm import FusedMoE, load_pretrained
+from tests.support.cases import ROOT
+
+pytest.importorskip("transformers")
+from tests.integrations.transformers.moe_types import moe_types, tiny_model
+
+REFUSED = ("doge", "nllb-moe", "switch_transformers")
+QUICK = ("granitemoe", "laguna", "llama4_text", "qwen3_vl_moe", "step3p5")
+TOKENS = torch.randint(3, 60, (2, 12), generator=torch.Generator().manual_seed(0))
+
+
+def logits_of(model):
+    torch.manual_seed(0)  # a diffusion model starts from random tokens
+    decoder = getattr(model, "thinker", model)
+    return decoder(input_ids=TOKENS, use_cache=False).logits.flatten(0, 1).double()
+
+
+def median_error(logits, expected):
+    """Any rounding can flip a near-tie in a router, which changes a few tokens altogether."""
+    return float(((logits - expected).norm(dim=1) / expected.norm(dim=1)).median())
+
+
+def saved_model(model_type, folder):
+    """Its experts are made large, so that they count in the logits and reach any limit."""
+    model = tiny_model(model_type)
+    for name, tensor in model.named_parameters():
+        if re.search(r"\.(experts\.(?!post)|(in|out)put_linear)", name) and "shared" not in name:
+            tensor.normal_(0, 0.15)
+    model.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in moe_types()],
+)
+@pytest.mark.filterwarnings("ignore:found no hidden_act")
+@torch.no_grad()
+def test_it_matches_transformers_or_is_refused(folder, check, model_type):
+    theirs = saved_model(model_type, folder)
+    faults, _ = check(folder)
+    if model_type in REFUSED:
+        with pytest.raises(ValueError, match="has no experts that a FusedMoE can replace") as error:
+            load_pretrained(folder, device="cpu")
+        assert len(str(error.value).replace(str(folder), "")) < 200
+        assert faults
+        return
+    assert not faults
+    ours, their_logits = load_pretrained(folder, device="cpu"), logits_of(theirs)
+    expected = logits_of(theirs.float())
+    error = median_error(logits_of(ours), expected)
+    assert error < 2 * median_error(their_logits, expected), "as near as transformers' bfloat16"
+    for layer in (module for module in ours.modules() if isinstance(module, FusedMoE)):
+        layer.register_forward_hook(lambda _, arguments, out: out.roll(1, -1))
+    assert median_error(logits_of(ours), expected) > max(5 * error, 0.03), "the experts must count"
+
+
+def test_the_docs_list_the_few_that_are_refused():
+    section = (
+        (ROOT / "docs/transformers.md").read_text().partition("## Models")[2].split("\n## ")[0]
+    )
+    listed = re.findall(r"`([\w-]+)`", "".join(re.findall(r"^\|[^|]*", section, re.MULTILINE)))
+    assert sorted(listed) == sorted(REFUSED)
+    assert len(REFUSED) <= 6
