@@ -55,6 +55,8 @@ def expand_home(name: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
+FLOAT32 = torch.finfo(torch.float32)
+"""Kernels take every number in float32, so that is where it must be in range."""
 ACTIVATION_DTYPES = (torch.bfloat16, torch.float16)
 ID_DTYPES = (torch.int32, torch.int64)
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)

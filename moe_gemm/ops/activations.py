@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import torch
 from typing_extensions import override
 
-from moe_gemm._checks import alternatives, check_choice
+from moe_gemm._checks import FLOAT32, alternatives, check_choice
 
 GELU_FORMS = ("none", "tanh")
 NO_CAP = 2.0**60
@@ -51,10 +51,10 @@ def _settle_number(activation: Activation, field: str, *, positive: bool = False
     value, title = getattr(activation, field), f"{type(activation).__name__}'s {field}"
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{title} must be a number, got {value!r}")
-    if not math.isfinite(value):
-        raise ValueError(f"{title} must be finite, got {value}")
     if positive and not 1 / NO_CAP <= float(value) <= NO_CAP:
         raise ValueError(f"{title} must be positive, from 2**-60 to 2**60, got {value}")
+    if not abs(float(value)) <= FLOAT32.max:
+        raise ValueError(f"{title} must be finite in float32, got {value}")
     object.__setattr__(activation, field, float(value))
 
 
@@ -69,11 +69,11 @@ class SwiGLU(Activation):
     name = "swiglu"
 
     def __post_init__(self) -> None:
-        if self.limit == math.inf:
+        if isinstance(self.limit, int | float) and self.limit > FLOAT32.max:
             object.__setattr__(self, "limit", None)
         for field in ("alpha", "beta") if self.limit is None else ("limit", "alpha", "beta"):
             _settle_number(self, field)
-        if self.limit is not None and self.limit <= 0:
+        if self.limit is not None and self.limit < FLOAT32.tiny:
             raise ValueError(f"SwiGLU's limit must be positive or None, got {self.limit}")
 
     @property

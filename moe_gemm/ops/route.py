@@ -1,6 +1,5 @@
 """The rule that turns a token's logits into expert ids and weights, and its plain-torch form."""
 
-import math
 import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from moe_gemm._checks import check_choice, check_int
+from moe_gemm._checks import FLOAT32, check_choice, check_int
 
 LEAST_SUM = 1e-20
 """Added to the sum that renormalises, as DeepSeek does: sigmoids can all be zero."""
@@ -36,8 +35,8 @@ class Routing:
             raise TypeError(f"renormalize must be True or False, got {self.renormalize!r}")
         if isinstance(self.scale, bool) or not isinstance(self.scale, numbers.Real):
             raise TypeError(f"scale must be a number, got {self.scale!r}")
-        if not 0 < self.scale < math.inf:
-            raise ValueError(f"scale must be positive and finite, got {self.scale}")
+        if not FLOAT32.tiny <= self.scale <= FLOAT32.max:
+            raise ValueError(f"scale must be positive and finite in float32, got {self.scale}")
         object.__setattr__(self, "scale", float(self.scale))
         for name in ("groups", "top_groups"):
             object.__setattr__(self, name, check_int(name, getattr(self, name), 1))

@@ -10,6 +10,16 @@ from safetensors.torch import load_file, save_file
 from moe_gemm import FusedMoE, NVFP4Tensor
 
 EXPORTS = Path(__file__).parent / "exports"
+FORMAT_OF_EXPORT = {
+    "qwen3_fp8_transformers": "fp8",
+    "qwen3_fp8_llm_compressor": "fp8",
+    "qwen3_fp8_channel_llm_compressor": "fp8_channel",
+    "qwen3_fp8_tensor_llm_compressor": "fp8_tensor",
+    "qwen3_fp8_tensor_modelopt": "fp8_tensor",
+    "qwen3_mxfp4_llm_compressor": "mxfp4",
+    "deepseek_v4_mxfp4": "mxfp4",
+    "gpt_oss_mxfp4": "mxfp4",
+}
 PREFIX = "model.layers.3.mlp.experts"
 LEAVES = ("gate_proj", "up_proj", "down_proj")
 KINDS = ("gate", "up", "down")

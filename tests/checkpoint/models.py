@@ -36,6 +36,7 @@ FAMILIES = {
         "qk_nope_head_dim": 16,
         "v_head_dim": 32,
     },
+    "granitemoe": {"num_local_experts": EXPERTS, "intermediate_size": 64},
     "mixtral": {"num_local_experts": EXPERTS, "tie_word_embeddings": True},
     "nemotron_h": {
         **SIGMOID_ROUTER,

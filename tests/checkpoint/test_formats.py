@@ -11,6 +11,7 @@ from moe_gemm.formats.base import values_of
 from moe_gemm.formats.registry import FORMATS
 from tests.checkpoint.folders import (
     EXPORTS,
+    FORMAT_OF_EXPORT,
     KINDS,
     PREFIX,
     SILU,
@@ -23,16 +24,6 @@ from tests.checkpoint.folders import (
 )
 from tests.support import reference
 
-FORMAT_OF_EXPORT = {
-    "qwen3_fp8_transformers": "fp8",
-    "qwen3_fp8_llm_compressor": "fp8",
-    "qwen3_fp8_channel_llm_compressor": "fp8_channel",
-    "qwen3_fp8_tensor_llm_compressor": "fp8_tensor",
-    "qwen3_fp8_tensor_modelopt": "fp8_tensor",
-    "qwen3_mxfp4_llm_compressor": "mxfp4",
-    "deepseek_v4_mxfp4": "mxfp4",
-    "gpt_oss_mxfp4": "mxfp4",
-}
 EXPERTS, HIDDEN, INTERMEDIATE = 2, 160, 416
 """Neither size is a multiple of 128, and I is 13 blocks of 32."""
 

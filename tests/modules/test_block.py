@@ -148,7 +148,7 @@ def test_a_block_is_saved_copied_and_cast_with_its_biases_intact():
         ({"top_k": 9}, "top_k must be at most the 8 experts"),
         ({"scoring": "tanh"}, "scoring must be"),
         ({"renormalize": 1}, "renormalize must be True or False"),
-        ({"scale": float("nan")}, "scale must be positive"),
+        *(({"scale": scale}, "scale must be positive") for scale in (torch.nan, 1e-60, 1e60)),
         ({"bias": torch.zeros(7)}, r"bias must have shape \[8\]"),
         ({"selection_bias": torch.zeros(7)}, r"selection_bias must have shape \[8\]"),
         ({"scoring": "sigmoid", "groups": 3}, "share the 8 experts out evenly"),

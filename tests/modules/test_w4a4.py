@@ -121,3 +121,27 @@ def test_tuned_and_captured_with_either_input(precision):
     ids[:, 1] = 7
     graph.replay()
     assert_all(torch.stack(outs), 162)
+
+
+def test_a_state_brings_its_input_scales_or_leaves_the_layers_own(device):
+    layer, clipping = (uniform(device, precision="w4a4", input_scales=(s, 1)) for s in (1, 1 / 896))
+    inputs, without = uniform_inputs(device), layer.state_dict()
+    del without["input_scales"]
+    out = w4a4(layer)(*inputs)
+    assert_all(out, 54)
+    if device == "cuda":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            layer(*inputs, out=out)
+    for state in (clipping.state_dict(), without):
+        layer.load_state_dict(state)
+        if device == "cuda":
+            graph.replay()
+        else:
+            layer(*inputs, out=out)
+        assert_all(out, 13.5)
+
+
+@pytest.mark.parametrize("scale", [1e-60, 1e60, torch.tensor(1e60, dtype=torch.float64)])
+def test_input_scales_are_judged_in_float32(scale):
+    with pytest.raises(ValueError, match=r"input_scales\[1\] must be positive and finite"):
+        uniform("cpu", precision="w4a4", input_scales=(1, scale))

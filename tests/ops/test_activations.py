@@ -90,3 +90,10 @@ def test_the_interpreted_triton_kernels_compute_it(activation, monkeypatch):
     kernels = [interpreter.Interpreted(spec, case.arch, tensors) for spec in case.specs]
     case.launcher(weights, kernels).launch(call, 0)
     probe.check(call.out)
+
+
+def test_parameters_are_judged_in_float32():
+    assert SwiGLU(limit=1e60) == SwiGLU()
+    for name, value in (("limit", 1e-60), ("alpha", 1e60), ("beta", -1e60)):
+        with pytest.raises(ValueError, match=f"SwiGLU's {name} must be"):
+            SwiGLU(**{name: value})

@@ -9,8 +9,20 @@ from safetensors.torch import load_file
 
 from bench_moe import generate
 from moe_gemm import FusedMoE, load_pretrained, quantize_nvfp4
+from moe_gemm.checkpoint.projection import Projection
+from moe_gemm.checkpoint.readers.registry import reader_for
+from moe_gemm.checkpoint.source import Checkpoint
+from moe_gemm.formats.registry import FORMATS
 from moe_gemm.integrations.transformers import library
-from tests.checkpoint.folders import EXPORTS, compressed_tensors, modelopt, read_all, save
+from tests.checkpoint.folders import (
+    EXPORTS,
+    FORMAT_OF_EXPORT,
+    compressed_tensors,
+    digest,
+    modelopt,
+    read_all,
+    save,
+)
 from tests.support import reference
 from tests.support.cases import ROOT
 
@@ -138,6 +150,49 @@ def test_renamed_families_give_transformers_logits(folder, tmp_path, family, lay
     assert_within_bf16_error(model, tmp_path, config_of(folder), values)
 
 
+@pytest.mark.parametrize(("name", "weights"), FORMAT_OF_EXPORT.items())
+def test_fp8_and_mxfp4_exports_give_transformers_logits(tmp_path, name, weights):
+    """The values are the reader's, but each must have the digest of the tool's own."""
+    checkpoint, values = Checkpoint(EXPORTS / name), read_all(EXPORTS / name)
+    theirs = json.loads((EXPORTS / f"{name}.dequantized.json").read_text())
+    for stem, (dtype, expected) in theirs.items():
+        names = {key[len(stem) + 1 :]: key for key in values if re.match(rf"{stem}[._]", key)}
+        names.pop("bias", None)
+        stack = 4 if "blocks" in names else None
+        stored = Projection(
+            checkpoint.files, f"{stem}.", names, stack, fp8_block=checkpoint.config.fp8_block
+        )
+        readers = [reader_for(stored, e) for e in (range(stack) if stack else [None])]
+        matrices = torch.stack([reader.values(torch.device("cpu")) for reader in readers])
+        assert digest(matrices.to(getattr(torch, dtype.removeprefix("torch.")))) == expected
+        values = {key: tensor for key, tensor in values.items() if key not in names.values()}
+        values |= {stem: matrices.mT} if stack else {f"{stem}.weight": matrices[0]}
+    precision = FORMATS[weights].auto_precisions[-1]
+    model = load_pretrained(EXPORTS / name, device="cpu", precision=precision)
+    assert [(type(m), m.precision) for m in experts_in(model)] == [(FusedMoE, precision)]
+    assert_within_bf16_error(model, tmp_path, config_of(EXPORTS / name), values)
+
+
+@pytest.mark.parametrize("weights", ["mxfp4", "fp8_channel"])
+def test_quantize_names_a_format(folder, weights):
+    random_model("granitemoe").save_pretrained(folder)
+    for layer in experts_in(load_pretrained(folder, device="cpu", quantize=weights)):
+        state, parts = layer.state_dict(), FORMATS[weights].part_names
+        assert FORMATS[weights].holds(FORMATS[weights].from_parts(state[f"up.{p}"] for p in parts))
+
+
+def test_a_name_on_the_hub_is_downloaded(monkeypatch):
+    def download(name, **_):
+        if name != "someone/tiny":
+            raise OSError("404 Client Error.\nRepository Not Found")
+        return str(EXPORTS / "qwen3_modelopt")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert_runs_on_ours(load_pretrained("someone/tiny", device="cpu"), "cpu", 2)
+    with pytest.raises(FileNotFoundError, match=r"someone/other is not a local folder.* Hub: 404"):
+        load_pretrained("someone/other", device="cpu")
+
+
 def test_generate_follows_the_logits_and_the_generation_config(device, folder):
     shutil.copytree(EXPORTS / "qwen3_modelopt", folder)
     (folder / "generation_config.json").write_text('{"max_new_tokens": 4}')
@@ -232,15 +287,18 @@ def test_fp8_linears_are_dequantised(folder, part, scales, per_value):
         ({f"{Q_PROJ}.pre_quant_scale": torch.ones(64)}, {}, "pre_quant_scale belongs to AWQ"),
         ({"lm_head.weight": torch.ones(48, 32).byte()}, {}, "lm_head.weight_scale is missing"),
         ({}, {"num_hidden_layers": 3}, "layer 2 has no experts"),
+        ({}, {"num_hidden_layers": 10**9}, "config.json calls for 1000000000 layers"),
+        ({}, {"num_experts": 10**9}, "config.json: num_experts is 1000000000"),
         ({}, {"moe_intermediate_size": 32}, r"config.json calls for \[4, 64, 32\]"),
         ({}, {"hidden_size": None}, r"(?s)cannot use .*config.json.*hidden_size"),
         ({}, {"swiglu_limit": 7}, "experts does not compute SwiGLU"),
         ({}, {"model_type": "qwen3"}, "Qwen3ForCausalLM has no experts"),
     ],
 )
-def test_nothing_is_made_up_or_dropped(folder, changes, config, message):
+def test_nothing_is_made_up_or_dropped(folder, check, changes, config, message):
     with pytest.raises(ValueError, match=message):
         load_pretrained(edited_export(folder, changes, config), device="cpu")
+    assert re.search(message, check(folder)[1])
 
 
 def test_without_transformers_the_extra_is_named(monkeypatch):
