@@ -5,8 +5,33 @@ import torch
 from moe_gemm._checks import ACTIVATION_DTYPES, check_tensor
 from moe_gemm.backends.launch import used_rows
 from moe_gemm.formats.base import Matrix
+from moe_gemm.formats.fp8 import FP8Tensor
+from moe_gemm.formats.mxfp4 import MXFP4Tensor
 from moe_gemm.formats.nvfp4 import NVFP4Tensor
 from moe_gemm.modules import handles
+
+
+def _taken_apart(x: Matrix) -> tuple[torch.Tensor | None, ...]:
+    """An op takes only tensors: codes or values, scales that are bytes, and scales in float32."""
+    if isinstance(x, NVFP4Tensor):
+        return x.codes, x.block_scales.view(torch.uint8), x.global_scale
+    if isinstance(x, MXFP4Tensor):
+        return x.codes, x.block_scales, None
+    if isinstance(x, FP8Tensor):
+        return x.codes.view(torch.uint8), None, x.scales
+    check_tensor("x", x, ACTIVATION_DTYPES)
+    assert isinstance(x, torch.Tensor)
+    return x, None, None
+
+
+def _put_together(
+    x: torch.Tensor, scale_bytes: torch.Tensor | None, scales: torch.Tensor | None
+) -> Matrix:
+    if scale_bytes is None:
+        return x if scales is None else FP8Tensor(x.view(torch.float8_e4m3fn), scales)
+    if scales is None:
+        return MXFP4Tensor(x, scale_bytes)
+    return NVFP4Tensor(x, scale_bytes.view(torch.float8_e4m3fn), scales)
 
 
 @torch.library.custom_op("moe_gemm::fused_moe", mutates_args=())
@@ -22,13 +47,10 @@ def fused_moe(
     expected_rows: int | None,
     zero_unused: bool,
 ) -> torch.Tensor:
-    """An eager call, with all its checks. With the two scales, x is an `NVFP4Tensor`'s codes."""
-    tokens: torch.Tensor | NVFP4Tensor = x
-    if scale_bytes is not None and global_scale is not None:
-        tokens = NVFP4Tensor(x, scale_bytes.view(torch.float8_e4m3fn), global_scale)
+    """An eager call, with all its checks. With either of the scales, x is codes."""
     layer = handles.owner_of(handle, "FusedMoE")
     out: torch.Tensor = layer.forward(
-        tokens,
+        _put_together(x, scale_bytes, global_scale),
         topk_ids,
         topk_weights,
         expert_map=expert_map,
@@ -43,9 +65,9 @@ def fused_moe(
 def _output_like(
     handle: torch.Tensor, x: torch.Tensor, scale_bytes: torch.Tensor | None, *routing: object
 ) -> torch.Tensor:
-    if scale_bytes is None:
-        return x.new_empty(x.shape)
-    return x.new_empty((*x.shape[:-1], 2 * x.shape[-1]), dtype=torch.bfloat16)
+    width = x.shape[-1] * (1 if scale_bytes is None else 2)
+    dtype = torch.bfloat16 if x.dtype == torch.uint8 else x.dtype
+    return x.new_empty((*x.shape[:-1], width), dtype=dtype)
 
 
 def trace_call(
@@ -57,13 +79,7 @@ def trace_call(
     out: torch.Tensor | None,
 ) -> torch.Tensor:
     """Puts a call into the graph. `routing` is the op's four tensors after x's."""
-    parts: tuple[torch.Tensor | None, ...]
-    if isinstance(x, NVFP4Tensor):
-        parts = x.codes, x.block_scales.view(torch.uint8), x.global_scale
-    else:
-        check_tensor("x", x, ACTIVATION_DTYPES)
-        assert isinstance(x, torch.Tensor)
-        parts = x, None, None
+    parts = _taken_apart(x)
     # As in an eager call, the output carries no gradient.
     tensors = (None if tensor is None else tensor.detach() for tensor in (*parts, *routing))
     result: torch.Tensor = fused_moe(handle, *tensors, expected_rows, zero_unused)

@@ -51,9 +51,11 @@ def _settle_number(activation: Activation, field: str, *, positive: bool = False
     value, title = getattr(activation, field), f"{type(activation).__name__}'s {field}"
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{title} must be a number, got {value!r}")
+    if not math.isfinite(value):
+        raise ValueError(f"{title} must be finite, got {value}")
     if positive and not 1 / NO_CAP <= float(value) <= NO_CAP:
         raise ValueError(f"{title} must be positive, from 2**-60 to 2**60, got {value}")
-    if not abs(float(value)) <= FLOAT32.max:
+    if abs(float(value)) > FLOAT32.max:
         raise ValueError(f"{title} must be finite in float32, got {value}")
     object.__setattr__(activation, field, float(value))
 

@@ -9,6 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from moe_gemm import FusedMoE, Linear, quantize_nvfp4
+from moe_gemm.formats.registry import FORMATS
 from tests.support import reference
 from tests.support.block_case import DEEPSEEK, RandomBlock
 from tests.support.cases import Random, assert_all, uniform, uniform_inputs, uniform_matrices
@@ -90,6 +91,13 @@ def test_every_form_of_call_compiles():
     assert (idle.shape, from_nvfp4.dtype) == ((0, 256), torch.bfloat16)
     assert_all(torch.cat([out, from_nvfp4]), 54)
     assert by_expert[:, 0].tolist() == [0, 72, 0, 144, 0, 216, 0, 288]
+
+
+@pytest.mark.parametrize("weights", ["mxfp4", "fp8_channel"])
+def test_x_may_be_in_any_format(weights):
+    layer, (x, ids, factors) = uniform("cpu"), uniform_inputs("cpu", 8)
+    call, _ = compiled(lambda x: layer(x, ids, factors) * 2)
+    assert_all(call(FORMATS[weights].quantize(x)), 108)
 
 
 def test_a_compiled_call_has_the_errors_of_an_eager_one():
