@@ -42,9 +42,10 @@ def test_the_ops_pass_opcheck(device):
     rule = router.bias, router.selection_bias, 2, router.backend, *vars(DEEPSEEK).values()
     plain = Linear(router.weight, out_dtype=torch.float32)
     nvfp4 = Linear(quantize_nvfp4(router.weight), router.bias)
+    routed, by_expert = (ids, weights, None, None, None, True), (None, None, None, counts, 4, True)
     for op, arguments in (
-        (torch.ops.moe_gemm.fused_moe, (layer._handle, x, None, None, ids, weights, None)),
-        (torch.ops.moe_gemm.fused_moe, (layer._handle, *parts, None, None, counts)),
+        (torch.ops.moe_gemm.fused_moe, (layer._handle, x, None, None, *routed)),
+        (torch.ops.moe_gemm.fused_moe, (layer._handle, *parts, *by_expert)),
         (torch.ops.moe_gemm.route, (logits, *rule)),
         (torch.ops.moe_gemm.linear, (plain._product._handle, x, *plain._operands(), 8, True)),
         (torch.ops.moe_gemm.linear, (nvfp4._product._handle, x, *nvfp4._operands(), 8, False)),

@@ -87,7 +87,7 @@ def test_the_interpreted_triton_kernels_compute_it(activation, monkeypatch):
     scratch = poison(TRITON.scratch_bytes(case.arch, case.problem, len(x)), "cpu")
     call = Call(*probe.inputs, torch.empty_like(x), scratch, 0)
     tensors = [part for part in (*call, *weights.fc1, *weights.fc2) if torch.is_tensor(part)]
-    kernels = [interpreter.Interpreted(spec, case.arch, tensors) for spec in case.specs]
+    kernels = [interpreter.Interpreted(spec, tensors) for spec in case.specs]
     case.launcher(weights, kernels).launch(call, 0)
     probe.check(call.out)
 
