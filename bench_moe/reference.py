@@ -9,10 +9,9 @@ from bench_moe.measure import Inputs
 from bench_moe.ranks import BenchLayer
 from moe_gemm import FusedMoE
 from moe_gemm.backends.launch import Call
-from moe_gemm.formats.storage import PackedWeights
 from moe_gemm.ops.presets import RankShare
 from moe_gemm.ops.reference import run_experts
-from moe_gemm.tuning.accuracy import TwoStepReference
+from moe_gemm.tuning.accuracy import TwoStepReference, two_step_reference
 from moe_gemm.tuning.workbench import POISON
 
 
@@ -24,22 +23,20 @@ def _in_two_steps(
     scratch = x.new_full((layer.workspace_bytes(*ids.shape),), POISON, dtype=torch.uint8)
     call = Call(*inputs, layer(*inputs, workspace=scratch), scratch, share.expert_offset)
     launcher = layer._executor.launcher(len(x), ids.shape[1], x.dtype)
-    reference.check(call, launcher)
-    return reference._last[1] if reference._last else torch.zeros_like(x, dtype=torch.float32)
+    return reference.expected(call, launcher)
 
 
 def expected_outputs(
     layers: Mapping[str, FusedMoE], experts: BenchLayer, share: RankShare, inputs: Inputs
 ) -> dict[str, torch.Tensor]:
-    """By arm: under W4A4, tactics may round FC1's output to different codes."""
+    """By arm: with quantised inputs, tactics may round FC1's output to different codes."""
     x, ids, weights = inputs
     local_ids, scales, backend = (
         ids - share.expert_offset,
         experts.input_scales,
         experts.layer._executor,
     )
-    if scales and isinstance(backend.weights, PackedWeights):
-        reference = TwoStepReference(share.problem, backend.weights, x, local_ids, scales)
+    if reference := two_step_reference(share.problem, backend.weights, x, local_ids, scales):
         return {
             arm: _in_two_steps(layer, reference, share, inputs) for arm, layer in layers.items()
         }

@@ -1,6 +1,9 @@
 """Judges a call of the kernels against plain torch, by the bounds of docs/layer.md."""
 
+from abc import ABC, abstractmethod
+
 import torch
+from typing_extensions import override
 
 from autotune import MismatchError, check_close
 from moe_gemm.backends.base import Launcher
@@ -8,7 +11,7 @@ from moe_gemm.backends.launch import Call
 from moe_gemm.formats.base import Matrix, values_of
 from moe_gemm.formats.e2m1 import MAX_CODE
 from moe_gemm.formats.nvfp4 import BLOCK, MAX_BLOCK_SCALE, NVFP4Tensor, quantize_with_scale
-from moe_gemm.formats.storage import Weights
+from moe_gemm.formats.storage import PackedWeights, Weights
 from moe_gemm.ops.moe import MAX_RELATIVE_ERROR, MAX_ROW_ERROR, Problem
 from moe_gemm.ops.reference import Expert
 
@@ -40,17 +43,26 @@ def check_hidden(actual: torch.Tensor, expected: torch.Tensor) -> None:
         raise MismatchError("one of FC1's values is off by more than a step")
 
 
-class TwoStepReference:
-    """For W4A4, where the least noise can flip a code: FC1, then FC2 on the kernel's own FC1.
+def nearest_unrounded(rounded: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
+    """Of the values that e4m3 rounds to each of `rounded`, the one nearest to `exact`."""
+    values = rounded.float()
+    half_step = (values.view(torch.int32) & 0x7F800000).view(torch.float32) / 16
+    return values + (exact - values).clamp(-half_step, half_step)
+
+
+class TwoStepReference(ABC):
+    """For quantised inputs, where the least noise flips a code: FC1, then FC2 on the kernel's FC1.
 
     Args:
         problem: The layer's.
         weights: The layer's.
         x: As the call has it.
         local_ids: Relative to the expert offset.
-        scales: The global scales of FC1's and FC2's input. If the second is None, it is
-            calibrated on this input. `scales` then holds both.
+        x_scale: The global scale of FC1's input, if it has one.
     """
+
+    scales: tuple[float, float] | None = None
+    """The global scales of both inputs, if they have any."""
 
     def __init__(
         self,
@@ -58,7 +70,7 @@ class TwoStepReference:
         weights: Weights,
         x: Matrix,
         local_ids: torch.Tensor,
-        scales: tuple[float, float | None],
+        x_scale: float | None = None,
     ) -> None:
         self._problem, self._weights = problem, weights
         ids = local_ids.flatten().long()
@@ -69,24 +81,19 @@ class TwoStepReference:
         self._tokens = self._routes // problem.top_k
         values = values_of(x)
         if not problem.inputs.takes_as_it_is(x):
-            values = problem.inputs.round_x(values, scales[0])
-        parts = [
+            values = problem.inputs.round_x(values, x_scale)
+        self._hidden = [
             self._expert(index).fc1(values[tokens, : problem.hidden].double()).float()
             for index, tokens in zip(self._experts, self._tokens.split(self._counts), strict=True)
         ]
-        largest = max((float(part.abs().max()) for part in parts), default=0.0)
-        self.scales = scales[0], scales[1] or global_scale_for(largest)
-        self._hidden = [self._codes_times_scales(part) for part in parts]
         self._last: tuple[torch.Tensor, torch.Tensor] | None = None
 
     def _expert(self, index: int) -> Expert:
         return Expert(self._problem, self._weights, index, torch.float64)
 
-    def _codes_times_scales(self, hidden: torch.Tensor) -> torch.Tensor:
-        scale = hidden.new_tensor(self.scales[1])
-        quantized = quantize_with_scale(hidden, scale)
-        unscaled = NVFP4Tensor(quantized.codes, quantized.block_scales, torch.ones_like(scale))
-        return unscaled.dequantize().bfloat16()
+    @abstractmethod
+    def _check_hidden(self, actual: torch.Tensor, expected: torch.Tensor) -> None:
+        """Raises `MismatchError` unless a kernel's FC1 output is right."""
 
     def output(self, factors: torch.Tensor, hidden: torch.Tensor | None = None) -> torch.Tensor:
         """From the kernel's FC1 output, or the reference's."""
@@ -94,19 +101,74 @@ class TwoStepReference:
         out = factors.new_zeros((len(factors), self._problem.hidden), dtype=torch.float32)
         groups = zip(self._experts, parts, self._routes.split(self._counts), strict=True)
         for index, part, routes in groups:
-            rows = self._expert(index).fc2(part.double() * self.scales[1])
+            rows = self._expert(index).fc2(part.double() * (self.scales or (1, 1))[1])
             weighted = rows * factors.flatten()[routes, None]
             out.index_add_(0, routes // self._problem.top_k, weighted.float())
         return out
 
-    def check(self, call: Call, launcher: Launcher) -> float:
-        """Judges a call that has run, with the same routing weights each time."""
+    def expected(self, call: Call, launcher: Launcher) -> torch.Tensor:
+        """What a call that has run should give, once its FC1 has passed. Its weights never vary."""
         if not self._experts:
-            return check_output(call.out, torch.zeros_like(call.out, dtype=torch.float32))
+            return torch.zeros_like(call.out, dtype=torch.float32)
         hidden = launcher.read_hidden(call, self._routes)
         assert hidden is not None
         # Most tactics give the same bits, which then need no second reference.
         if self._last is None or not torch.equal(hidden, self._last[0]):
-            check_hidden(hidden, torch.cat(self._hidden))
+            self._check_hidden(hidden, torch.cat(self._hidden))
             self._last = hidden, self.output(call.factors(), hidden)
-        return check_output(call.out, self._last[1])
+        return self._last[1]
+
+    def check(self, call: Call, launcher: Launcher) -> float:
+        """Judges a call that has run."""
+        return check_output(call.out, self.expected(call, launcher))
+
+
+class NVFP4Reference(TwoStepReference):
+    """If the second of `scales` is None, it is calibrated on this input."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        weights: Weights,
+        x: Matrix,
+        local_ids: torch.Tensor,
+        scales: tuple[float, float | None],
+    ) -> None:
+        super().__init__(problem, weights, x, local_ids, scales[0])
+        largest = max((float(part.abs().max()) for part in self._hidden), default=0.0)
+        self.scales = scales[0], scales[1] or global_scale_for(largest)
+        self._hidden = [_codes_times_scales(part, self.scales[1]) for part in self._hidden]
+
+    @override
+    def _check_hidden(self, actual: torch.Tensor, expected: torch.Tensor) -> None:
+        check_hidden(actual, expected)
+
+
+class FP8Reference(TwoStepReference):
+    """Noise flips a few in a hundred e4m3 codes, so FC1 is judged as it was before its rounding."""
+
+    @override
+    def _check_hidden(self, actual: torch.Tensor, expected: torch.Tensor) -> None:
+        check_output(nearest_unrounded(actual, expected), expected)
+
+
+def two_step_reference(
+    problem: Problem,
+    weights: Weights,
+    x: Matrix,
+    local_ids: torch.Tensor,
+    scales: tuple[float, float | None] | None,
+) -> TwoStepReference | None:
+    """None if the layer rounds no input, or is not run by kernels that show FC1's output."""
+    if not problem.inputs.is_quantized or not isinstance(weights, PackedWeights):
+        return None
+    if scales:
+        return NVFP4Reference(problem, weights, x, local_ids, scales)
+    return FP8Reference(problem, weights, x, local_ids)
+
+
+def _codes_times_scales(hidden: torch.Tensor, global_scale: float) -> torch.Tensor:
+    scale = hidden.new_tensor(global_scale)
+    quantized = quantize_with_scale(hidden, scale)
+    unscaled = NVFP4Tensor(quantized.codes, quantized.block_scales, torch.ones_like(scale))
+    return unscaled.dequantize().bfloat16()

@@ -11,11 +11,16 @@ from moe_gemm.backends.launch import Call
 from moe_gemm.backends.registry import FAMILIES
 from moe_gemm.backends.torch.moe import LOOP
 from moe_gemm.formats.nvfp4 import InputScales
-from moe_gemm.formats.storage import PackedWeights, Weights
+from moe_gemm.formats.storage import Weights
 from moe_gemm.ops.moe import Problem
 from moe_gemm.ops.reference import count_local, run_experts
 from moe_gemm.ops.synthetic import TUNING_SKEW, busiest_rank_ids
-from moe_gemm.tuning.accuracy import TwoStepReference, check_output, global_scale_for
+from moe_gemm.tuning.accuracy import (
+    TwoStepReference,
+    check_output,
+    global_scale_for,
+    two_step_reference,
+)
 from moe_gemm.tuning.expert_counts import Batch
 
 SEED = 515
@@ -67,10 +72,10 @@ class LayerWorkbench:
         out = torch.empty_like(x, dtype=getattr(torch, problem.dtype))
         call = Call(x, ids, factors, out, scratch, 0)
         x_scale = global_scale_for(float(x.abs().max())) if problem.inputs.is_calibrated else None
-        if x_scale and isinstance(self._weights, PackedWeights):
-            reference = TwoStepReference(problem, self._weights, x, ids, (x_scale, None))
+        uncalibrated = (x_scale, None) if x_scale else None
+        if reference := two_step_reference(problem, self._weights, x, ids, uncalibrated):
             gain = LARGEST_OUTPUT / (float(reference.output(factors).abs().max()) or 1.0)
-            scales = InputScales.on(device, reference.scales)
+            scales = reference.scales and InputScales.on(device, reference.scales)
             return call._replace(weights=factors * gain, scales=scales), reference
         pair = (x_scale, x_scale) if x_scale else None
         expected = run_experts(problem, self._weights, x, ids, factors, pair)

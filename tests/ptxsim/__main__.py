@@ -6,7 +6,8 @@ import time
 from collections.abc import Sequence
 
 from moe_gemm.backends.registry import FAMILIES, family_on
-from moe_gemm.formats.nvfp4 import BLOCK
+from moe_gemm.formats.precisions import PRECISIONS
+from moe_gemm.formats.registry import FORMATS
 from moe_gemm.ops.activations import ACTIVATIONS
 from moe_gemm.settings import read_settings
 from tests.ptxsim import layer
@@ -30,22 +31,25 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--activation", choices=ACTIVATIONS, default="swiglu")
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
     parser.add_argument("--deterministic", action="store_true")
-    parser.add_argument("--precision", choices=["w4a16", "w4a4"], help="default: the GPU's own")
+    parser.add_argument("--precision", choices=PRECISIONS, help="default: the GPU's own")
+    parser.add_argument("--weights", choices=FORMATS, default="nvfp4")
     parser.add_argument("--biases", action="store_true")
     parser.add_argument("--nvfp4-input", "--nvfp4_input", action="store_true")
     parser.add_argument("--all-tactics", "--all_tactics", action="store_true")
     parser.add_argument("--forms", action="store_true", help="list the forms that were executed")
     options = parser.parse_args(argv)
-    precisions = [name for _, name in family_on(options.arch, "cutedsl").packings]
-    options.precision = options.precision or precisions[0]
+    packings = family_on(options.arch, "cutedsl").packings
+    precisions = [name for weights, name in packings if weights == options.weights]
+    options.precision = options.precision or next(iter(precisions), "such")
     if options.precision not in precisions:
-        parser.error(f"{options.arch} has no {options.precision} kernels")
+        parser.error(f"{options.arch} has no {options.precision} kernels for {options.weights}")
     if options.nvfp4_input and (options.precision, options.dtype) != ("w4a4", "bfloat16"):
         parser.error("--nvfp4-input needs w4a4 and bfloat16")
     if options.seed < 0 or any(getattr(options, name) < 1 for name in SIZES):
         parser.error("sizes must be positive, and the seed must not be negative")
-    if options.hidden % BLOCK or options.intermediate % BLOCK:
-        parser.error(f"--hidden and --intermediate must be multiples of {BLOCK}")
+    multiple = FORMATS[options.weights].size_multiple
+    if options.hidden % multiple or options.intermediate % multiple:
+        parser.error(f"--hidden and --intermediate must be multiples of {multiple}")
     return options
 
 
@@ -65,6 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         options.precision,
         options.biases,
         options.nvfp4_input,
+        "" if options.weights == "nvfp4" else options.weights,
     )
     if options.all_tactics:
         pairs = layer.all_tactics(case)

@@ -6,7 +6,6 @@ from itertools import pairwise
 import torch
 
 from autotune import Device
-from moe_gemm import NVFP4Tensor
 from moe_gemm.backends.base import GemmTactic
 from moe_gemm.backends.cutedsl import pipeline
 from moe_gemm.backends.cutedsl.family import gemm_specs
@@ -20,6 +19,7 @@ from moe_gemm.backends.cutedsl.kernels.specs import (
 from moe_gemm.backends.launch import Call, Launch
 from moe_gemm.backends.registry import home_family, layer_kernels
 from moe_gemm.backends.scratch import ALIGNMENT, aligned
+from moe_gemm.backends.sm90.kernels.a8_spec import A8QuantizeSpec
 from moe_gemm.backends.sm90.kernels.spec import Sm90Spec
 from moe_gemm.formats.nvfp4 import InputScales
 from moe_gemm.formats.storage import PackedWeights
@@ -70,7 +70,8 @@ def run_layer(
     call = make_call(case, layer)
     simulate(layer, call, ptx, machine)
     try:
-        expected = case.expected(hidden_by_slot(layer, call) if case.problem.w4a4 else None)
+        is_rounded = case.problem.inputs.is_quantized
+        expected = case.expected(hidden_by_slot(layer, call) if is_rounded else None)
     except AssertionError as error:
         raise KernelError(Kind.WRONG_RESULT, str(error)) from None
     return check_accuracy(call.out, expected)
@@ -113,12 +114,12 @@ def make_call(case: LayerCase, layer: pipeline.CutePipeline) -> Call:
 
 def _allocate_inputs(memory: GlobalMemory, weights: PackedWeights, call: Call) -> dict[int, int]:
     """From host addresses to the checker's."""
-    inputs = dict(vars(call.x)) if isinstance(call.x, NVFP4Tensor) else {"x": call.x}
+    inputs = {"x": call.x} if isinstance(call.x, torch.Tensor) else dict(vars(call.x))
     inputs |= {"ids": call.ids, "routing weights": call.weights, "expert map": call.expert_map}
     inputs["input scales"] = call.scales and call.scales.values
     for op in ("fc1", "fc2"):
         inputs |= {f"{op} {name}": part for name, part in getattr(weights, op)._asdict().items()}
-    tensors = {name: t for name, t in inputs.items() if isinstance(t, torch.Tensor)}
+    tensors = {name: t for name, t in inputs.items() if isinstance(t, torch.Tensor) and t.numel()}
     return {t.data_ptr(): memory.input(name, as_bytes(t)) for name, t in tensors.items()}
 
 
@@ -162,7 +163,7 @@ def _host_code(spec: KernelSpec, named: list[tuple], ctas: int) -> list[int]:
     """The arguments that a kernel's `launch` adds."""
     if isinstance(spec, SortSpec):
         return [-(-named[0].routes // ctas)]
-    if isinstance(spec, QuantizeSpec):
+    if isinstance(spec, QuantizeSpec | A8QuantizeSpec):
         return [-(-named[0].routes // named[1].sort_ctas)]
     if isinstance(spec, CombineSpec):
         return [ctas // named[0].tokens]

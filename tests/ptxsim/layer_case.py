@@ -1,7 +1,7 @@
 """A random layer and call, with an empty expert, uneven experts and ids that are not local."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from moe_gemm.formats.nvfp4 import NVFP4
 from moe_gemm.ops.activations import Activation
 from moe_gemm.ops.moe import MAX_RELATIVE_ERROR, MAX_ROW_ERROR, Problem
 from tests.ptxsim.faults import Kind, require
-from tests.support import reference
+from tests.support import a8, reference
 
 EXPERT_OFFSET = 3
 _FOREIGN_SHARE = 0.15
@@ -49,6 +49,7 @@ class LayerCase:
     precision: str = "w4a16"
     biased: bool = False
     quantized_x: bool = False
+    weights: str = ""
 
     @cached_property
     def problem(self) -> Problem:
@@ -63,6 +64,7 @@ class LayerCase:
             self.precision,
             self.deterministic,
             self.biased,
+            self.weights,
         )
 
     @property
@@ -83,6 +85,8 @@ class LayerCase:
         shapes = {"gate": inward, "up": inward, "down": (self.experts, self.hidden, inward[1])}
         if not self.activation.gated:
             del shapes["gate"]
+        if self.weights:
+            return {n: a8.random_matrix(self.weights, s, generator) for n, s in shapes.items()}
         matrices = {name: NVFP4.random(shape, generator) for name, shape in shapes.items()}
         if self.precision == "bf16":
             return {name: matrix.dequantize().bfloat16() for name, matrix in matrices.items()}
@@ -98,20 +102,21 @@ class LayerCase:
         foreign = [-1, EXPERT_OFFSET - 1, EXPERT_OFFSET + self.experts, self.problem.num_experts]
         ids = np.where(random.random(shape) < _FOREIGN_SHARE, random.choice(foreign, shape), ids)
         x = torch.tensor(random.standard_normal((self.tokens, self.hidden)))
+        quantize = quantize_nvfp4 if self.problem.w4a4 else a8.in_groups
         return (
-            quantize_nvfp4(x) if self.quantized_x else x.to(getattr(torch, self.dtype)),
+            quantize(x) if self.quantized_x else x.to(getattr(torch, self.dtype)),
             torch.tensor(ids, dtype=torch.int64 if self.seed % 2 else torch.int32),
             torch.tensor(0.1 + random.random(shape), dtype=torch.float32),
         )
 
     def expected(self, own_hidden: torch.Tensor | None = None) -> torch.Tensor:
         names = ("gate", "up", "down")
-        return reference.moe(
+        moe = partial(reference.moe, input_scales=self.input_scales)
+        return (a8.moe if self.precision.endswith("a8") else moe)(
             [self.matrices.get(name) for name in names],
             self.activation,
             *self.inputs,
             expert_offset=EXPERT_OFFSET,
-            input_scales=self.input_scales,
             biases=[self.biases.get(name) for name in names],
             own_hidden=own_hidden,
         )

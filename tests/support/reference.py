@@ -14,9 +14,21 @@ def table(values, like):
     return torch.tensor(values, dtype=torch.float64, device=like.device)
 
 
-def decode(codes, block_scales, global_scale):
+def decode_e2m1(codes):
     nibbles = torch.stack([codes % 16, codes // 16], -1).flatten(-2).long()
-    values = table(E2M1 + [-v for v in E2M1], codes)[nibbles]
+    return table(E2M1 + [-v for v in E2M1], codes)[nibbles]
+
+
+def decode_fp8(codes, scales):
+    for axis, size in ((-2, codes.shape[-2]), (-1, codes.shape[-1])):
+        if scales.shape[axis] not in (1, size):
+            scales = scales.repeat_interleave(128, axis).narrow(axis, 0, size)
+    signed = table([*E4M3, math.nan, *(-v for v in E4M3), math.nan], codes)
+    return signed[codes.view(torch.uint8).long()] * scales.double()
+
+
+def decode(codes, block_scales, global_scale):
+    values = decode_e2m1(codes)
     scales = table(E4M3, codes)[block_scales.view(torch.uint8).long()]
     return values * scales.repeat_interleave(16, -1) * global_scale.double()[..., None, None]
 
@@ -24,6 +36,11 @@ def decode(codes, block_scales, global_scale):
 def values(matrix):
     if isinstance(matrix, torch.Tensor):
         return matrix.double()
+    if type(matrix).__name__ == "FP8Tensor":
+        return decode_fp8(matrix.codes, matrix.scales)
+    if type(matrix).__name__ == "MXFP4Tensor":
+        scales = torch.exp2(matrix.block_scales.double() - 127)
+        return decode_e2m1(matrix.codes) * scales.repeat_interleave(32, -1)
     return decode(matrix.codes, matrix.block_scales, matrix.global_scale)
 
 

@@ -5,6 +5,8 @@ import subprocess
 from functools import cache
 from importlib import metadata
 
+WGMMAS = ("HGMMA", "QGMMA")
+
 
 @cache
 def _program():
@@ -31,7 +33,7 @@ def main_loops(lines):
         target = re.search(r"BRA.*\((\.L_\w+)\)", line)
         start = labels[target[1]] if target else index
         is_innermost = not any(start <= last and first <= index for first, last in spans)
-        if is_innermost and any(line.startswith("HGMMA") for line in lines[start:index]):
+        if is_innermost and any(line.startswith(WGMMAS) for line in lines[start:index]):
             spans.append((start, index))
     return [lines[first:last] for first, last in spans]
 
@@ -59,7 +61,7 @@ def overwrites_in_flight(loop):
     """Instructions that write an A fragment which a wgmma may still be reading."""
     faults, batches, current = [], [], set()
     for line in loop * 2:
-        if line.startswith("HGMMA"):
+        if line.startswith(WGMMAS):
             first = int(re.findall(r"\bR(\d+)", line)[1])
             current |= set(range(first, first + 4))
             if "gsb0" in line:
@@ -79,7 +81,8 @@ def faults(cubin, widths):
     if len(loops) != widths:
         found.append(f"{len(loops)} main loops for {widths} widths")
     for loop in loops:
-        if "WARPGROUP.DEPBAR.LE gsb0, 0x0 ;" in loop:
+        # An FP8 loop waits for all after each run of two or more, and a 16-bit loop never does.
+        if 2 * loop.count("WARPGROUP.DEPBAR.LE gsb0, 0x0 ;") > sum("QGMMA" in x for x in loop):
             found.append("serialised wgmmas")
         found += [f"in flight: {line}" for line in overwrites_in_flight(loop)[:1]]
     return found

@@ -16,6 +16,7 @@ class RowPlaces(NamedTuple):
     part: torch.Tensor
     first_row: torch.Tensor
     padded_rows: torch.Tensor
+    kernel: CuteGemm
 
 
 def _padded(rows: int) -> int:
@@ -40,7 +41,7 @@ def place_rows(rows: torch.Tensor, expert_rows: list[int], kernel: CuteGemm) -> 
     ends = sizes.cumsum(0)
     part = torch.searchsorted(ends, rows, right=True)
     first_row = (ends - sizes)[part]
-    return RowPlaces(rows - first_row, part, first_row, sizes[part])
+    return RowPlaces(rows - first_row, part, first_row, sizes[part], kernel)
 
 
 class HiddenLayout(Protocol):

@@ -4,8 +4,9 @@ import math
 from functools import lru_cache
 
 from moe_gemm.backends.cost import soft_max, steady_us
+from moe_gemm.backends.sm90.kernels.a8_spec import A8Spec
 from moe_gemm.backends.sm90.kernels.spec import STEP_K, Sm90Spec
-from moe_gemm.formats.geometry import CHUNK_K, cdiv
+from moe_gemm.formats.geometry import CHUNK_K, CHUNK_ROW_BYTES, cdiv
 from moe_gemm.ops.moe import Problem
 
 CYCLES_PER_US = 1550.0
@@ -23,6 +24,8 @@ SPLIT_CYCLES = 30.0
 CTA_START_US = 3.0
 CLUSTERED_SHARE = 0.88
 """Of the SMs. A cluster cannot span two GPCs, so wide ones leave some SMs idle."""
+RUN_CYCLES = 150.0
+"""On the FP8 tensor cores, from a run's last wgmma to the next run's first, less the adding."""
 START_US = {1: 3.5, 2: 2.3}
 """By CTAs per SM: a kernel that shares its SMs starts up while the one before still runs."""
 SLOWDOWN = {1: 1.0, 2: 1.05}
@@ -44,6 +47,24 @@ def _tile_us(spec: Sm90Spec, rows: int, k: int) -> float:
 def gemm_us(problem: Problem, op: str, spec: Sm90Spec, tokens: int, sm_count: int) -> float:
     """The expected time of `fc1` or `fc2`."""
     steady = steady_us(problem, op, spec, tokens, sm_count, _tile_us, MEMORY_BYTES_PER_US)
+    return steady * SLOWDOWN[spec.ctas_per_sm] + START_US[spec.ctas_per_sm]
+
+
+def _a8_tile_us(spec: A8Spec, rows: int, k: int) -> float:
+    """While one warpgroup adds a run to its totals, the other multiplies."""
+    width = next(width for width in spec.widths if width >= rows)
+    run = spec.sum_k / (2 * STEP_K) * max(width / 2, DECODE_CYCLES if spec.decoder.folding else 16)
+    adding = RUN_CYCLES + width * (0.5 if spec.is_fc1 else 1.0)
+    tensor = spec.warp_units * spec.chunk_k / spec.sum_k * soft_max(2 * run, run + adding)
+    loads = (spec.stage_bytes + width * CHUNK_ROW_BYTES) / L2_BYTES_PER_CYCLE
+    epilogue = TILE_CYCLES + EPILOGUE_CYCLES_PER_SUM * spec.warp_units * width / 2
+    return (cdiv(k, spec.chunk_k) * soft_max(tensor, loads) + epilogue) / CYCLES_PER_US
+
+
+@lru_cache(maxsize=4096)
+def a8_gemm_us(problem: Problem, op: str, spec: A8Spec, tokens: int, sm_count: int) -> float:
+    """The same with 8-bit activations."""
+    steady = steady_us(problem, op, spec, tokens, sm_count, _a8_tile_us, MEMORY_BYTES_PER_US)
     return steady * SLOWDOWN[spec.ctas_per_sm] + START_US[spec.ctas_per_sm]
 
 

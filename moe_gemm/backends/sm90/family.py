@@ -10,12 +10,21 @@ from moe_gemm.backends.base import LinearTactic, Tiling
 from moe_gemm.backends.cutedsl.family import CuteFamily
 from moe_gemm.backends.cutedsl.intake import Intake
 from moe_gemm.backends.cutedsl.pipeline import Dataflow
+from moe_gemm.backends.sm90.a8_dataflow import A8Intake, ScaledChunks
+from moe_gemm.backends.sm90.a8_tactics import A8_TILINGS
 from moe_gemm.backends.sm90.dataflow import CoreMatrices, ExpandingIntake
 from moe_gemm.backends.sm90.linear import sm90_linears
 from moe_gemm.backends.sm90.tactics import TILINGS
 from moe_gemm.formats.bf16 import BF16_ROWS
+from moe_gemm.formats.folded_fragments import FOLDED_MXFP4, FOLDED_NVFP4
+from moe_gemm.formats.fp8_fragments import (
+    FP8_BLOCK_FRAGMENTS,
+    FP8_CHANNEL_FRAGMENTS,
+    FP8_TENSOR_FRAGMENTS,
+)
 from moe_gemm.formats.mxfp4_fragments import MXFP4_FRAGMENTS
 from moe_gemm.formats.nvfp4_fragments import NVFP4_FRAGMENTS
+from moe_gemm.formats.precisions import FP8Inputs
 from moe_gemm.ops.moe import Problem
 
 
@@ -28,18 +37,29 @@ class Sm90Family(CuteFamily):
         {
             ("nvfp4", "w4a16"): NVFP4_FRAGMENTS,
             ("nvfp4", "w4a4"): NVFP4_FRAGMENTS,
+            ("nvfp4", "w4a8"): FOLDED_NVFP4,
             ("mxfp4", "w4a16"): MXFP4_FRAGMENTS,
+            ("mxfp4", "w4a8"): FOLDED_MXFP4,
+            ("fp8", "w8a8"): FP8_BLOCK_FRAGMENTS,
+            ("fp8_channel", "w8a8"): FP8_CHANNEL_FRAGMENTS,
+            ("fp8_tensor", "w8a8"): FP8_TENSOR_FRAGMENTS,
             ("bf16", "bf16"): BF16_ROWS,
         }
     )
 
     @override
+    def is_made_for(self, arch: str, precision: str) -> bool:
+        return self.runs_on(arch) and precision in ("w4a8", "w8a8")
+
+    @override
     def dataflow(self, problem: Problem) -> Dataflow:
+        if isinstance(problem.inputs, FP8Inputs):
+            return Dataflow(A8Intake(problem), ScaledChunks())
         return Dataflow((ExpandingIntake if problem.w4a4 else Intake)(problem), CoreMatrices())
 
     @override
     def all_tilings(self, problem: Problem) -> Sequence[Tiling]:
-        return TILINGS
+        return A8_TILINGS if isinstance(problem.inputs, FP8Inputs) else TILINGS
 
     @override
     def linear_tactics(self, device: Device) -> Sequence[LinearTactic]:

@@ -7,7 +7,7 @@ from moe_gemm import GeGLU, ReLU2, SwiGLU
 from moe_gemm.backends.cutedsl import pipeline
 from moe_gemm.backends.cutedsl.family import gemm_specs
 from moe_gemm.backends.launch import Call
-from tests.support import reference
+from tests.support import a8, reference
 from tests.support.cases import Plain, Random, poison
 from tests.support.tactics import hidden_by_slot, tactic_pairs
 
@@ -23,15 +23,22 @@ BF16, FP16 = torch.bfloat16, torch.float16
 SCALES = (2.0**-10, 0.0078)
 
 
+class MXFP4(Random):
+    def matrix(self, rows, width):
+        return a8.random_matrix("mxfp4", (self.experts, rows, width), self.generator)
+
+
+def ids_of_every_width():
+    counts = torch.tensor([300 + sum(ROWS_PER_EXPERT) % 2, *ROWS_PER_EXPERT])
+    ids = torch.arange(-1, len(ROWS_PER_EXPERT)).repeat_interleave(counts)
+    order = torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))
+    return ids[order].view(-1, 2).cuda()
+
+
 def check_every_tactic(hidden, intermediate, activation, dtype, deterministic=False, **options):
     """`options` go to the reference too."""
-    is_plain = options.pop("plain", False)
-    case = (Plain if is_plain else Random)(
-        "cuda", len(ROWS_PER_EXPERT), hidden, intermediate, activation
-    )
-    counts = torch.tensor([300 + sum(ROWS_PER_EXPERT) % 2, *ROWS_PER_EXPERT], device="cuda")
-    ids = torch.arange(-1, case.experts, device="cuda").repeat_interleave(counts)
-    ids = ids[case.rand(len(ids)).argsort()].view(-1, 2)
+    kind, ids = options.pop("kind", Random), ids_of_every_width()
+    case = kind("cuda", len(ROWS_PER_EXPERT), hidden, intermediate, activation)
     inputs = case.inputs(len(ids), dtype=dtype, ids=ids)
     if options.pop("biased", False):
         options["biases"] = case.biases()
@@ -83,7 +90,14 @@ def test_every_tactic_matches_as_w4a4(sizes, activation, dtype, biased):
     ids=str,
 )
 def test_every_tactic_matches_on_bfloat16_weights(sizes, activation, options):
-    check_every_tactic(*sizes, activation, BF16, plain=True, **options)
+    check_every_tactic(*sizes, activation, BF16, kind=Plain, **options)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "dtype", "biased"), [((1760, 992), BF16, False), ((1696, 288), FP16, True)], ids=str
+)
+def test_every_tactic_matches_on_mxfp4_weights(sizes, dtype, biased):
+    check_every_tactic(*sizes, SwiGLU(), dtype, kind=MXFP4, biased=biased)
 
 
 def test_every_tactic_matches_with_biases():

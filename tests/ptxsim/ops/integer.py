@@ -143,6 +143,14 @@ def permute(decoder: Decoder) -> Action:
     return elementwise(decoder, ["b32"] * 3, function, moved_by(function, 2))
 
 
+@form(r"dp4a\.u32\.u32")
+def dot_bytes(decoder: Decoder) -> Action:
+    def function(a: np.ndarray, b: np.ndarray, addend: np.ndarray) -> np.ndarray:
+        return addend + sum((a >> at & 0xFF) * (b >> at & 0xFF) for at in range(0, 32, 8))
+
+    return elementwise(decoder, ["u32"] * 3, function)
+
+
 @form(r"bfe\.(u32|u64)")
 def extract_field(decoder: Decoder, kind: str) -> Action:
     def function(value: np.ndarray, start: np.ndarray, length: np.ndarray) -> np.ndarray:

@@ -7,14 +7,16 @@ import numpy as np
 from tests.ptxsim.clocks import Proxy
 from tests.ptxsim.decoder import Action, Decoder, form, vector
 from tests.ptxsim.faults import Kind, require
-from tests.ptxsim.formats import to_float
+from tests.ptxsim.formats import UNSIGNED, size_of, to_float
 from tests.ptxsim.lanes import ALL, LANE_IDS, PLANES, mask_of
 from tests.ptxsim.memory import PIECE
 from tests.ptxsim.ops.access import register_bytes
 from tests.ptxsim.ops.layouts import WGMMA_BITS, MatrixDescriptor, k_major, mn_major
 from tests.ptxsim.warp import Warp
 
-ROWS = DEPTH = 16
+ROWS = 16
+ROW_BYTES = 32
+"""Of each operand, along K."""
 _LANE_ZERO = np.array([0])
 
 
@@ -27,20 +29,23 @@ def _sum_places(width: int) -> np.ndarray:
 
 
 def _a_matrix(by_lane: np.ndarray) -> np.ndarray:
-    # The axes are row, column pair, column half, row half, and column in the pair.
-    return by_lane.reshape(8, 4, 2, 2, 2).transpose(3, 0, 2, 1, 4).reshape(ROWS, DEPTH)
+    # The axes are row, lane of the quad, column half, row half, and column in the register.
+    return by_lane.reshape(8, 4, 2, 2, -1).transpose(3, 0, 2, 1, 4).reshape(ROWS, -1)
 
 
-def _b_matrix(elements: np.ndarray, transposed: int) -> np.ndarray:
-    return elements.reshape(DEPTH, -1) if transposed else elements.reshape(-1, DEPTH).T
+def _b_matrix(elements: np.ndarray, depth: int, transposed: int) -> np.ndarray:
+    return elements.reshape(depth, -1) if transposed else elements.reshape(-1, depth).T
 
 
 @form(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k16\.f32\.(f16|bf16)\.\2")
+@form(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k32\.f32\.(e4m3)\.e4m3")
 def multiply(decoder: Decoder, columns: str, kind: str) -> Action:
+    """Sums are in float32. The FP8 tensor cores keep fewer bits, which only a GPU shows."""
     decoder.whole_warp()
-    width = int(columns)
-    sums, a, b, keep, *literals = decoder.operands(7)
-    scale_a, scale_b, transposed = map(decoder.literal, literals)
+    width, element, depth = int(columns), UNSIGNED[size_of(kind)], ROW_BYTES // size_of(kind)
+    # Only 16-bit operands can be transposed.
+    sums, a, b, keep, *literals = decoder.operands(5 + size_of(kind))
+    scale_a, scale_b, transposed = [*map(decoder.literal, literals), 0][:3]
     targets = [decoder.target(name) for name in vector(sums)]
     fragment = [decoder.source(name, "b32") for name in vector(a)]
     descriptor, keeps_sums = decoder.source(b, "b64"), decoder.source(keep, "pred")
@@ -54,12 +59,12 @@ def multiply(decoder: Decoder, columns: str, kind: str) -> Action:
         require(not warp.needs_wgmma_fence, Kind.RACE, "a batch starts with no wgmma.fence")
         matrix = MatrixDescriptor.decode(warp.uniform(descriptor, "a descriptor"), WGMMA_BITS)
         warp.machine.forms.add(f"wgmma B: swizzle {matrix.swizzle}, transposed {transposed}")
-        offsets = mn_major(matrix, DEPTH, width // 8) if transposed else k_major(matrix, width, 2)
+        offsets = mn_major(matrix, depth, width // 8) if transposed else k_major(matrix, width, 2)
         access = warp.async_access("wgmma", Proxy.ASYNC, in_order=True)
         a_bytes, a_garbage = register_bytes(warp, fragment, 4)
         b_bytes, b_garbage = warp.cta.shared.read(offsets, PIECE, access)
-        a_values = _a_matrix(to_float(a_bytes.view(np.uint16), kind))
-        b_values = _b_matrix(to_float(b_bytes.view(np.uint16), kind), transposed)
+        a_values = _a_matrix(to_float(a_bytes.view(element), kind))
+        b_values = _b_matrix(to_float(b_bytes.view(element), kind), depth, transposed)
         # einsum, because a BLAS would start threads for this tiny product.
         total = np.einsum("mk,kn->mn", a_values * (scale_a * scale_b), b_values).take(places)
 
@@ -70,9 +75,9 @@ def multiply(decoder: Decoder, columns: str, kind: str) -> Action:
         if a_garbage is not None or b_garbage is not None:
             spoiled = np.zeros((ROWS, width), bool)
             if a_garbage is not None:
-                spoiled |= _a_matrix(a_garbage.view(np.uint16)).any(axis=1)[:, None]
+                spoiled |= _a_matrix(a_garbage.view(element)).any(axis=1)[:, None]
             if b_garbage is not None:
-                spoiled |= _b_matrix(b_garbage.view(np.uint16), transposed).any(axis=0)
+                spoiled |= _b_matrix(b_garbage.view(element), depth, transposed).any(axis=0)
             by_register = zip(taints, spoiled.take(places), strict=True)
             taints = [taint | mask_of(lanes) * PLANES[4] for taint, lanes in by_register]
         for target, value, taint in zip(targets, total.view(np.uint32), taints, strict=True):

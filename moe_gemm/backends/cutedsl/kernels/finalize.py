@@ -1,5 +1,7 @@
 """FC2's weighted sum. A warp of FC1 clears the output, and one of FC2 routes the rows."""
 
+from collections.abc import Callable
+
 import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32, cute
 
@@ -41,6 +43,24 @@ def clear_output(args: GemmArgs, fc1: Fc1Args) -> None:
         ptx.publish(args.counters + specs.CLEARED_CTAS)
 
 
+@cute.jit
+def clear_slice(args: GemmArgs, fc1: Fc1Args, done: Int32, stores: Int32) -> Int32:
+    """`clear_output` in slices, for a warp with other duties. Returns the new `done`."""
+    stride = Int64(cute.arch.grid_dim()[0] * WARP * 16)
+    if done * stride <= fc1.clear_bytes:
+        offset = done * stride + Int64(cute.arch.block_idx()[0] * WARP + cute.arch.lane_idx()) * 16
+        done += stores
+        end = cutlass.min(done * stride, fc1.clear_bytes)
+        while offset < end:
+            ptx.store(fc1.clear + offset, *[Int32(0)] * 4)
+            offset += stride
+        cute.arch.sync_warp()
+        if done * stride > fc1.clear_bytes:
+            with cute.arch.elect_one():
+                ptx.publish(args.counters + specs.CLEARED_CTAS)
+    return done
+
+
 def fc2_alpha(args: GemmArgs, fc2: Fc2Args, work: Work) -> Float32:
     """What turns a sum into the expert's result."""
     alpha = ptx.load(args.global_scales + Int64(work.expert) * 4, kind=Float32)[0]
@@ -50,7 +70,13 @@ def fc2_alpha(args: GemmArgs, fc2: Fc2Args, work: Work) -> Float32:
 
 
 def route_batch(
-    spec: TileShape, args: GemmArgs, fc2: Fc2Args, work: Work, slot: Int32, first: Int32
+    spec: TileShape,
+    args: GemmArgs,
+    fc2: Fc2Args,
+    work: Work,
+    slot: Int32,
+    first: Int32,
+    has_alpha: bool,
 ) -> None:
     """Two round trips: all the routes, then all their weights. Padding repeats the last row."""
     indices = [first + at for at in range(0, min(spec.cta_rows, ROUTED_AT_ONCE), WARP)]
@@ -59,7 +85,7 @@ def route_batch(
     targets = rows
     if spec.epilogue == "atomic":
         targets = [ptx.load(args.row_tokens + Int64(row) * 4)[0] for row in rows]
-    alpha = Float32(1.0) if spec.biased else fc2_alpha(args, fc2, work)
+    alpha = fc2_alpha(args, fc2, work) if has_alpha and not spec.biased else Float32(1.0)
     weights = [ptx.load(fc2.route_weights + Int64(route) * 4, kind=Float32)[0] for route in routes]
     for index, weight, target in zip(indices, weights, targets, strict=True):
         ptx.store_if(index < work.rows, row_factors(slot) + 4 * index, weight * alpha)
@@ -68,23 +94,33 @@ def route_batch(
 
 @cute.jit
 def route_tile(
-    spec: Constexpr[TileShape], args: GemmArgs, fc2: Fc2Args, work: Work, slot: Int32
+    spec: Constexpr[TileShape],
+    args: GemmArgs,
+    fc2: Fc2Args,
+    work: Work,
+    slot: Int32,
+    has_alpha: Constexpr[bool] = True,
 ) -> None:
     """Writes the factor and the target of each row. Without a bias, the factor includes alpha."""
     for first in cutlass.range(cute.arch.lane_idx(), work.rows, ROUTED_AT_ONCE, unroll=1):
-        route_batch(spec, args, fc2, work, slot, first)
+        route_batch(spec, args, fc2, work, slot, first, has_alpha)
 
 
 @cute.jit
 def route_rows(
-    spec: Constexpr[TileShape], args: GemmArgs, fc2: Fc2Args, queue: Ring, routed: Barriers
+    spec: Constexpr[TileShape],
+    args: GemmArgs,
+    fc2: Fc2Args,
+    queue: Ring,
+    routed: Barriers,
+    prepare: Constexpr[Callable[..., None]] = route_tile,
 ) -> None:
     """An FC2 warp's role. No epilogue starts before the output has been cleared."""
     ptx.await_count(args.counters + specs.CLEARED_CTAS, fc2.fc1_ctas)
     place = first_cursor()
     work = receive_work(queue, place)
     while work.rows > 0:
-        route_tile(spec, args, fc2, work, queue.slot(place))
+        prepare(spec, args, fc2, work, queue.slot(place))
         routed.arrive_for_warp(place)
         work, place = next_work(queue, place)
     # Whoever waits for FC2 may then count on FC1 having ended too.

@@ -3,7 +3,7 @@
 from functools import partial
 
 import cutlass
-from cutlass import Constexpr, Int32, Int64, cute
+from cutlass import Boolean, Constexpr, Int32, Int64, cute
 
 from moe_gemm.backends.cutedsl.kernels import ptx
 from moe_gemm.backends.cutedsl.kernels.ring import Cursor, Ring, first_cursor
@@ -52,10 +52,11 @@ def copy_stage(
     for group, source in enumerate(sources):
         for chunk in range(spec.stage_chunks):
             offset = (first_chunk + chunk) * CHUNK_ROW_BYTES
+            is_beyond = spec.has_ragged_x and offset >= bytes_left - piece * PIECE_BYTES
             ptx.copy_piece(
                 target + (chunk * spec.cta_rows * CHUNK_ROW_BYTES + group * GROUP_BYTES),
                 source + offset,
-                zeros=offset >= bytes_left - piece * PIECE_BYTES,
+                zeros=Boolean(is_beyond),
             )
 
 

@@ -13,9 +13,9 @@ from moe_gemm.backends.cutedsl.kernels.specs import Fc2Args, GemmArgs, TileShape
 from moe_gemm.formats.geometry import CHUNK_ROW_BYTES
 
 
-def hidden_tile(args: GemmArgs, work: Work) -> Int64:
+def hidden_tile(args: GemmArgs, work: Work, row_pitch: int = CHUNK_ROW_BYTES) -> Int64:
     """Where a token tile of FC1's output starts: chunk after chunk, as FC2 stages it."""
-    return args.hidden + Int64(work.first_row) * (args.hidden_chunks * CHUNK_ROW_BYTES)
+    return args.hidden + Int64(work.first_row) * (args.hidden_chunks * row_pitch)
 
 
 def progress_counter(args: GemmArgs, work: Work) -> Int64:
@@ -48,13 +48,19 @@ def load_hidden(
     fc2: Fc2Args,
     queue: Ring,
     stages: Ring,
+    row_pitch: Constexpr[int],
+    header_bytes: Constexpr[int],
 ) -> None:
-    """An FC2 warp's role: stages each token tile as soon as FC1 has finished it."""
+    """An FC2 warp's role: stages each token tile as soon as FC1 has finished it.
+
+    A chunk has room for `row_pitch` bytes a row, and holds a header and then the rows.
+    """
     place, cursor = first_cursor(), first_cursor()
     work = receive_work(queue, place)
     while work.rows > 0:
-        chunk_bytes = work.padded_rows * CHUNK_ROW_BYTES
-        source = hidden_tile(args, work)
+        chunk_bytes = header_bytes + work.padded_rows * CHUNK_ROW_BYTES
+        chunk_pitch = work.padded_rows * row_pitch
+        source = hidden_tile(args, work, row_pitch)
         await_tile(args, fc2, work)
         for _ in cutlass.range(0, args.k_chunks, spec.stage_chunks, unroll=1):
             stages.acquire(cursor)
@@ -63,10 +69,10 @@ def load_hidden(
                 for chunk in cutlass.range_constexpr(spec.stage_chunks):
                     ptx.bulk_copy(
                         stages.slot(cursor) + chunk * spec.cta_rows * CHUNK_ROW_BYTES,
-                        source + chunk * chunk_bytes,
+                        source + chunk * chunk_pitch,
                         chunk_bytes,
                         stages.full.address(cursor),
                     )
-            source += chunk_bytes * spec.stage_chunks
+            source += chunk_pitch * spec.stage_chunks
             cursor = stages.after(cursor)
         work, place = next_work(queue, place)

@@ -193,3 +193,8 @@ def unpack_pair(word: Uint32, dtype: str) -> list[Float32]:
 def fma(first: Float32, second: Float32, addend: Float32) -> Float32:
     """With one rounding, whatever the compiler would choose."""
     return asm("fma.rn.f32 $0, $1, $2, $3;", [first, second, addend], [Float32])[0]
+
+
+def permute(low: Uint32, high: Uint32, selectors: Uint32) -> Uint32:
+    """Picks four of eight bytes, by the four low nibbles of `selectors`."""
+    return asm("prmt.b32 $0, $1, $2, $3;", [low, high, selectors], [Uint32])[0]

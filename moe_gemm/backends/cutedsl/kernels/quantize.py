@@ -9,7 +9,7 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32, cute
 from moe_gemm.backends.cutedsl.kernels import fp4, ptx
 from moe_gemm.backends.cutedsl.kernels.padding import places_to_visit, token_at
 from moe_gemm.backends.cutedsl.kernels.scheduler import divide
-from moe_gemm.backends.cutedsl.kernels.sort import sort_routes
+from moe_gemm.backends.cutedsl.kernels.sort import sort_routes, start_with_sort
 from moe_gemm.backends.cutedsl.kernels.specs import X_ENCODE, QuantizeArgs, QuantizeSpec, SortArgs
 from moe_gemm.formats.geometry import SCALE_BLOCK
 
@@ -74,12 +74,4 @@ def launch(
 ) -> None:
     """Launches the kernel."""
     sort, args = SortArgs(*sort_values), QuantizeArgs(*values)
-    share = (sort.routes + args.sort_ctas - 1) // args.sort_ctas
-    sort_and_quantize(spec, sort, args, share).launch(
-        grid=(grid, 1, 1),
-        block=(spec.threads, 1, 1),
-        smem=spec.shared_bytes,
-        stream=stream,
-        use_pdl=True,
-        preferred_smem_carveout=100,
-    )
+    start_with_sort(sort_and_quantize, spec, sort, args, grid, stream)

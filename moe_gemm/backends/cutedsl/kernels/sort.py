@@ -4,6 +4,8 @@ Every CTA counts all routes and places only its own share. That repeats a little
 neither a grid-wide barrier nor scratch that someone has cleared.
 """
 
+from typing import Any
+
 import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32, cute
@@ -188,5 +190,19 @@ def launch(spec: Constexpr[SortSpec], values: tuple, grid: Int32, stream: CUstre
         stream=stream,
         use_pdl=True,
         # The GEMMs' split of L1, so that FC1 can start on the same SM before the sort ends.
+        preferred_smem_carveout=100,
+    )
+
+
+def start_with_sort(
+    kernel: Any, spec: Any, routes: SortArgs, args: Any, grid: Int32, stream: CUstream
+) -> None:
+    """Launches a kernel whose first `args.sort_ctas` CTAs sort."""
+    kernel(spec, routes, args, (routes.routes + args.sort_ctas - 1) // args.sort_ctas).launch(
+        grid=(grid, 1, 1),
+        block=(spec.threads, 1, 1),
+        smem=spec.shared_bytes,
+        stream=stream,
+        use_pdl=True,
         preferred_smem_carveout=100,
     )

@@ -178,6 +178,10 @@ class TileShape(Protocol):
     def widths(self) -> tuple[int, ...]:
         """The row counts that tiles are rounded up to."""
 
+    @property
+    def has_ragged_x(self) -> bool:
+        """Whether a row of x may end inside a stage."""
+
 
 class CuteGemm(KernelSpec, Protocol):
     """What the pipeline needs to know of an FC1 or FC2 kernel."""

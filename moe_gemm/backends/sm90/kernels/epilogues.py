@@ -8,7 +8,7 @@ import cutlass
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32, const_expr, cute
 
 from moe_gemm.backends.cutedsl.kernels import activations, ptx
-from moe_gemm.backends.cutedsl.kernels.finalize import emit_if, fc2_alpha, row_factors, row_targets
+from moe_gemm.backends.cutedsl.kernels.finalize import emit_if, row_factors, row_targets
 from moe_gemm.backends.cutedsl.kernels.handover import hidden_tile
 from moe_gemm.backends.cutedsl.kernels.scheduler import Work
 from moe_gemm.backends.cutedsl.kernels.specs import GROUP_BYTES, Fc1Args, Fc2Args, GemmArgs
@@ -44,8 +44,9 @@ def row_pairs(spec: Sm90Spec, sums: cute.Tensor, group: int) -> list[list[Float3
 def scale_rows(
     pairs: list[list[Float32]], alphas: list[Float32], biases: list[Float32]
 ) -> list[list[Float32]]:
-    """Rows take the alphas in turn."""
-    pairs = [[v * alphas[row % len(alphas)] for v in pair] for row, pair in enumerate(pairs)]
+    """Rows take the alphas in turn. Either list may be empty."""
+    if alphas:
+        pairs = [[v * alphas[row % len(alphas)] for v in pair] for row, pair in enumerate(pairs)]
     return [[v + biases[row] for v in pair] for row, pair in enumerate(pairs)] if biases else pairs
 
 
@@ -94,9 +95,7 @@ def weigh_group(
     """A row group's results times their rows' factors, as 8x8 fragments."""
     own = row_factors(slot) + (cute.arch.lane_idx() & 3) * 8
     first, second = ptx.load(own + group * ROW_GROUP * 4, 2, Float32)
-    pairs = row_pairs(spec, sums, group)
-    if spec.biased:
-        pairs = scale_rows(pairs, alphas, biases)
+    pairs = scale_rows(row_pairs(spec, sums, group), alphas, biases)
     return [ptx.pack_pair(low * first, high * second, spec.dtype) for low, high in pairs]
 
 
@@ -126,6 +125,7 @@ def add_to_output(
     fc2: Fc2Args,
     work: Work,
     sums: cute.Tensor,
+    alphas: list[Float32],
     slot: Int32,
     staging: Int32,
     warp: Int32,
@@ -137,7 +137,6 @@ def add_to_output(
     rows = Int32(cutlass.select_(column < fc2.out_width, work.rows - row, Int32(0)))
     out = fc2.out + Int64(column) * 2
     targets = row_targets(slot, spec.token_tile) + row * 4
-    alphas = [fc2_alpha(args, fc2, work)] if const_expr(spec.biased) else []
     biases = load_biases(spec, args, work, warp)
     groups = sums.shape[0] // 4
     for first in cutlass.range_constexpr(0, groups, STAGED_GROUPS):

@@ -1,6 +1,8 @@
-"""FC1 and FC2: one persistent, warp-specialised GEMM with two token loaders and two epilogues."""
+"""FC1 and FC2: one persistent, warp-specialised GEMM with two token loaders and two epilogues.
 
-from dataclasses import dataclass
+What depends on the width of the activations is in `spec.roles`.
+"""
+
 from functools import partial
 from typing import Any
 
@@ -9,29 +11,19 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int32, const_expr, cute
 
 from moe_gemm.backends.cutedsl.kernels import ptx, specs
-from moe_gemm.backends.cutedsl.kernels.activations import load_fc1_alphas
-from moe_gemm.backends.cutedsl.kernels.finalize import clear_output, route_rows
 from moe_gemm.backends.cutedsl.kernels.gather import gather_tokens
-from moe_gemm.backends.cutedsl.kernels.handover import announce_tiles, load_hidden
-from moe_gemm.backends.cutedsl.kernels.ring import (
-    BARRIER_BYTES,
-    Barriers,
-    Cursor,
-    Ring,
-    first_cursor,
-)
+from moe_gemm.backends.cutedsl.kernels.handover import load_hidden
+from moe_gemm.backends.cutedsl.kernels.ring import first_cursor
 from moe_gemm.backends.cutedsl.kernels.scheduler import (
-    Work,
     at_fitting_width,
     find_work,
     next_work,
     receive_work,
     send_work,
 )
-from moe_gemm.backends.cutedsl.kernels.specs import GATHER_THREADS, WARP, Fc1Args, Fc2Args, GemmArgs
-from moe_gemm.backends.sm90.kernels import epilogues
-from moe_gemm.backends.sm90.kernels.mainloop import multiply_tile
-from moe_gemm.backends.sm90.kernels.spec import QUEUE_DEPTH, Sm90Spec
+from moe_gemm.backends.cutedsl.kernels.specs import Fc1Args, Fc2Args, GemmArgs
+from moe_gemm.backends.sm90.kernels.shared import Shared, carve_shared
+from moe_gemm.backends.sm90.kernels.spec import Sm90Spec
 from moe_gemm.backends.sm90.kernels.weights import (
     MapParameter,
     load_weight_chunks,
@@ -41,51 +33,6 @@ from moe_gemm.backends.sm90.kernels.weights import (
 
 # The warps of the feeding warpgroup.
 WEIGHT_WARP, HELPER_WARP, FIRST_TOKEN_WARP = 0, 1, 2
-
-
-@dataclass(frozen=True)
-class Shared:
-    """A CTA's shared memory.
-
-    `epilogue` has a barrier per queue slot: in FC1 "the tile is stored", in FC2 "its rows are
-    routed".
-    """
-
-    stages: Ring
-    queue: Ring
-    epilogue: Barriers
-    staging: Int32
-
-
-def carve_shared(spec: Sm90Spec) -> Shared:
-    """Lays out `spec.shared_bytes`."""
-    stages = ptx.shared_base()
-    staging = stages + spec.stages * spec.stage_bytes
-    queue = staging + spec.staging_bytes
-    stage_barriers = queue + QUEUE_DEPTH * spec.queue_slot_bytes
-    queue_barriers = stage_barriers + 2 * spec.stages * BARRIER_BYTES
-    return Shared(
-        Ring.at(stages, stage_barriers, spec.stages, spec.stage_bytes),
-        Ring.at(queue, queue_barriers, QUEUE_DEPTH, spec.queue_slot_bytes),
-        Barriers(queue_barriers + 2 * QUEUE_DEPTH * BARRIER_BYTES),
-        staging,
-    )
-
-
-@cute.jit
-def init_barriers(spec: Constexpr[Sm90Spec], shared: Shared) -> None:
-    """Thread s sets up slot s of each ring."""
-    slot = cute.arch.thread_idx()[0]
-    token_warps = GATHER_THREADS // WARP if const_expr(spec.is_fc1) else 1
-    if slot < spec.stages:
-        shared.stages.full.init(slot, 1 + (GATHER_THREADS if const_expr(spec.is_fc1) else 1))
-        shared.stages.empty.init(slot, spec.math_warps)
-    if slot < QUEUE_DEPTH:
-        shared.queue.full.init(slot, 1)
-        shared.queue.empty.init(slot, spec.math_warps + 1 + token_warps)
-        shared.epilogue.init(slot, spec.math_warps if const_expr(spec.is_fc1) else 1)
-    cute.arch.mbarrier_init_fence()
-    cute.arch.sync_threads()
 
 
 @cute.jit
@@ -117,48 +64,15 @@ def feed(
     spec: Constexpr[Sm90Spec], args: GemmArgs, own: Fc1Args | Fc2Args, shared: Shared, warp: Int32
 ) -> None:
     """The roles of the feeding warpgroup."""
-    queue, stages = shared.queue, shared.stages
     if warp == WEIGHT_WARP:
         with cute.arch.elect_one():
             schedule_and_load_weights(spec, args, shared)
-    elif const_expr(spec.is_fc1):
-        if warp == HELPER_WARP:
-            clear_output(args, own)
-            announce_tiles(args, queue, shared.epilogue)
-        else:
-            gather_tokens(spec, args, own, queue, stages)
     elif warp == HELPER_WARP:
-        route_rows(spec, args, own, queue, shared.epilogue)
+        spec.roles.assist(spec, args, own, shared)
+    elif const_expr(spec.is_fc1):
+        gather_tokens(spec, args, own, shared.queue, shared.tokens)
     elif warp == FIRST_TOKEN_WARP:
-        load_hidden(spec, args, own, queue, stages)
-
-
-@cute.jit
-def compute_tile(
-    spec: Constexpr[Sm90Spec],
-    args: GemmArgs,
-    own: Fc1Args | Fc2Args,
-    shared: Shared,
-    warp: Int32,
-    work: Work,
-    place: Cursor,
-    cursor: Cursor,
-    width: Constexpr[int],
-) -> Cursor:
-    """Each width has its own epilogue: with a shared one, the sums would be held twice."""
-    staging = shared.staging + warp * (spec.staging_bytes // spec.math_warps)
-    if const_expr(spec.is_fc1):
-        assert isinstance(own, Fc1Args)
-        alphas = load_fc1_alphas(spec.epilogue, args, own, work, w4a4=spec.w4a4)
-        sums, cursor = multiply_tile(spec, shared.stages, cursor, warp, args.k_chunks, width)
-        epilogues.store_hidden(spec, args, own, work, sums, alphas, staging, warp)
-        shared.epilogue.arrive_for_warp(place)
-    else:
-        sums, cursor = multiply_tile(spec, shared.stages, cursor, warp, args.k_chunks, width)
-        shared.epilogue.wait(place)
-        slot = shared.queue.slot(place)
-        epilogues.add_to_output(spec, args, own, work, sums, slot, staging, warp)
-    return cursor
+        load_hidden(spec, args, own, shared.queue, shared.tokens, *spec.hidden_chunk)
 
 
 @cute.jit
@@ -169,7 +83,7 @@ def compute(
     place, cursor = first_cursor(), first_cursor()
     work = receive_work(shared.queue, place)
     while work.rows > 0:
-        tile = partial(compute_tile, spec, args, own, shared, warp, work, place)
+        tile = partial(spec.roles.compute_tile, spec, args, own, shared, warp, work, place)
         cursor = at_fitting_width(tile, cursor, work.rows, spec.widths)
         work, place = next_work(shared.queue, place)
 
@@ -178,7 +92,7 @@ def compute(
 def run(spec: Constexpr[Sm90Spec], args: GemmArgs, own: Fc1Args | Fc2Args) -> None:
     """FC1 waits for the sort before it lets FC2 start, so FC2 may read the sort's tables."""
     shared = carve_shared(spec)
-    init_barriers(spec, shared)
+    spec.roles.set_up(spec, shared)
     if const_expr(spec.is_fc1):
         cute.arch.griddepcontrol_wait()
     cute.arch.griddepcontrol_launch_dependents()

@@ -13,14 +13,9 @@ from moe_gemm.backends.cutedsl.kernels.gather import PIECE_BYTES, gather_rows, r
 from moe_gemm.backends.cutedsl.kernels.ring import Ring, first_cursor
 from moe_gemm.backends.cutedsl.kernels.scheduler import Work, divide
 from moe_gemm.backends.cutedsl.kernels.specs import WARP
-from moe_gemm.backends.sm90.kernels.gemm import (
-    FIRST_TOKEN_WARP,
-    WEIGHT_WARP,
-    carve_shared,
-    init_barriers,
-    start,
-)
+from moe_gemm.backends.sm90.kernels.gemm import FIRST_TOKEN_WARP, WEIGHT_WARP, start
 from moe_gemm.backends.sm90.kernels.mainloop import multiply_tile
+from moe_gemm.backends.sm90.kernels.shared import carve_shared, init_barriers
 from moe_gemm.backends.sm90.kernels.spec import LinearArgs, Sm90LinearSpec
 from moe_gemm.backends.sm90.kernels.weights import (
     MapParameter,

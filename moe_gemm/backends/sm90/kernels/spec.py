@@ -1,8 +1,9 @@
 """The GEMM's compile-time choices and its budgets, in plain integers."""
 
+import importlib
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from moe_gemm.backends.cutedsl.kernels.specs import (
     RESERVED_SHARED_BYTES,
@@ -78,7 +79,9 @@ class Sm90Spec(CuteSpec):
 
     tile_ctas: ClassVar[int] = 1
     cluster_ctas: ClassVar[int] = 1
+    has_ragged_x: ClassVar[bool] = True
     module: ClassVar[str] = "moe_gemm.backends.sm90.kernels.gemm"
+    roles_module: ClassVar[str] = "roles"
     math_warps: ClassVar[int] = 2 * WARPGROUP_WARPS
     """They decode and multiply. One more warpgroup feeds them."""
     threads: ClassVar[int] = (math_warps + WARPGROUP_WARPS) * WARP
@@ -91,6 +94,11 @@ class Sm90Spec(CuteSpec):
             f"_n{self.n_tile}_k{self.stage_k}_t{self.token_tile}_c{self.ctas_per_sm}"
             f"{'_bias' * self.biased}{'_w4a4' * self.w4a4}{self.decoder.suffix}"
         )
+
+    @property
+    def roles(self) -> Any:
+        """The device module with `set_up`, `assist` and `compute_tile`."""
+        return importlib.import_module(f"{__package__}.{self.roles_module}")
 
     @property
     def arguments(self) -> tuple[type, ...]:
@@ -184,6 +192,16 @@ class Sm90Spec(CuteSpec):
         return (*range(coarse, half + 1, coarse), *reversed(range(self.token_tile, half, -fine)))
 
     @property
+    def hidden_chunk(self) -> tuple[int, int]:
+        """In a chunk of FC1's output, the room for each row and the bytes before the first."""
+        return CHUNK_ROW_BYTES, 0
+
+    @property
+    def tokens_apart_bytes(self) -> int:
+        """A stage's tokens, if they do not lie with its weights."""
+        return 0
+
+    @property
     def stage_token_bytes(self) -> int:
         """The start of a stage; its weights follow."""
         return self.stage_chunks * self.token_tile * CHUNK_ROW_BYTES
@@ -219,12 +237,12 @@ class Sm90Spec(CuteSpec):
     def stages(self) -> int:
         """As many as fit."""
         free = SM_SHARED_BYTES // self.ctas_per_sm - RESERVED_SHARED_BYTES - self.fixed_shared_bytes
-        return min(free // self.stage_bytes, MAX_STAGES)
+        return min(free // (self.stage_bytes + self.tokens_apart_bytes), MAX_STAGES)
 
     @property
     def shared_bytes(self) -> int:
         """Per CTA."""
-        return self.stages * self.stage_bytes + self.fixed_shared_bytes
+        return self.stages * (self.stage_bytes + self.tokens_apart_bytes) + self.fixed_shared_bytes
 
 
 @dataclass(frozen=True)

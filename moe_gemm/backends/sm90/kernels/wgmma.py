@@ -1,6 +1,6 @@
 """Warpgroup MMA with weights in registers as A, and a tile of tokens in shared memory as B."""
 
-from cutlass import Float32, Int32, Uint32, cute
+from cutlass import Boolean, Float32, Int32, Uint32, cute
 
 from moe_gemm.backends.cutedsl.kernels import ptx
 from moe_gemm.backends.cutedsl.kernels.specs import GROUP_BYTES
@@ -20,6 +20,14 @@ def descriptor_offset(chunk_offset: int, step: int, gathered: bool) -> int:
     return (chunk_offset + step * (2 * STEP_K if gathered else 2 * CORE_MATRIX_BYTES)) >> 4
 
 
+def _with_descriptor(operand: int, gathered: bool, instruction: str) -> str:
+    high_word = (GROUP_BYTES >> 4) | (SWIZZLE_128_BYTES if gathered else 0)
+    return (
+        f"{{ .reg .b64 tokens; mov.b64 tokens, {{${operand}, {high_word}}};\n"
+        f"wgmma.mma_async.sync.aligned.{instruction}; }}"
+    )
+
+
 def multiply(
     sums: cute.Tensor,
     unit: int,
@@ -36,24 +44,37 @@ def multiply(
     is the order in which FC1's threads hold it.
     """
     count, kind = width // 2, ptx.PTX_TYPES[dtype]
-    high_word = (GROUP_BYTES >> 4) | (SWIZZLE_128_BYTES if gathered else 0)
-    text = (
-        f"{{ .reg .b64 tokens; mov.b64 tokens, {{${2 * count + 4}, {high_word}}};\n"
-        f"wgmma.mma_async.sync.aligned.m64n{width}k{STEP_K}.f32.{kind}.{kind} "
-        f"{ptx.operands(0, count)}, {ptx.operands(2 * count, 4)}, tokens, "
-        f"1, 1, 1, {int(not gathered)}; }}"
+    instruction = (
+        f"m64n{width}k{STEP_K}.f32.{kind}.{kind} {ptx.operands(0, count)}, "
+        f"{ptx.operands(2 * count, 4)}, tokens, 1, 1, 1, {int(not gathered)}"
     )
+    text = _with_descriptor(2 * count + 4, gathered, instruction)
     before = [sums[index, unit] for index in range(count)]
     after = ptx.asm(text, [*before, *fragment, descriptor], [Float32] * count, tied=count)
     for index, value in enumerate(after):
         sums[index, unit] = value
 
 
-def wait_for_sums(sums: cute.Tensor, width: int, units: int) -> None:
+def multiply_e4m3(
+    sums: list[Float32], keep: Boolean, fragment: list[Uint32], descriptor: Int32, *, gathered: bool
+) -> list[Float32]:
+    """Starts `fragment @ tokens`, plus the sums if it is to `keep` them. Tokens are K-major."""
+    count = len(sums)
+    instruction = (
+        f"m64n{2 * count}k{2 * STEP_K}.f32.e4m3.e4m3 {ptx.operands(0, count)}, "
+        f"{ptx.operands(2 * count, 4)}, tokens, ${2 * count + 5}, 1, 1"
+    )
+    text = _with_descriptor(2 * count + 4, gathered, instruction)
+    return ptx.asm(text, [*sums, *fragment, descriptor, keep], [Float32] * count, tied=count)
+
+
+def finished(sums: list[Float32]) -> list[Float32]:
     """Waits for every wgmma. The sums are operands, so that no read of them moves above it."""
+    return ptx.asm("wgmma.wait_group.sync.aligned 0;", sums, [Float32] * len(sums), tied=len(sums))
+
+
+def wait_for_sums(sums: cute.Tensor, width: int, units: int) -> None:
+    """`finished`, in place."""
     places = [(index, unit) for unit in range(units) for index in range(width // 2)]
-    before = [sums[place] for place in places]
-    text = "wgmma.wait_group.sync.aligned 0;"
-    after = ptx.asm(text, before, [Float32] * len(places), tied=len(places))
-    for place, value in zip(places, after, strict=True):
+    for place, value in zip(places, finished([sums[place] for place in places]), strict=True):
         sums[place] = value

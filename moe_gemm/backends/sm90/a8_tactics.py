@@ -1,0 +1,112 @@
+"""Hopper's tactics for 8-bit activations."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from typing_extensions import override
+
+from moe_gemm.backends.base import Tiling
+from moe_gemm.backends.cutedsl.family import CuteTactic
+from moe_gemm.backends.sm90.cost import a8_gemm_us
+from moe_gemm.backends.sm90.kernels.a8_spec import HALF_K, A8QuantizeSpec, A8Spec
+from moe_gemm.backends.sm90.kernels.decoders import A8_DECODERS
+from moe_gemm.formats.geometry import FP8_CHUNK_K, cdiv
+from moe_gemm.ops.moe import Problem
+from moe_gemm.settings import N_TILES
+
+MAX_ACCUMULATORS = {1: 192, 2: 32}
+"""Per math thread, by CTAs per SM."""
+SPARE_STAGES = 2
+"""Beyond those of one pass: one that is being decoded, and one that is being loaded."""
+LONGEST_SUM_K = 2 * FP8_CHUNK_K
+"""The tensor cores' error on sums that do not cancel grows with their length."""
+
+
+@dataclass(frozen=True)
+class A8Tactic(CuteTactic):
+    """Weight rows per tile and K per tensor-core sum, under a tiling."""
+
+    n_tile: int
+    sum_k: int
+    token_tile: int
+    ctas_per_sm: int
+    scale_k: int
+
+    backend: ClassVar[str] = "cutedsl"
+    family: ClassVar[str] = "sm90"
+
+    def __str__(self) -> str:
+        tiling = A8Tiling(self.token_tile, self.ctas_per_sm, self.scale_k)
+        return f"n{self.n_tile}_s{self.sum_k}_{tiling}"
+
+    @override
+    def kernel(self, problem: Problem, op: str) -> A8Spec:
+        epilogue, dtype = (problem.activation.name, "e4m3") if op == "fc1" else problem.finalize
+        return A8Spec(
+            *(epilogue, dtype, self.n_tile, self.token_tile, FP8_CHUNK_K, self.ctas_per_sm),
+            biased=problem.biased,
+            decoder=A8_DECODERS[problem.weights],
+            scale_k=self.scale_k,
+            sum_k=self.sum_k,
+        )
+
+    @override
+    def rejection(self, problem: Problem, op: str) -> str | None:
+        kernel, limit = self.kernel(problem, op), MAX_ACCUMULATORS[self.ctas_per_sm]
+        if op == "fc1" and problem.hidden > A8QuantizeSpec.max_width:
+            return f"quantises rows of {A8QuantizeSpec.max_width} values at most"
+        if op == "fc1" and kernel.tile_channels < self.scale_k:
+            return f"gives {kernel.tile_channels} channels, and {self.scale_k} share a scale"
+        if kernel.accumulators > limit:
+            return f"needs {kernel.accumulators} accumulator registers per thread, and {limit} fit"
+        if kernel.stages < kernel.pass_chunks + SPARE_STAGES:
+            return f"leaves shared memory for only {kernel.stages} stages"
+        return None
+
+    @override
+    def estimate(self, problem: Problem, op: str, tokens: int, sm_count: int) -> float:
+        return a8_gemm_us(problem, op, self.kernel(problem, op), tokens, sm_count)
+
+
+@dataclass(frozen=True)
+class A8Tiling(Tiling):
+    """Like `Sm90Tiling`, with the channels of FC1's output that share a scale.
+
+    A gated FC1 with N128 gives only 64 at a time, which costs FC2 twice the scaling. The scales are
+    powers of two, so their number changes no value that is within 2^-12 of its neighbours.
+    """
+
+    token_tile: int
+    ctas_per_sm: int
+    scale_k: int
+
+    backend: ClassVar[str] = "cutedsl"
+
+    def __str__(self) -> str:
+        return f"t{self.token_tile}_c{self.ctas_per_sm}_g{self.scale_k}"
+
+    @override
+    def tactics(self, problem: Problem, op: str) -> list[A8Tactic]:
+        return [self._longest_sum(problem, op, n_tile) for n_tile in N_TILES]
+
+    def _longest_sum(self, problem: Problem, op: str, n_tile: int) -> A8Tactic:
+        """A sum ends where a scale changes."""
+        sum_k = FP8_CHUNK_K if op == "fc1" else self.scale_k
+        tactic = A8Tactic(n_tile, sum_k, self.token_tile, self.ctas_per_sm, self.scale_k)
+        if op == "fc2" or A8_DECODERS[problem.weights].has_block_scales:
+            return tactic
+        longer = replace(tactic, sum_k=LONGEST_SUM_K)
+        kernel = longer.kernel(problem, op)
+        divides = cdiv(problem.hidden, FP8_CHUNK_K) % kernel.pass_chunks == 0
+        return longer if divides and kernel.stages > kernel.pass_chunks + SPARE_STAGES else tactic
+
+
+def _tilings(scale_k: int, shared: tuple[int, ...], alone: tuple[int, ...]) -> list[A8Tiling]:
+    sizes = [*((tile, 2) for tile in shared), *((tile, 1) for tile in alone)]
+    return [A8Tiling(*size, scale_k) for size in sizes]
+
+
+A8_TILINGS = (
+    *_tilings(HALF_K, (8, 16, 32), (8, 16, 32, 64, 128)),
+    *_tilings(FP8_CHUNK_K, (8, 16), (16, 32, 64, 96, 128)),
+)

@@ -1,0 +1,41 @@
+"""Rounding to e4m3, as `formats.e4m3` defines it."""
+
+from collections.abc import Sequence
+from functools import reduce
+
+from cutlass import Float32, Uint32, cute
+
+from moe_gemm.backends.cutedsl.kernels import ptx
+
+MAX_VALUE = 448.0
+LEAST_SCALE = 2.0**-126
+
+
+def encode(values: Sequence[Float32]) -> Uint32:
+    """Four codes, the first in the lowest byte."""
+    text = (
+        "{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, $2, $1;\n"
+        "cvt.rn.satfinite.e4m3x2.f32 high, $4, $3; mov.b32 $0, {low, high}; }"
+    )
+    return ptx.asm(text, values, [Uint32])[0]
+
+
+def widen(codes: Uint32) -> list[Uint32]:
+    """Four codes as two pairs of float16."""
+    text = (
+        "{ .reg .b16 low, high; mov.b32 {low, high}, $2;\n"
+        "cvt.rn.f16x2.e4m3x2 $0, low; cvt.rn.f16x2.e4m3x2 $1, high; }"
+    )
+    return ptx.asm(text, [codes], [Uint32] * 2)
+
+
+def largest_magnitude(pairs: Sequence[Uint32], dtype: str) -> Float32:
+    """Among packed pairs. NaN is passed over: its own code is NaN under any scale."""
+    text = f"max.xorsign.abs.{ptx.PTX_TYPES[dtype]}x2 $0, $1, $2;"
+    pair = reduce(lambda first, second: ptx.asm(text, [first, second], [Uint32])[0], pairs)
+    return cute.arch.fmax(*ptx.unpack_pair(pair & Uint32(0x7FFF7FFF), dtype))
+
+
+def scale_for(largest: Float32) -> Float32:
+    """The scale under which a largest magnitude becomes the largest code."""
+    return cute.arch.fmax(largest * (1 / MAX_VALUE), Float32(LEAST_SCALE))

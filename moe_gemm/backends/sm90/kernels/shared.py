@@ -1,0 +1,60 @@
+"""A CTA's shared memory."""
+
+from dataclasses import dataclass
+
+from cutlass import Constexpr, Int32, const_expr, cute
+
+from moe_gemm.backends.cutedsl.kernels import ptx
+from moe_gemm.backends.cutedsl.kernels.ring import BARRIER_BYTES, Barriers, Ring
+from moe_gemm.backends.cutedsl.kernels.specs import GATHER_THREADS, WARP
+from moe_gemm.backends.sm90.kernels.spec import QUEUE_DEPTH, Sm90Spec
+
+
+@dataclass(frozen=True)
+class Shared:
+    """`stages` and `tokens` are one ring, as the weights and as the tokens see it.
+
+    `epilogue` has a barrier per queue slot: in FC1 "the tile is stored", in FC2 "its rows are
+    routed". `prepared` is for an FC1 whose epilogue also waits for the helper warp.
+    """
+
+    stages: Ring
+    tokens: Ring
+    queue: Ring
+    epilogue: Barriers
+    prepared: Barriers
+    staging: Int32
+
+
+def carve_shared(spec: Sm90Spec) -> Shared:
+    """Lays out `spec.shared_bytes`."""
+    tokens = ptx.shared_base()
+    stages = tokens + spec.stages * spec.tokens_apart_bytes
+    staging = stages + spec.stages * spec.stage_bytes
+    queue = staging + spec.staging_bytes
+    stage_barriers = queue + QUEUE_DEPTH * spec.queue_slot_bytes
+    queue_barriers = stage_barriers + 2 * spec.stages * BARRIER_BYTES
+    return Shared(
+        Ring.at(stages, stage_barriers, spec.stages, spec.stage_bytes),
+        Ring.at(tokens, stage_barriers, spec.stages, spec.tokens_apart_bytes or spec.stage_bytes),
+        Ring.at(queue, queue_barriers, QUEUE_DEPTH, spec.queue_slot_bytes),
+        Barriers(queue_barriers + 2 * QUEUE_DEPTH * BARRIER_BYTES),
+        Barriers(queue_barriers + 3 * QUEUE_DEPTH * BARRIER_BYTES),
+        staging,
+    )
+
+
+@cute.jit
+def init_barriers(spec: Constexpr[Sm90Spec], shared: Shared) -> None:
+    """Thread s sets up slot s of each ring."""
+    slot = cute.arch.thread_idx()[0]
+    token_warps = GATHER_THREADS // WARP if const_expr(spec.is_fc1) else 1
+    if slot < spec.stages:
+        shared.stages.full.init(slot, 1 + (GATHER_THREADS if const_expr(spec.is_fc1) else 1))
+        shared.stages.empty.init(slot, spec.math_warps)
+    if slot < QUEUE_DEPTH:
+        shared.queue.full.init(slot, 1)
+        shared.queue.empty.init(slot, spec.math_warps + 1 + token_warps)
+        shared.epilogue.init(slot, spec.math_warps if const_expr(spec.is_fc1) else 1)
+    cute.arch.mbarrier_init_fence()
+    cute.arch.sync_threads()
