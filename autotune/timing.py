@@ -11,6 +11,7 @@ Timer = Callable[[Sequence[Trial], int], list[list[float]]]
 """Takes trials and a number of rounds, and returns each trial's samples in microseconds."""
 Work = Timed | Callable[[], object]
 """The timers here also take a plain function, if it needs no reset and can be captured."""
+WorkTimer = Callable[[Sequence[Work], int], list[list[float]]]
 
 WARMUP_ROUNDS = 2
 FLUSH_BYTES = 512 << 20

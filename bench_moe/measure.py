@@ -11,7 +11,7 @@ import torch
 from autotune import MismatchError, check_close
 from autotune.decision import SCREENING_ROUNDS
 from autotune.runner import Timed
-from autotune.timing import Timer, capture, time_on_gpu, time_on_host
+from autotune.timing import WorkTimer, capture, time_on_gpu, time_on_host
 from bench_moe import peers
 from moe_gemm import FusedMoE
 from moe_gemm.backends import launch
@@ -142,7 +142,7 @@ def is_captured(layer: FusedMoE) -> bool:
     return layer.device.type == "cuda" and layer._executor.is_capturable
 
 
-def timer_for(layer: FusedMoE) -> Timer:
+def timer_for(layer: FusedMoE) -> WorkTimer:
     """Graph replays, if the layer can be captured."""
     if layer.device.type != "cuda":
         return time_on_host

@@ -29,4 +29,4 @@ def encode(values: torch.Tensor) -> torch.Tensor:
 
 def nonzero_blocks(codes: torch.Tensor, block: int) -> torch.Tensor:
     """`[..., K/block]`: whether each run of `block` codes has one that is not zero."""
-    return (codes.unflatten(-1, (-1, block // 2)) & 0x77).amax(-1).ne(0)
+    return (torch.unflatten(codes, -1, (-1, block // 2)) & 0x77).amax(-1).ne(0)

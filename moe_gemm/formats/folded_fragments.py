@@ -56,7 +56,7 @@ class FoldedFragments(EightBitPacking[Q]):
         scales = pad(self.in_panels(places), (0, missing // block)).contiguous()
         by_word = fragments.split_rows(scales, 2, FP8_CHUNK_K // 2 // block).permute(_SCALE_ORDER)
         data = torch.cat([code_words.view(torch.uint8), by_word.flatten(3)], -1)
-        return data.flatten(2).unflatten(0, (matrices[0].shape[0], -1))
+        return torch.unflatten(data.flatten(2), 0, (matrices[0].shape[0], -1))
 
     def _unpack_data(
         self, data: torch.Tensor, count: int, rows: int, width: int

@@ -75,7 +75,7 @@ class FP8Fragments(EightBitPacking[FP8Tensor]):
         # `pad` also copies, which gives the rows the alignment of words.
         words = pad(codes, (0, -codes.shape[1] % FP8_CHUNK_K)).contiguous().view(torch.int32)
         packed = fragments.split_rows(words, *_CHUNK_AXES).permute(_ORDER).flatten(2)
-        return packed.view(torch.uint8).unflatten(0, (matrices[0].shape[0], -1))
+        return torch.unflatten(packed.view(torch.uint8), 0, (matrices[0].shape[0], -1))
 
     def _unpack_codes(
         self, data: torch.Tensor, count: int, rows: int, width: int
