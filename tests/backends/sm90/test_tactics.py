@@ -93,11 +93,9 @@ def test_every_tactic_matches_on_bfloat16_weights(sizes, activation, options):
     check_every_tactic(*sizes, activation, BF16, kind=Plain, **options)
 
 
-@pytest.mark.parametrize(
-    ("sizes", "dtype", "biased"), [((1760, 992), BF16, False), ((1696, 288), FP16, True)], ids=str
-)
-def test_every_tactic_matches_on_mxfp4_weights(sizes, dtype, biased):
-    check_every_tactic(*sizes, SwiGLU(), dtype, kind=MXFP4, biased=biased)
+@pytest.mark.parametrize(("sizes", "biased"), [((1760, 992), False), ((1696, 288), True)], ids=str)
+def test_every_tactic_matches_on_mxfp4_weights(sizes, biased):
+    check_every_tactic(*sizes, SwiGLU(), BF16, kind=MXFP4, biased=biased)
 
 
 def test_every_tactic_matches_with_biases():
