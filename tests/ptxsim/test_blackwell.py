@@ -9,7 +9,9 @@ import torch
 import autotune
 from moe_gemm import GeGLU, ReLU2, SwiGLU
 from moe_gemm.backends.cutedsl import pipeline
+from moe_gemm.backends.cutedsl.kernels.specs import FC2_TICKET, TILE_COUNT
 from moe_gemm.backends.sm100.tactics import TILINGS, Sm100Tactic
+from moe_gemm.formats.geometry import cdiv
 from moe_gemm.jit.cache import KernelCache
 from moe_gemm.verify import cases, worker
 from tests.ptxsim import layer, planting
@@ -107,6 +109,16 @@ def test_several_sorting_ctas_and_fc2_in_slabs(cache, monkeypatch):
     monkeypatch.setattr(pipeline, "SLAB_BYTES", 2 * run.case.tokens * 512)
     assert pipeline._slab_blocks(run.case.problem, 256, run.case.tokens) == 2
     assert 0 < execute(run.case, run.tactics, cache)[0] <= 0.006
+
+
+def test_with_a_short_k_one_ticket_covers_several_tiles(cache):
+    case, machine = replace(SMALL, tokens=4, hidden=848, intermediate=48), Machine(0, 2)
+    ptx = compile_ptx(layer.kernels(case, DECODE.tactics), case.arch, cache)
+    assert 0 < layer.run_layer(case, DECODE.tactics, ptx, machine) <= 0.006
+    counters = next(region for region in machine.memory._regions if region.name == "counters")
+    token_tiles, tickets = counters.data.view("i4")[[TILE_COUNT // 4, FC2_TICKET // 4]]
+    # Each SM draws one more, to learn that the work has run out.
+    assert 0 < tickets - machine.sm_count <= token_tiles * cdiv(case.hidden, 128) / 3
 
 
 def test_with_no_local_route_the_output_is_zero(cache):

@@ -28,6 +28,14 @@ def test_the_kernel_runs_clean_and_gives_the_right_result(variant, kernel_folder
     assert {f"tcgen05.mma: {rows} x {variant.n_tile}", f"cluster of {variant.ctas}"} < forms
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("leniency", Leniency, ids=lambda leniency: leniency.name)
+def test_each_leniency_is_needed(leniency, kernel_folder):
+    with finds({*READS_EARLY, Kind.PROXY_FENCE}):
+        for variant in VARIANTS:
+            run(variant, kernel_folder, allowed=set(Leniency) - {leniency})
+
+
 MMA = "tcgen05.mma"
 PLANTED = {
     "more bytes expected": (

@@ -13,8 +13,10 @@ from tests.ptxsim.ptx_cache import compile_files
 from tests.support import sass
 
 OPS = {"gather": ("FC1", "swiglu", "nvfp4"), "finalize": ("FC2", "atomic", "bfloat16")}
-TITLES = ("GEMM", "Tile", "Stages", "Registers", "Shared bytes", "Per K step", "Per epilogue tile")
+TITLES = ("GEMM", "Tile", "Stages", "Registers", "Shared bytes")
+TITLES += ("Per K step", "Per epilogue tile", "Fences per tile")
 MMA, LOAD_SUMS = "UTCOMMA", "LDTM"
+DEVICE_FENCE = re.compile(r"MEMBAR\S*\.(GPU|SYS)")
 
 
 def instructions_per_step(lines):
@@ -30,10 +32,18 @@ def instructions_per_tile(lines, columns):
     return len(loops[-1]) + (columns // at_once - 1) * len(loops[0])
 
 
+def device_fences(lines):
+    """How many of the fences that wait for the whole device are in a loop, and how many in all."""
+    marked = [f"FENCE_AT {i} ;" if DEVICE_FENCE.match(x) else x for i, x in enumerate(lines)]
+    in_loops = {line for loop in sass.loops_around(marked, "FENCE_AT") for line in loop}
+    return tuple(sum(x.startswith("FENCE_AT") for x in some) for some in (in_loops, marked))
+
+
 def counts(kernel, cubin, columns):
     lines = sass.disassemble(cubin)
     loops = round(instructions_per_step(lines)), instructions_per_tile(lines, columns)
-    return kernel.stages, read_usage(cubin).registers, kernel.shared_bytes, *loops
+    fences, _ = device_fences(lines)
+    return kernel.stages, read_usage(cubin).registers, kernel.shared_bytes, *loops, fences
 
 
 def table(cache_dir):

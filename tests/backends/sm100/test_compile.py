@@ -81,6 +81,19 @@ def test_the_report_agrees_with_the_disassembler_and_shows_a_spill(kernel_folder
     assert (row.split()[2], verdict) == ("24", "CuTeDSL kernels that spill: 1 of 1")
 
 
+@pytest.mark.parametrize(
+    ("spec", "fences"),
+    [
+        (Sm100Spec("swiglu", "nvfp4", 256, 256), (1, 2)),
+        (Sm100Spec("atomic", "bfloat16", 256, 256, 2), (0, 0)),
+    ],
+    ids=["fc1", "fc2"],
+)
+def test_only_the_hand_over_to_fc2_has_device_wide_fences(spec, fences, kernel_folder):
+    cubin = compile_files([spec], "sm_100", kernel_folder / "ptxsim")[spec]
+    assert compare.device_fences(sass.disassemble(cubin)) == fences
+
+
 def test_loops_are_counted_without_their_waits_slow_paths():
     listing = """
         .L_tile:
