@@ -117,7 +117,8 @@ class Family(ABC):
     """One way to write the kernels, with the devices and formats that it serves.
 
     `backends.registry` lists the families. A device's *home* family is the first that serves a
-    layer there. It decides how the weights are packed, and the others compete on that packing.
+    layer there. The first that can run the layer decides how the weights are packed, and the
+    others compete if they read that packing.
     """
 
     name: str

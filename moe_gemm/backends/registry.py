@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import lru_cache
+from typing import Any
 
 import torch
 
@@ -13,6 +14,7 @@ from moe_gemm.backends.torch.family import TorchFamily
 from moe_gemm.backends.torch.moe import LOOP
 from moe_gemm.backends.triton.family import TritonFamily
 from moe_gemm.formats.base import Biases, Matrices, WeightFormat
+from moe_gemm.formats.packing import Packing
 from moe_gemm.formats.precisions import PRECISIONS
 from moe_gemm.formats.storage import PackedWeights, RowMajorWeights, Weights
 from moe_gemm.jit.cache import KernelCache
@@ -62,10 +64,17 @@ def auto_precision(weights: WeightFormat, arch: str, *, has_input_scales: bool) 
 def verdicts(device: Device, problem: Problem, wanted: str) -> Mapping[Tiling, str | None]:
     """Every tiling, with why it cannot run whatever the pins, or None."""
     found: dict[Tiling, str | None] = {}
+    first_packing = None
     for family in FAMILIES.values():
         reason = family.rejection(device, problem)
         if wanted not in ("auto", family.backend):
             reason = f"the layer was built with backend={wanted!r}"
+        if reason is None and (
+            packing := family.packings.get((problem.weights, problem.precision))
+        ):
+            first_packing = first_packing or packing
+            if packing is not first_packing:
+                reason = f"it reads another packing, which takes backend={family.backend!r}"
         found |= dict.fromkeys(family.tilings(device, problem), reason)
     others = (tiling for tiling, reason in found.items() if reason is None and tiling != LOOP)
     if device.sm_count and any(_has_tactics(tiling, problem) for tiling in others):
@@ -109,14 +118,20 @@ def fallback_notice(device: Device, problem: Problem) -> str | None:
     return None
 
 
+def packing_for(device: Device, problem: Problem, wanted: str) -> Packing[Any] | None:
+    """That of the first family which can run a layer; None if only the torch loop can."""
+    tilings = (tiling for tiling in offered(device, problem, wanted) if tiling != LOOP)
+    family = next((family_on(device.arch, tiling.backend) for tiling in tilings), None)
+    return family.packings[problem.weights, problem.precision] if family else None
+
+
 def place_weights(
     matrices: Matrices, biases: Biases, device: torch.device, problem: Problem, wanted: str
 ) -> Weights:
     """Copies the weights to a device, in the packing that the families there read."""
-    card = Device.of(device)
-    if offered(card, problem, wanted) == [LOOP]:
+    packing = packing_for(Device.of(device), problem, wanted)
+    if packing is None:
         return RowMajorWeights(matrices, device, biases)
-    packing = home_family(card.arch, problem).packings[problem.weights, problem.precision]
     return PackedWeights(matrices, device, packing, biases)
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from autotune import Runner
 from autotune.keys import buckets_up_to
-from moe_gemm.ops.linear import LinearProblem
+from moe_gemm.formats.registry import FORMATS
+from moe_gemm.ops.linear import DENSE_PACKINGS, LinearProblem, dense_precisions
 from moe_gemm.ops.moe import Problem
 from moe_gemm.ops.presets import MODELS, Workload
 from moe_gemm.ops.route import Routing
@@ -28,16 +29,19 @@ def layer_runners(workload: Workload, planner: Planner) -> Iterator[LayerRunner]
 
 
 def dense_problems(workload: Workload) -> list[LinearProblem]:
-    """The router's, any shared gate's, and the shared experts' with plain and NVFP4 weights."""
+    """The router's, any shared gate's, and the shared experts' with plain and quantised weights."""
     model, dtype = workload.model, workload.dtype
     router = LinearProblem(model.num_experts, model.hidden_size, dtype, dtype, "float32")
     sizes = model.shared_experts * model.intermediate_size, model.hidden_size
+    quantized = workload.weights if workload.weights in DENSE_PACKINGS else "nvfp4"
+    is_shared = workload.precision in dense_precisions(FORMATS[quantized])
+    kinds = (dtype, ""), (quantized, workload.precision if is_shared else "")
     return [
         router,
         *([replace(router, n=1)] if model.has_shared_gate else []),
         *(
-            replace(router, n=n, k=k, weights=weights, out_dtype=dtype)
-            for weights in (dtype, "nvfp4")
+            LinearProblem.of(n, k, weights, dtype, in_float32=False, precision=precision)
+            for weights, precision in kinds
             for n, k in dict.fromkeys((sizes, sizes[::-1]))
             if model.shared_experts
         ),

@@ -30,7 +30,7 @@ _SPANS = {
 """The rows and the columns under one scale. Dispatchers send tokens in groups; no weights are."""
 
 
-def _grid(granularity: str, rows: int, width: int) -> tuple[int, int]:
+def scale_grid(granularity: str, rows: int, width: int) -> tuple[int, int]:
     """The last two sizes of the scales."""
     tall, wide = _SPANS[granularity]
     return 1 if tall == _WHOLE else cdiv(rows, tall), 1 if wide == _WHOLE else cdiv(width, wide)
@@ -71,7 +71,7 @@ class FP8Tensor(QuantizedTensor):
 
     def _scales_shape(self, granularity: str) -> tuple[int, ...]:
         *matrices, rows, width = self.shape
-        return (*matrices, *_grid(granularity, rows, width))
+        return (*matrices, *scale_grid(granularity, rows, width))
 
     def has_granularity(self, granularity: str) -> bool:
         """Whether the scales have its shape. Those of a small matrix may have several."""
@@ -130,7 +130,7 @@ class FP8Format(WeightFormat):
         *matrices, rows, width = shape
         return FP8Tensor(
             allocate(tuple(shape), dtype=e4m3.DTYPE),
-            allocate((*matrices, *_grid(self.granularity, rows, width)), dtype=torch.float32),
+            allocate((*matrices, *scale_grid(self.granularity, rows, width)), dtype=torch.float32),
         )
 
     @override

@@ -17,7 +17,7 @@ def _shared_module(shared: object, layer: FusedMoE) -> DenseExpert | FusedMoE | 
     if shared is None:
         return None
     if isinstance(shared, tuple | list) and len(shared) == 3:
-        return DenseExpert(tuple(shared), layer.activation, hidden, layer.device)
+        return DenseExpert(tuple(shared), layer.activation, hidden, layer.device, layer.precision)
     if not isinstance(shared, FusedMoE):
         raise TypeError(
             "shared_experts must be (gate, up, down), a FusedMoE or None, "
@@ -39,8 +39,8 @@ class MoEBlock(torch.nn.Module):
         router: Chooses among all E experts.
         experts: A `FusedMoE`, or a `ParallelMoE` if they are spread over ranks.
         shared_experts: What every token also passes through: `(gate, up, down)` of `[I, H]`,
-            `[I, H]` and `[H, I]`, plain or NVFP4, with the experts' activation; or a one-expert
-            `FusedMoE`.
+            `[I, H]` and `[H, I]`, plain or quantised, with the experts' activation; or a
+            one-expert `FusedMoE`.
         shared_gate: `[1, H]`. The sigmoid of its product with a token weighs the shared experts.
     """
 

@@ -12,7 +12,13 @@ from moe_gemm.formats.base import Matrix, WeightFormat, parts_of
 from moe_gemm.formats.registry import format_of
 from moe_gemm.modules import arguments, moves
 from moe_gemm.modules.product import Product
-from moe_gemm.ops.linear import DENSE_PACKINGS, Operands, pack_operands, unpack_operands
+from moe_gemm.ops.linear import (
+    DENSE_PACKINGS,
+    Operands,
+    dense_precisions,
+    pack_operands,
+    unpack_operands,
+)
 from moe_gemm.settings import read_settings
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -56,6 +62,8 @@ class Linear(torch.nn.Module):
         bias: `[N]`. It is kept in a plain weight's dtype, or else in float32.
         out_dtype: `torch.float32`, or None for x's dtype.
         backend: `cutedsl`, `triton` or `torch`; or `auto`, under which they compete.
+        precision: For FP8 weights `w8a8`, `w8a16`, or `auto` as in `FusedMoE`. With 4-bit weights
+            it is `w4a16`.
     """
 
     weight: torch.Tensor
@@ -70,11 +78,13 @@ class Linear(torch.nn.Module):
         *,
         out_dtype: torch.dtype | None = None,
         backend: str = "auto",
+        precision: str = "auto",
     ) -> None:
         super().__init__()
         self._format = _check_weight(weight)
         check_choice("out_dtype", out_dtype, (None, torch.float32))
         check_choice("backend", backend, registry.CHOICES)
+        check_choice("precision", precision, ("auto", *dense_precisions(self._format)))
         if bias is not None:
             check_tensor("bias", bias, DTYPES, weight.shape[:1], weight.device)
         self.out_features, self.in_features = n, k = weight.shape
@@ -89,7 +99,7 @@ class Linear(torch.nn.Module):
             buffers, dtype = {"_packed": None, "_scales": None}, weight.dtype
             self.register_buffer("weight", own_copy(weight))
         register_buffers(self, buffers | {"bias": own_copy(bias, dtype)})
-        options = out_dtype is not None, weight.device, read_settings(), backend
+        options = out_dtype is not None, weight.device, read_settings(), backend, precision
         quantized = self._format.name if self._format else None
         self._product = self._checked(Product((n, k), quantized, *options))
 
@@ -133,6 +143,8 @@ class Linear(torch.nn.Module):
     @override
     def extra_repr(self) -> str:
         kind = self._format.name if self._format else self.weight.dtype
+        if len(dense_precisions(self._format)) > 1:
+            kind = f"{kind} as {self._product.precision}"
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, weight={kind}, "
             f"bias={self.bias is not None}"

@@ -8,7 +8,9 @@ from torch.compiler import is_compiling
 from autotune import bucket
 from autotune.keys import buckets_up_to
 from moe_gemm.backends.launch import dense_copy, has_aligned_rows, is_dense
+from moe_gemm.backends.registry import auto_precision
 from moe_gemm.backends.torch.linear import TorchLinear
+from moe_gemm.formats.registry import FORMATS
 from moe_gemm.modules import handles, moves
 from moe_gemm.ops.linear import LinearProblem, Multiply, Operands
 from moe_gemm.ops.moe import dtype_name
@@ -29,6 +31,7 @@ class Product:
         device: Where it runs.
         settings: As the module read them.
         backend: The only one that may run, or `auto`.
+        precision: That of quantised weights. What `auto` stands for depends on the device.
     """
 
     def __init__(
@@ -39,8 +42,9 @@ class Product:
         device: torch.device,
         settings: Settings,
         backend: str,
+        precision: str = "auto",
     ) -> None:
-        self._arguments = shape, quantized, in_float32, device, settings, backend
+        self._arguments = shape, quantized, in_float32, device, settings, backend, precision
         self.shape, self.quantized, self.in_float32 = shape, quantized, in_float32
         self.device = device
         backend, out_dtype = (
@@ -53,6 +57,12 @@ class Product:
             "Linear", "max_tokens", settings, device, backend, faults
         )
         self._handle = handles.new_handle(self, device)
+        self.precision, self._needs_bfloat16 = "", False
+        if quantized:
+            weights, arch = FORMATS[quantized], self._dispatcher.device.arch
+            usual = auto_precision(weights, arch, has_input_scales=False)
+            self.precision = usual if precision == "auto" else precision
+            self._needs_bfloat16 = weights.needs_bfloat16
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Plans hold loaded code, which a copy must not inherit.
@@ -67,8 +77,10 @@ class Product:
     def runner(self, operands: Operands, tokens: int, dtype: torch.dtype) -> LinearRunner:
         """The runner of a call."""
         weights = self.quantized or dtype_name(operands.weight.dtype)
-        dtypes = dtype_name(dtype), "float32" if self.in_float32 else dtype_name(dtype)
-        problem = LinearProblem(*self.shape, weights, *dtypes, operands.bias is not None)
+        call = *self.shape, weights, dtype_name(dtype), self.in_float32
+        problem = LinearProblem.of(
+            *call, biased=operands.bias is not None, precision=self.precision
+        )
         return self._dispatcher.linear_runner(problem, tokens)
 
     def check_backend(self, operands: Operands, dtype: torch.dtype) -> None:
@@ -91,7 +103,7 @@ class Product:
         """Prepares every bucket up to `max_tokens`."""
         if self.device.type == "meta":
             return
-        x = torch.zeros((1, self.shape[1]), dtype=dtype, device=self.device)
+        x = self._as_taken(torch.zeros((1, self.shape[1]), dtype=dtype, device=self.device))
         self._dispatcher.warm_up(
             buckets_up_to(max_tokens),
             lambda tokens: self.runner(operands, tokens, dtype),
@@ -115,14 +127,18 @@ class Product:
                 return self.run(x, operands)
         if not tokens or x.is_meta:
             return _new_output(None, x, *operands, self.shape[0], self.in_float32)
-        if not has_aligned_rows(x):
-            x = dense_copy(x)
+        dtype, x = x.dtype, self._as_taken(x)
         weight, scale, bias = operands
         if not (is_dense(weight) and (bias is None or is_dense(bias))):
             operands = Operands(
                 dense_copy(weight), scale, None if bias is None else dense_copy(bias)
             )
-        return self._multiply(operands, tokens, x.dtype)(x, operands)
+        return self._multiply(operands, tokens, dtype)(x, operands)
+
+    def _as_taken(self, x: torch.Tensor) -> torch.Tensor:
+        if self._needs_bfloat16 and x.dtype == torch.float16:
+            return x.new_empty(x.shape, dtype=torch.bfloat16).copy_(x)
+        return x if has_aligned_rows(x) else dense_copy(x)
 
     def _multiply(self, operands: Operands, tokens: int, dtype: torch.dtype) -> Multiply:
         key = bucket(tokens), dtype, operands.weight.dtype, operands.bias is None
@@ -136,7 +152,8 @@ class Product:
 
 def _beside(tensor: torch.Tensor, arguments: tuple[Any, ...]) -> Product:
     """`torch.load` maps a tensor to another device, but not the name of a device."""
-    return Product(*arguments[:3], tensor.device, *arguments[4:])
+    shape, quantized, in_float32, _, *options = arguments
+    return Product(shape, quantized, in_float32, tensor.device, *options)
 
 
 @torch.library.custom_op("moe_gemm::linear", mutates_args=())

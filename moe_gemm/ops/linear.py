@@ -2,19 +2,25 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 
 from moe_gemm.formats.base import Matrix, WeightFormat, parts_of
+from moe_gemm.formats.fp8_rows import FP8_ROWS
+from moe_gemm.formats.mxfp4_fragments import MXFP4_FRAGMENTS
 from moe_gemm.formats.nvfp4_fragments import NVFP4_FRAGMENTS
 from moe_gemm.formats.packing import Packed, Packing
+from moe_gemm.formats.precisions import PRECISIONS, InputFormat
 from moe_gemm.formats.registry import FORMATS
 
 
 @dataclass(frozen=True)
 class LinearProblem:
-    """`[T, k]` in `dtype` times the transpose of `[n, k]`. `weights` is a format or a dtype."""
+    """`[T, k]` in `dtype` times the transpose of `[n, k]`. `weights` is a format or a dtype.
+
+    Only quantised weights have a `precision`. By default it is the one that leaves x as it is.
+    """
 
     n: int
     k: int
@@ -22,6 +28,23 @@ class LinearProblem:
     dtype: str
     out_dtype: str
     biased: bool = False
+    precision: str = ""
+
+    def __post_init__(self) -> None:
+        if self.format and not self.precision:
+            object.__setattr__(self, "precision", self.format.auto_precisions[-1])
+
+    @classmethod
+    def of(cls, n: int, k: int, weights: str, dtype: str, in_float32: bool, **options: Any) -> Self:
+        """That of a call with x in `dtype`, which some formats take only as bfloat16."""
+        is_rounded = dtype == "float16" and weights in FORMATS and FORMATS[weights].needs_bfloat16
+        dtypes = "bfloat16" if is_rounded else dtype, "float32" if in_float32 else dtype
+        return cls(n, k, weights, *dtypes, **options)
+
+    @property
+    def inputs(self) -> InputFormat:
+        """What x is rounded to."""
+        return PRECISIONS[self.precision].inputs if self.precision else InputFormat()
 
     @property
     def format(self) -> WeightFormat | None:
@@ -51,14 +74,27 @@ class Operands(NamedTuple):
     bias: torch.Tensor | None
 
 
-DENSE_PACKINGS: dict[str, Packing[Any]] = {"nvfp4": NVFP4_FRAGMENTS}
+DENSE_PACKINGS: dict[str, Packing[Any]] = {
+    "nvfp4": NVFP4_FRAGMENTS,
+    "mxfp4": MXFP4_FRAGMENTS,
+    **FP8_ROWS,
+}
 """By format, the one packing that every family's dense product reads."""
+_PRECISIONS = ("w4a16", "w8a16", "w8a8")
+
+
+def dense_precisions(weights: WeightFormat | None) -> list[str]:
+    """Those in which the dense product multiplies a format. Plain weights have none."""
+    return [name for name in _PRECISIONS if weights and name in weights.precisions]
 
 
 def pack_operands(weights: str, matrix: Matrix, bias: torch.Tensor | None = None) -> Operands:
     """Packs a quantised `[n, k]` matrix of a named format."""
+    packing = DENSE_PACKINGS[weights]
+    if matrix.device.type != "meta":
+        packing.validate("weight", matrix[None])
     with torch.no_grad():
-        data, scales = DENSE_PACKINGS[weights].pack([matrix[None]])
+        data, scales = packing.pack([matrix[None]])
     return Operands(data[0], scales[0], bias)
 
 

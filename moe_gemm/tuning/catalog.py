@@ -24,7 +24,7 @@ from moe_gemm.formats.storage import Weights
 from moe_gemm.jit.cache import KernelCache
 from moe_gemm.jit.spec import KernelSpec
 from moe_gemm.ops.activations import from_key_text
-from moe_gemm.ops.linear import DENSE_PACKINGS, LinearProblem
+from moe_gemm.ops.linear import DENSE_PACKINGS, LinearProblem, dense_precisions
 from moe_gemm.ops.moe import GEMMS, Problem
 from moe_gemm.ops.synthetic import random_experts
 from moe_gemm.settings import N_TILES, Pin, TileRule, read_settings
@@ -84,12 +84,15 @@ def _problem(key: Key) -> Problem:
 def _linear_problem(key: Key) -> LinearProblem:
     floats = (*_DTYPES, "float32")
     weights, dtype = key.text("weights", (*DENSE_PACKINGS, *floats)), key.text("dtype", floats)
-    sizes = (
-        _size(key, "n"),
-        _size(key, "k", FORMATS[weights].size_multiple if weights in FORMATS else 1),
-    )
-    out_dtype = key.text("out_dtype", dict.fromkeys((dtype, "float32")))
-    return LinearProblem(*sizes, weights, dtype, out_dtype, _is_biased(key))
+    is_4_bit = weights in FORMATS and FORMATS[weights].bytes_per_weight < 1
+    sizes = _size(key, "n"), _size(key, "k", FORMATS[weights].size_multiple if is_4_bit else 1)
+    precision = ""
+    if "precision" in key.fields:
+        precision = key.text("precision", dense_precisions(FORMATS.get(weights)))
+    calls = (LinearProblem.of(*sizes, weights, x_dtype, False) for x_dtype in floats)
+    outputs = [*(call.out_dtype for call in calls if call.dtype == dtype), "float32"]
+    out_dtype = key.text("out_dtype", dict.fromkeys(outputs))
+    return LinearProblem(*sizes, weights, dtype, out_dtype, _is_biased(key), precision)
 
 
 def _rule(key: Key, op: str) -> TileRule:
@@ -159,9 +162,11 @@ class MoECatalog(Catalog):
             context = self._context(_problem(key), device, tuner, tokens, backend)
             return LayerRunner(context, {gemm: _rule(key, gemm) for gemm in GEMMS}, tokens)
         problem = _problem(key)
-        tilings = {tiling_name(t): t for t in registry.verdicts(device, problem, "auto")}
+        verdicts = registry.verdicts(device, problem, "auto")
+        tilings = {tiling_name(tiling): tiling for tiling in verdicts}
         tiling = tilings[key.text("layout", tilings)]
-        backend = "torch" if tiling.backend == "torch" else "auto"
+        # One that does not compete was asked for by name, and may read another packing.
+        backend = tiling.backend if tiling.backend == "torch" or verdicts[tiling] else "auto"
         context = self._context(problem, device, tuner, tokens, backend)
         return GemmRunner(context, op, tiling, _rule(key, op), tokens)
 

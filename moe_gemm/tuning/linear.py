@@ -12,7 +12,7 @@ from autotune import Device, Trial, Tuner, check_close
 from autotune.keys import Field
 from moe_gemm.backends import registry
 from moe_gemm.backends.base import LinearTactic
-from moe_gemm.backends.torch.linear import in_float32
+from moe_gemm.backends.torch.linear import TorchLinear, in_float32
 from moe_gemm.jit.cache import KernelCache
 from moe_gemm.jit.spec import KernelSpec
 from moe_gemm.ops.linear import LinearProblem, Multiply, Operands, pack_operands
@@ -23,7 +23,7 @@ from moe_gemm.tuning.workbench import SEED
 BUILD = "linear-r1"
 SEARCH_WITHIN = 2.5
 FLOAT32_ERROR = 1e-4
-"""Of a float32 output, which must not have passed through 16 bits."""
+"""Of a float32 output, which must not have passed through 16 bits. FP8 sums keep fewer."""
 
 
 class LinearRunner(KernelRunner[LinearTactic]):
@@ -48,14 +48,16 @@ class LinearRunner(KernelRunner[LinearTactic]):
 
     @override
     def identity(self) -> Mapping[str, Field]:
-        return {**vars(self.problem), "only_backend": self.only_backend}
+        # A key names the precision only if x is quantised, so older rows keep their meaning.
+        precision = self.problem.precision if self.problem.inputs.is_quantized else ""
+        return {**vars(self.problem), "precision": precision, "only_backend": self.only_backend}
 
     def candidates(self) -> Sequence[LinearTactic]:
         """On plain weights cuBLAS is the default, so that no untuned shape is slower than torch."""
         families = registry.FAMILIES.values()
         ranked = (sorted(f.linear_tactics(self.device), key=self.estimate) for f in families)
-        *others, in_torch = chain.from_iterable(ranked)
-        return [*others, in_torch] if self.problem.format else [in_torch, *others]
+        tactics = list(chain.from_iterable(ranked))
+        return tactics if self.problem.format else sorted(tactics, key=lambda t: t != TorchLinear())
 
     @override
     def rejection(self, tactic: LinearTactic) -> str | None:
@@ -65,7 +67,9 @@ class LinearRunner(KernelRunner[LinearTactic]):
         return tactic.rejection(self.problem, self.device) or fault
 
     def estimate(self, tactic: LinearTactic) -> float:
-        """By the cost model."""
+        """By the cost model, which knows only what can run."""
+        if tactic.rejection(self.problem, self.device):
+            return math.inf
         return tactic.estimate(self.problem, self.tokens, self.device.sm_count or 1)
 
     def search(self) -> Sequence[LinearTactic]:
@@ -115,7 +119,8 @@ class LinearRunner(KernelRunner[LinearTactic]):
         def check() -> float:
             # The allocator hands the same block out again, now poisoned.
             run().fill_(torch.nan)
-            if problem.out_dtype != "float32" or torch.backends.cuda.matmul.allow_tf32:
+            is_exact = problem.out_dtype == "float32" and not problem.inputs.is_quantized
+            if not is_exact or torch.backends.cuda.matmul.allow_tf32:
                 return check_output(run(), expected)
             return check_close(run(), expected, overall=FLOAT32_ERROR, per_row=1)
 

@@ -1,15 +1,17 @@
 """Record, tune, audit and serve, with a whole block."""
 
 import json
+import warnings
 
 import pytest
 import torch
 
 import autotune
+from moe_gemm import MoEBlock, Router
 from moe_gemm.cli import main as cli
 from moe_gemm.ops.route import Routing
 from tests.support.block_case import RandomBlock
-from tests.support.cases import assert_all, run_python, uniform, uniform_inputs
+from tests.support.cases import InFormat, Random, assert_all, run_python, uniform, uniform_inputs
 
 SERVER = """
 import json, sys
@@ -98,3 +100,52 @@ def test_a_tuning_call_disturbs_neither_weights_nor_inputs():
     with autotune.tuning():
         assert_all(layer(*inputs), 54)
     assert (contents(), autotune.stats()["tuned"]) == (before, tuned + 3)
+
+
+@pytest.mark.parametrize(
+    ("weights", "precision", "dtype"),
+    [
+        ("mxfp4", "w4a16", "float16"),
+        ("mxfp4", "w4a8", "bfloat16"),
+        ("nvfp4", "w4a8", "bfloat16"),
+        ("fp8", "w8a8", "bfloat16"),
+        ("fp8_channel", "w8a16", "bfloat16"),
+        ("fp8_tensor", "w8a8", "float16"),
+    ],
+)
+def test_every_format_is_recorded_tuned_and_then_hit(
+    device, weights, precision, dtype, tmp_path, monkeypatch, capsys
+):
+    recorded, table = tmp_path / "recorded", tmp_path / "table.csv"
+    routed, shared = (InFormat(weights, device, count, 256, 160) for count in (4, 1))
+    x = routed.inputs(3, dtype=getattr(torch, dtype))[0]
+
+    def serve():
+        dense, before = tuple(matrix[0] for matrix in shared.matrices), autotune.stats()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "FusedMoE falls back to the triton backend")
+            layer = routed.layer(precision=precision)
+        assert MoEBlock(Router(x[[0, 1, 2, 0]], 2), layer, shared_experts=dense)(x).isfinite().all()
+        return [autotune.stats()[name] - before[name] for name in ("hits", "misses")]
+
+    monkeypatch.setenv("MOE_GEMM_RECORD_DIR", str(recorded))
+    assert serve() == [0, 7]
+    assert cli.main(["tune", str(recorded), "-o", str(table)]) == 0
+    assert cli.main(["audit", str(table), "--against", str(recorded), "--no-timing"]) == 0
+    assert "6 of 6 recorded shapes (100%)" in capsys.readouterr().out
+    monkeypatch.setenv("MOE_GEMM_TABLES", str(table))
+    monkeypatch.setenv("MOE_GEMM_STRICT", "1")
+    assert serve() == [7, 0]
+    with pytest.raises(RuntimeError, match="no tuned row"):
+        Random(device, 4, 256, 160).layer()(x, *routed.inputs(3)[1:])
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the flags tune for the GPU, if there is one")
+@pytest.mark.parametrize("weights", ["mxfp4", "fp8"])
+def test_tuning_a_block_by_flags_covers_its_format(weights, monkeypatch):
+    sizes = "--hidden_size 256 --intermediate_size 256 --num_experts 4 --top_k 2 --num_tokens 1"
+    assert cli.main(f"tune --model deepseek_v3 {sizes} --block --weights {weights}".split()) == 0
+    monkeypatch.setenv("MOE_GEMM_STRICT", "1")
+    routed, shared = (InFormat(weights, "cpu", count, 256, 256) for count in (4, 1))
+    x, dense = routed.inputs(4)[0], tuple(matrix[0] for matrix in shared.matrices)
+    assert MoEBlock(Router(x, 2), routed.layer(), shared_experts=dense)(x[:1]).isfinite().all()

@@ -5,9 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moe_gemm import Linear, quantize_nvfp4
+from moe_gemm import Linear
 from moe_gemm.backends.sm90.kernels.spec import LinearArgs
 from moe_gemm.backends.sm90.linear import Sm90Linear
+from moe_gemm.formats.registry import FORMATS
 from tests.ptxsim.faults import KernelError, Kind
 from tests.ptxsim.launch import KernelLaunch
 from tests.ptxsim.layer import plain_map
@@ -31,11 +32,11 @@ def test_the_layer_on_bfloat16_weights(cache):
 
 
 def run_linear(tactic, tokens, cache, monkeypatch, *, quantized, out_dtype=None, edit=str):
-    generator = torch.Generator().manual_seed(tokens)
+    generator, k = torch.Generator().manual_seed(tokens), K - 16 * (quantized == "mxfp4")
     x, weight, bias = (
-        torch.randn(shape, generator=generator).bfloat16() for shape in [(tokens, K), (N, K), N]
+        torch.randn(shape, generator=generator).bfloat16() for shape in [(tokens, k), (N, k), N]
     )
-    weight = quantize_nvfp4(weight) if quantized else weight
+    weight = FORMATS[quantized].quantize(weight) if quantized else weight
     module = Linear(weight, bias, out_dtype=out_dtype)
     operands = module._operands()
     problem = module._product.runner(operands, tokens, x.dtype).problem
@@ -61,8 +62,9 @@ def run_linear(tactic, tokens, cache, monkeypatch, *, quantized, out_dtype=None,
     [
         (Sm90Linear(128, 16, 2, 8), 19, False, torch.float32, 1e-5),
         (Sm90Linear(128, 16, 2, 1), 3, False, None, 0.003),
-        (Sm90Linear(128, 8, 2, 2), 5, True, None, 0.003),
-        pytest.param(Sm90Linear(256, 128, 1, 2), 130, True, None, 0.003, marks=pytest.mark.slow),
+        (Sm90Linear(128, 8, 2, 2), 5, "nvfp4", None, 0.003),
+        (Sm90Linear(128, 8, 2, 2), 5, "mxfp4", torch.float32, 1e-5),
+        pytest.param(Sm90Linear(256, 128, 1, 2), 130, "nvfp4", None, 0.003, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -76,5 +78,5 @@ def test_a_split_with_no_cluster_barrier_is_caught(cache, monkeypatch):
         return "\n".join(line for line in ptx.splitlines() if "barrier.cluster" not in line)
 
     with pytest.raises(KernelError) as caught:
-        run_linear(Sm90Linear(128, 8, 2, 2), 5, cache, monkeypatch, quantized=True, edit=edit)
+        run_linear(Sm90Linear(128, 8, 2, 2), 5, cache, monkeypatch, quantized="nvfp4", edit=edit)
     assert caught.value.kind in (Kind.RACE, Kind.UNINITIALISED, Kind.ILLEGAL)

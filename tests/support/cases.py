@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from moe_gemm import FusedMoE, NVFP4Tensor, SwiGLU
+from moe_gemm.formats.registry import FORMATS
 from tests.support import reference
 
 ROOT = Path(__file__).parents[2]
@@ -116,6 +117,24 @@ class Random:
 class Plain(Random):
     def matrix(self, rows, width):
         return super().matrix(rows, width).dequantize().bfloat16()
+
+
+class InFormat(Random):
+    """Gaussian weights in a format. Rows and blocks differ in size, so a misplaced scale shows."""
+
+    def __init__(self, weights, *arguments, **options):
+        self.format = FORMATS[weights]
+        super().__init__(*arguments, **options)
+
+    def matrix(self, rows, width):
+        def sizes(count, run):
+            return (2 ** (2 * self.rand(self.experts, count) - 1)).repeat_interleave(run, 1)
+
+        shape = self.experts, rows, width
+        values = torch.randn(shape, generator=self.generator, device=self.device) / width**0.5
+        for run in (1, 128):
+            values *= sizes(rows, run)[:, :rows, None] * sizes(width, run)[:, None, :width] / 1.4
+        return self.format.quantize(values)
 
 
 def start_python(*arguments, cwd=None, **environment):

@@ -33,15 +33,18 @@ def decode(codes, block_scales, global_scale):
     return values * scales.repeat_interleave(16, -1) * global_scale.double()[..., None, None]
 
 
+def decode_mxfp4(codes, block_scales):
+    scales = table([2.0 ** (byte - 127) for byte in range(255)], codes)[block_scales.long()]
+    return decode_e2m1(codes) * scales.repeat_interleave(32, -1)
+
+
+DECODERS = {"NVFP4Tensor": decode, "MXFP4Tensor": decode_mxfp4, "FP8Tensor": decode_fp8}
+
+
 def values(matrix):
     if isinstance(matrix, torch.Tensor):
         return matrix.double()
-    if type(matrix).__name__ == "FP8Tensor":
-        return decode_fp8(matrix.codes, matrix.scales)
-    if type(matrix).__name__ == "MXFP4Tensor":
-        scales = torch.exp2(matrix.block_scales.double() - 127)
-        return decode_e2m1(matrix.codes) * scales.repeat_interleave(32, -1)
-    return decode(matrix.codes, matrix.block_scales, matrix.global_scale)
+    return DECODERS[type(matrix).__name__](*vars(matrix).values())
 
 
 def nearest_even(magnitudes, grid):
@@ -56,6 +59,16 @@ def round_to_nvfp4(values, global_scale):
     scales = nearest_even(blocks.abs().amax(-1, keepdim=True) / 6, E4M3)
     codes = nearest_even(torch.where(scales > 0, blocks.abs() / scales, 0.0), E2M1)
     return (blocks.sign() * codes * scales * global_scale).flatten(-2)
+
+
+def round_to_fp8(values, scales):
+    return values.sign() * nearest_even(values.abs() / scales, E4M3) * scales
+
+
+def round_tokens_to_fp8(x):
+    """The quotients are taken in float32, since 16-bit values often lie on a tie."""
+    scales = (x.float().abs().amax(-1, keepdim=True) * (1 / 448)).clamp(min=2.0**-126)
+    return round_to_fp8((x.float() * (1 / scales)).double(), 1.0) * scales.double()
 
 
 def sigmoid(values):
@@ -117,7 +130,7 @@ def moe(
     global scale. It is judged, and then takes the place of the reference's.
     """
     if not isinstance(x, torch.Tensor):
-        x = decode(x.codes, x.block_scales, x.global_scale)
+        x = values(x)
     else:
         x = round_to_nvfp4(x, input_scales[0]) if input_scales else x.double()
     out, compared = torch.zeros_like(x), []
@@ -136,6 +149,25 @@ def moe(
         out.index_add_(0, tokens, rows * weights[tokens, slots, None].double())
     if compared:
         assert_few_flips(*(torch.cat(parts) for parts in zip(*compared, strict=True)))
+    return out
+
+
+def moe_in_two_steps(matrices, activation, x, ids, weights, own_hidden, biases=(None,) * 3):
+    """For FP8 activations and local ids: FC1 on the rounded x, and FC2 on the kernel's own FC1.
+
+    That is given by token and slot, and must lie within half an e4m3 step of the true one.
+    """
+    x = round_tokens_to_fp8(x) if isinstance(x, torch.Tensor) else values(x)
+    out = torch.zeros_like(x)
+    for expert in range(matrices[1].shape[0]):
+        tokens, slots = (ids == expert).nonzero(as_tuple=True)
+        gate, up = (linear(x[tokens], matrices[i], biases[i], expert) for i in (0, 1))
+        true, own = activate(activation, gate, up), own_hidden[tokens, slots].double()
+        # Beside the step, bfloat16's rounding and the few bits of the tensor cores' sums.
+        allowed = true.abs() * (2**-4 + 2**-7) + true.abs().amax(-1, keepdim=True) * 2**-9
+        assert ((own - true).abs() <= allowed).all(), f"expert {expert}'s FC1 is off by over a step"
+        rows = linear(own, matrices[2], biases[2], expert)
+        out.index_add_(0, tokens, rows * weights[tokens, slots, None].double())
     return out
 
 

@@ -1,7 +1,7 @@
 """Runs the Triton kernels on the CPU, behind the interface of the loaded ones.
 
-Triton's interpreter lacks bfloat16 arithmetic and inline PTX, which are added here. Every access
-must fall inside a tensor that the test has named.
+Triton's interpreter lacks bfloat16 arithmetic, exact FP8 casts and inline PTX, which are added
+here. Every access must fall inside a tensor that the test has named.
 """
 
 import importlib
@@ -17,6 +17,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+from moe_gemm.backends.triton import kernels
 from moe_gemm.backends.triton.kernels.arguments import Long, Pointer
 from moe_gemm.backends.triton.kernels.specs import DeviceModule, TritonSpec
 
@@ -34,6 +35,8 @@ LOAD_HINTS, STORE_HINTS = (
 
 
 def widen(bits, dtype):
+    if dtype == tl.float8e4nv:
+        return torch.from_numpy(np.array(bits, np.uint8)).view(torch.float8_e4m3fn).float().numpy()
     if dtype == tl.bfloat16:
         return (bits.astype(np.uint32) << 16).view(np.float32)
     return bits.view(np.float16).astype(np.float32) if dtype == tl.float16 else bits
@@ -42,6 +45,9 @@ def widen(bits, dtype):
 def narrow(values, dtype):
     if dtype == tl.float16:
         return values.astype(np.float16)
+    if dtype == tl.float8e4nv:
+        clipped = torch.from_numpy(np.array(values, np.float32)).clamp(-448, 448)
+        return clipped.to(torch.float8_e4m3fn).view(torch.uint8).numpy()
     rounded = torch.from_numpy(np.array(values, np.float32)).bfloat16()
     return rounded.view(torch.uint16).numpy()
 
@@ -68,11 +74,14 @@ class Builder(InterpreterBuilder):
         return TensorHandle(narrow([value], tl.bfloat16), tl.bfloat16)
 
     def cast_impl(self, source, dtype):
-        if tl.bfloat16 not in (source.dtype.scalar, dtype.scalar):
+        if not {tl.bfloat16, tl.float8e4nv} & {source.dtype.scalar, dtype.scalar}:
             return super().cast_impl(source, dtype)
         values = widen(source.data, source.dtype.scalar)
         is_wide = dtype.scalar == tl.float32
         return TensorHandle(values if is_wide else narrow(values, dtype.scalar), dtype.scalar)
+
+    def create_fp_to_fp(self, source, dtype, rounding):
+        return self.cast_impl(source, dtype)
 
     def create_dot(self, a, b, sums, *_):
         product = widen(a.data, a.dtype.scalar) @ widen(b.data, b.dtype.scalar)
@@ -116,7 +125,11 @@ def interpreted_modules():
     names = [f"moe_gemm.backends.triton.kernels.{name}" for name in DEVICE_MODULES]
     with mock.patch.object(triton, "jit", interpreter.InterpretedFunction):
         originals = {name: sys.modules.pop(name) for name in names if name in sys.modules}
-        modules = {name: importlib.import_module(name) for name in names}
+        # An import also binds a module in its package, where `from ... import` finds it.
+        with mock.patch.dict(vars(kernels)):
+            for name in DEVICE_MODULES:
+                vars(kernels).pop(name, None)
+            modules = {name: importlib.import_module(name) for name in names}
     for name in names:
         del sys.modules[name]
     sys.modules.update(originals)

@@ -52,7 +52,11 @@ class Sm90Linear(LinearTactic):
             return f"it has a dense kernel for Hopper (sm_90), and the device is {device.arch}"
         if problem.dtype == "float32":
             return "it takes x in bfloat16 or float16"
-        if problem.weights not in DECODERS and not problem.weights == problem.dtype == "bfloat16":
+        if problem.out_dtype not in (problem.dtype, "float32"):
+            return f"it takes {problem.weights} weights only with x in {problem.dtype}"
+        if problem.format and problem.precision != "w4a16":
+            return f"its dense kernel does not read {problem.format.title} weights"
+        if not problem.format and not problem.weights == problem.dtype == "bfloat16":
             return "it takes plain weights, and then x, in bfloat16"
         if problem.n % 4 or problem.k % 8:
             return "it needs N to be a multiple of 4, and K of 8"

@@ -9,6 +9,7 @@ from autotune import Device
 from moe_gemm.backends.base import Family, Launcher, LinearTactic, Route, RouteTactic
 from moe_gemm.backends.torch.linear import TorchLinear
 from moe_gemm.backends.torch.moe import GROUPED, GROUPED_ARCHS, LOOP, Grouped, Loop, TorchTactic
+from moe_gemm.backends.torch.scaled import ScaledLinear
 from moe_gemm.formats.bf16 import BF16_ROWS
 from moe_gemm.formats.storage import PackedWeights, Weights
 from moe_gemm.jit.spec import Kernel, KernelSpec
@@ -84,7 +85,7 @@ class TorchFamily(Family):
 
     @override
     def linear_tactics(self, device: Device) -> Sequence[LinearTactic]:
-        return [TorchLinear()]
+        return [TorchLinear(), ScaledLinear()]
 
     @override
     def route_tactic(self) -> TorchRoute:

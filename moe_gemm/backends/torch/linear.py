@@ -20,11 +20,11 @@ _DEQUANTIZING_SLOWDOWN = 20
 
 
 def in_float32(problem: LinearProblem, x: torch.Tensor, operands: Operands) -> torch.Tensor:
-    """Any operands, unrounded. It is what the tuner checks against."""
+    """Any operands, with x rounded as the precision says. It is what the tuner checks against."""
     weight, _, bias = operands
     shape = problem.n, problem.k
     matrix = unpack_operands(problem.weights, operands, *shape) if problem.format else weight
-    out = torch.mm(x.float(), values_of(matrix).T)
+    out = torch.mm(problem.inputs.round_x(x.float(), None), values_of(matrix).T)
     return out if bias is None else out.add_(bias)
 
 

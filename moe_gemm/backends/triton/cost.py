@@ -42,10 +42,10 @@ def rates(arch: str) -> Rates:
 
 def tile_us(loop: TritonLoop, rows: int, k: int, arch: str) -> float:
     """The time of a tile that has an SM to itself. It multiplies its padding too."""
-    math = loop.n_tile * loop.token_tile / rates(arch).products
+    math = loop.n_tile * loop.token_tile / rates(arch).products * loop.x_bytes / 2
     if not loop.decoder.is_plain:
         math += loop.n_tile / DECODED_PER_CYCLE
-    loads = (loop.n_tile * loop.decoder.bits / 8 + 2 * rows) / L2_BYTES_PER_CYCLE
+    loads = (loop.n_tile * loop.decoder.bits / 8 + loop.x_bytes * rows) / L2_BYTES_PER_CYCLE
     cycles = k * (soft_max(math, loads) + STAGE_CYCLES / loop.stage_k)
     return (cycles + TILE_CYCLES + loop.n_tile * rows / STORED_PER_CYCLE) / CYCLES_PER_US
 

@@ -14,6 +14,8 @@ from moe_gemm.backends.triton.linear import triton_linears
 from moe_gemm.backends.triton.pipeline import TritonPipeline, kernel_specs, scratch_for
 from moe_gemm.backends.triton.tactics import TOKEN_TILES, TritonTactic, TritonTiling
 from moe_gemm.formats.bf16 import BF16_ROWS
+from moe_gemm.formats.fp8_rows import FP8_ROWS
+from moe_gemm.formats.mxfp4_fragments import MXFP4_FRAGMENTS
 from moe_gemm.formats.nvfp4_fragments import NVFP4_FRAGMENTS
 from moe_gemm.formats.storage import PackedWeights, Weights
 from moe_gemm.jit.spec import Kernel, KernelSpec
@@ -21,28 +23,43 @@ from moe_gemm.ops.moe import Problem
 
 
 class TritonFamily(Family):
-    """It reads Hopper's packings, so that it can compete there."""
+    """With 16-bit activations it reads Hopper's packings, so that it can compete there."""
 
     name = backend = "triton"
     toolchain = TritonSpec.toolchain
     build, has_run, linear_search = "portable-r1", False, 4
-    packings = MappingProxyType({("nvfp4", "w4a16"): NVFP4_FRAGMENTS, ("bf16", "bf16"): BF16_ROWS})
+    packings = MappingProxyType(
+        {
+            ("nvfp4", "w4a16"): NVFP4_FRAGMENTS,
+            ("mxfp4", "w4a16"): MXFP4_FRAGMENTS,
+            **{(name, "w8a16"): packing for name, packing in FP8_ROWS.items()},
+            **{(name, "w8a8"): packing for name, packing in FP8_ROWS.items()},
+            ("bf16", "bf16"): BF16_ROWS,
+        }
+    )
 
     @override
     def runs_on(self, arch: str) -> bool:
         return toolchain.capability(arch) >= toolchain.OLDEST_CAPABILITY
 
     @override
+    def serves(self, arch: str, problem: Problem) -> bool:
+        has_hardware = toolchain.multiplies_fp8(arch) or not problem.inputs.is_quantized
+        return has_hardware and super().serves(arch, problem)
+
+    @override
+    def is_made_for(self, arch: str, precision: str) -> bool:
+        return precision == "w8a8" and toolchain.multiplies_fp8(arch)
+
+    @override
     def rejection(self, device: Device, problem: Problem) -> str | None:
         if (problem.weights, problem.precision) not in self.packings:
             if problem.inputs.is_quantized:
-                return (
-                    f"the Triton kernels do not quantise activations, as {problem.precision} needs"
-                )
+                return f"the Triton kernels quantise activations for w8a8, not {problem.precision}"
             return f"the Triton kernels do not read {problem.format.title} weights"
         if problem.activation.name not in FORMULAS:
             return f"it has no kernel for the activation {problem.activation}"
-        return toolchain.rejection(device.arch)
+        return toolchain.rejection(device.arch, with_fp8=problem.inputs.is_quantized)
 
     @override
     def tilings(self, device: Device, problem: Problem) -> Sequence[TritonTiling]:
@@ -50,7 +67,7 @@ class TritonFamily(Family):
 
     @override
     def kernels(self, problem: Problem, fc1: TritonTactic, fc2: TritonTactic) -> list[KernelSpec]:
-        return kernel_specs(problem, fc1, fc2)
+        return list(kernel_specs(problem, fc1, fc2).values())
 
     @override
     def launcher(

@@ -17,6 +17,7 @@ from moe_gemm.backends.triton.kernels.specs import (
     REDUCE_BLOCK,
     TritonLoop,
     linear_spec,
+    quantize_tokens_spec,
     reduce_spec,
 )
 from moe_gemm.backends.triton.tiles import plan_loop
@@ -47,17 +48,17 @@ class TritonLinear(LinearTactic):
 
     @override
     def rejection(self, problem: LinearProblem, device: Device) -> str | None:
-        if reason := toolchain.rejection(device.arch):
+        if reason := toolchain.rejection(device.arch, with_fp8=problem.inputs.is_quantized):
             return reason
-        if problem.dtype not in DTYPES or problem.weights not in ("nvfp4", problem.dtype):
-            return "it needs a 16-bit x, and weights in x's dtype or NVFP4"
+        if problem.dtype not in DTYPES or not (problem.format or problem.weights == problem.dtype):
+            return "it needs a 16-bit x, and weights that are quantised or in x's dtype"
         if self.splits > 1 and problem.k < self.splits * MIN_SPLIT_K:
             return f"K is too short for {self.splits} splits"
-        return None
+        return self.loop(problem).rejection()
 
     def loop(self, problem: LinearProblem) -> TritonLoop:
         """Its main loop."""
-        decoder = DECODERS[problem.weights] if problem.format else PLAIN
+        decoder = DECODERS[problem.weights, problem.precision] if problem.format else PLAIN
         return plan_loop(decoder, self.n_tile, self.token_tile, self.arch)
 
     @override
@@ -68,7 +69,8 @@ class TritonLinear(LinearTactic):
     def kernels(self, problem: LinearProblem) -> list[KernelSpec]:
         out_dtype = "float32" if self.splits > 1 else problem.out_dtype
         gemm = linear_spec(self.loop(problem), problem.dtype, out_dtype, problem.n, problem.k)
-        return [gemm, reduce_spec(problem.out_dtype)] if self.splits > 1 else [gemm]
+        before = [quantize_tokens_spec(problem.dtype, problem.k)] * problem.inputs.is_quantized
+        return [*before, gemm, *[reduce_spec(problem.out_dtype)] * (self.splits > 1)]
 
     @override
     def bind(self, problem: LinearProblem, kernels: Sequence[Kernel]) -> Multiply:
@@ -80,7 +82,9 @@ class _Multiply:
         self, problem: LinearProblem, loop: TritonLoop, splits: int, kernels: Sequence[Kernel]
     ) -> None:
         self._shape, self._dtype = (problem.n, problem.k), getattr(torch, problem.out_dtype)
-        self._gemm, self._reduce = kernels[0], kernels[1] if splits > 1 else None
+        given = iter(kernels)
+        self._quantize = next(given) if problem.inputs.is_quantized else None
+        self._gemm, self._reduce = next(given), next(given, None)
         self._token_tile, self._blocks = loop.token_tile, cdiv(problem.n, loop.n_tile)
         stages = cdiv(problem.k, loop.stage_k)
         self._split_stages = cdiv(stages, splits)
@@ -94,9 +98,16 @@ class _Multiply:
         sums = x.new_empty((splits, tokens, n), dtype=torch.float32) if self._reduce else out
         biases = (0, 0) if bias is None else (bias.data_ptr(), 1)
         matrix = weight.data_ptr(), 0 if scale is None else scale.data_ptr(), *biases, n, k
-        rows = x.data_ptr(), sums.data_ptr(), x.stride()[0], tokens, self._split_stages
+        stream, rounded, stride = launch.current_stream(device), (x.data_ptr(), 0), x.stride()[0]
+        if self._quantize:
+            codes = x.new_empty((tokens, k), dtype=torch.uint8)
+            scales = x.new_empty(tokens, dtype=torch.float32)
+            rounded = codes.data_ptr(), scales.data_ptr()
+            quantize = x.data_ptr(), *rounded, 0, 0, tokens, stride, k
+            self._quantize(quantize, tokens, device, stream)
+            stride = k
+        rows = *rounded, sums.data_ptr(), stride, tokens, self._split_stages
         ctas = splits * self._blocks * cdiv(tokens, self._token_tile)
-        stream = launch.current_stream(device)
         self._gemm((*matrix, *rows), ctas, device, stream)
         if self._reduce:
             reduce = sums.data_ptr(), out.data_ptr(), tokens * n, splits

@@ -1,4 +1,7 @@
-"""The Triton launches of one call: sort, FC1, FC2 and, for ordered sums, the combine."""
+"""The Triton launches of one call: sort, FC1, FC2 and, for ordered sums, the combine.
+
+With FP8 activations, a quantiser also runs before each GEMM.
+"""
 
 from collections.abc import Sequence
 from functools import lru_cache, partial
@@ -8,13 +11,22 @@ import torch
 from typing_extensions import override
 
 from moe_gemm.backends.base import Launcher
-from moe_gemm.backends.launch import Call, Launch, Step, run
-from moe_gemm.backends.scratch import ScratchMap, aligned, bfloat16_hidden_bytes, plan_scratch
+from moe_gemm.backends.launch import Call, Launch, Step, dense_copy, is_dense, run
+from moe_gemm.backends.scratch import (
+    ScratchMap,
+    aligned,
+    bfloat16_hidden_bytes,
+    max_rows,
+    plan_scratch,
+)
 from moe_gemm.backends.triton.activations import FORMULAS, formula_constants
 from moe_gemm.backends.triton.kernels import specs
 from moe_gemm.backends.triton.kernels.toolchain import lacks_atomics
 from moe_gemm.backends.triton.tactics import TritonTactic
-from moe_gemm.formats.geometry import cdiv
+from moe_gemm.formats import e4m3
+from moe_gemm.formats.base import Matrix, QuantizedTensor
+from moe_gemm.formats.fp8 import FP8Tensor
+from moe_gemm.formats.geometry import FP8_CHUNK_K, cdiv
 from moe_gemm.formats.storage import PackedGemm, PackedWeights
 from moe_gemm.jit.spec import Kernel, KernelSpec
 from moe_gemm.ops.moe import Problem
@@ -23,31 +35,34 @@ SORT_CTAS = 256
 """With fewer experts than this, several CTAs share an expert's routes."""
 SPARE_SHARE, SPARE_ROUTES = 1.25, 4
 """The grids have room for so much more than this rank's expected routes."""
+ROW_COUNT = 4
+"""Where in the scratch the sort leaves the count of its rows, after that of the tiles' slots."""
 
 
 class _Sizes(NamedTuple):
     """All that follows from the token count."""
 
     scratch: ScratchMap
+    fp8_hidden: tuple[int, int]
+    """Where FC2's input has its codes and its scales, if it is FP8."""
     shares: int
-    clear_words: int
-    grids: tuple[int, int, int, int]
+    expected_rows: int
+    fc1_ctas: int
+    fc2_ctas: int
 
 
-def _sizes_for(problem: Problem, fc1: TritonTactic, fc2: TritonTactic, tokens: int) -> _Sizes:
+def _sizes_for(
+    problem: Problem, fc1: TritonTactic, fc2: TritonTactic, tokens: int, like_tokens: int
+) -> _Sizes:
     routes, experts = tokens * problem.top_k, problem.local_experts
     shares = min(cdiv(routes, specs.SORT_BLOCK), cdiv(SORT_CTAS, experts))
-    clear_words = 0 if is_ordered(problem, fc2.arch) else tokens * problem.hidden // 2
     # A CTA with no tile still takes an SM for a moment, so the grid is not for the worst routing.
-    rows = min(int(SPARE_SHARE * routes * experts / problem.num_experts) + SPARE_ROUTES, routes)
+    local_routes = like_tokens * problem.top_k * experts / problem.num_experts
+    rows = min(int(SPARE_SHARE * local_routes) + SPARE_ROUTES, routes)
     tiles = min(rows, experts) + (rows - min(rows, experts)) // fc1.token_tile
-    grids = (
-        experts * shares + cdiv(clear_words, specs.CLEAR_BLOCK),
-        tiles * cdiv(problem.fc1_rows, fc1.n_tile),
-        tiles * cdiv(problem.hidden, fc2.n_tile),
-        tokens * cdiv(problem.hidden, specs.COMBINE_BLOCK),
-    )
-    return _Sizes(scratch_for(problem, tokens, fc2.arch), shares, clear_words, grids)
+    ctas = tiles * cdiv(problem.fc1_rows, fc1.n_tile), tiles * cdiv(problem.hidden, fc2.n_tile)
+    at, (values, codes, _) = scratch_for(problem, tokens, fc2.arch), _hidden_bytes(problem, tokens)
+    return _Sizes(at, (at.hidden + values, at.hidden + values + codes), shares, rows, *ctas)
 
 
 def is_ordered(problem: Problem, arch: str) -> bool:
@@ -55,10 +70,18 @@ def is_ordered(problem: Problem, arch: str) -> bool:
     return problem.ordered or lacks_atomics(arch)
 
 
+def _hidden_bytes(problem: Problem, tokens: int) -> tuple[int, int, int]:
+    """The sizes of FC1's output, and of its codes and scales in FP8."""
+    rows, width = max_rows(problem, tokens) * problem.inputs.is_quantized, problem.intermediate
+    codes, scales = aligned(rows * width), 4 * rows * cdiv(width, FP8_CHUNK_K)
+    return bfloat16_hidden_bytes(problem, tokens), codes, scales
+
+
 def scratch_for(problem: Problem, tokens: int, arch: str) -> ScratchMap:
     """Lays out the scratch of a call."""
-    ordered = is_ordered(problem, arch)
-    return plan_scratch(problem, tokens, bfloat16_hidden_bytes(problem, tokens), ordered=ordered)
+    rounded = tokens * problem.inputs.is_quantized
+    sizes = sum(_hidden_bytes(problem, tokens)), (rounded * problem.hidden, 4 * rounded, 0)
+    return plan_scratch(problem, tokens, *sizes, ordered=is_ordered(problem, arch))
 
 
 def _matrix_arguments(gemm: PackedGemm) -> tuple[int, ...]:
@@ -68,20 +91,27 @@ def _matrix_arguments(gemm: PackedGemm) -> tuple[int, ...]:
     return gemm.data.data_ptr(), gemm.scales.data_ptr(), *biases, *shape
 
 
-def kernel_specs(problem: Problem, fc1: TritonTactic, fc2: TritonTactic) -> list[KernelSpec]:
-    """All that a call launches, in order."""
+def kernel_specs(problem: Problem, fc1: TritonTactic, fc2: TritonTactic) -> dict[str, KernelSpec]:
+    """All that a call may launch, by name."""
     ordered = is_ordered(problem, fc2.arch)
     formula, gated = FORMULAS[problem.activation.name].name, problem.activation.gated
-    return [
-        specs.sort_spec(),
-        specs.fc1_spec(fc1.loop(problem), problem.fc1_dtype, formula, gated=gated),
-        specs.fc2_spec(fc2.loop(problem), problem.dtype, ordered=ordered),
-        *([specs.combine_spec(problem.dtype)] if ordered else []),
-    ]
+    found: dict[str, KernelSpec] = {
+        "sort": specs.sort_spec(),
+        "fc1": specs.fc1_spec(fc1.loop(problem), problem.fc1_dtype, formula, gated=gated),
+        "fc2": specs.fc2_spec(fc2.loop(problem), problem.dtype, ordered=ordered),
+    }
+    if problem.inputs.is_quantized:
+        found["quantize_x"] = specs.quantize_tokens_spec(problem.dtype, problem.hidden)
+        found["quantize_hidden"] = specs.quantize_groups_spec()
+    if ordered:
+        found["combine"] = specs.combine_spec(problem.dtype)
+    return found
 
 
 class TritonPipeline(Launcher):
     """One FC1 and one FC2 kernel. `kernels` are those of `kernel_specs`, loaded."""
+
+    reads_maps = True
 
     def __init__(
         self,
@@ -90,8 +120,9 @@ class TritonPipeline(Launcher):
         tactics: tuple[TritonTactic, TritonTactic],
         kernels: Sequence[Kernel],
     ) -> None:
-        self.problem, self.weights, self._kernels = problem, weights, kernels
+        self.problem, self.weights = problem, weights
         self.fc1, self.fc2 = fc1, fc2 = tactics
+        self._kernels = dict(zip(kernel_specs(problem, fc1, fc2), kernels, strict=True))
         self._ordered = is_ordered(problem, fc2.arch)
         if fc1.token_tile != fc2.token_tile:
             raise ValueError(f"{fc1} and {fc2} disagree on the layout between them")
@@ -100,29 +131,66 @@ class TritonPipeline(Launcher):
         # No bound method: the cycle would keep the weights alive after the layer is deleted.
         self._sizes = lru_cache(maxsize=64)(partial(_sizes_for, problem, fc1, fc2))
 
-    def _steps(self, call: Call, device: int) -> list[Step]:
-        x, ids, route_weights, out_tensor, scratch, expert_offset, *_ = call
-        assert isinstance(x, torch.Tensor) and route_weights is not None
-        problem, kernels, top_k = self.problem, self._kernels, self.problem.top_k
-        tokens, width = out_tensor.shape
-        at, shares, clear_words, grids = self._sizes(tokens)
-        base, out, id_words = aligned(scratch.data_ptr()), out_tensor.data_ptr(), ids.itemsize // 4
-        tables, hidden = (base, base + at.tiles, base + at.row_routes), base + at.hidden
-        rows = base + at.rows if self._ordered else out
-        local = expert_offset, problem.local_experts
+    def _routing(self, call: Call) -> tuple[int, ...]:
+        """The arguments that the sort and the combine start with."""
+        ids, slots, padding = call.ids, call.expert_map, call.padding
+        mapping = (0, 0) if slots is None else (slots.data_ptr(), len(slots))
+        experts = padding.capacity if padding else 0, self.problem.local_experts
+        return ids.data_ptr(), ids.itemsize // 4, call.expert_offset, *mapping, *experts
 
-        grouping = id_words, tokens * top_k, *local, self.fc1.token_tile, shares
-        sort = ids.data_ptr(), *tables, out, clear_words, *grouping
-        fc1 = *self._matrices[0], *tables, x.data_ptr(), hidden, x.stride()[0], top_k, *self._gate
-        fc2 = *self._matrices[1], *tables, hidden, rows, route_weights.data_ptr(), top_k
-        steps: list[Step] = [
-            ("sort", kernels[0], (sort, grids[0], device)),
-            ("fc1", kernels[1], (fc1, grids[1], device)),
-            ("fc2", kernels[2], (fc2, grids[2], device)),
-        ]
+    def _sort(self, call: Call, sizes: _Sizes, tables: tuple[int, ...], device: int) -> Step:
+        """Sums that are added atomically need the output zeroed, or at least its used rows."""
+        problem, (tokens, width) = self.problem, call.out.shape
+        row_words = 0 if self._ordered else width // 2
+        zeroes_all = call.padding is None or call.padding.zero_unused
+        words = (tokens * row_words, 0) if zeroes_all else (0, row_words)
+        clear, routes = (call.out.data_ptr(), *words), (tokens * problem.top_k, sizes.shares)
+        arguments = *self._routing(call), *tables, self.fc1.token_tile, *clear, *routes
+        ctas = problem.local_experts * sizes.shares + cdiv(words[0], specs.CLEAR_BLOCK)
+        return "sort", self._kernels["sort"], (arguments, ctas, device)
+
+    def _fc1_input(
+        self, call: Call, sizes: _Sizes, base: int, device: int
+    ) -> tuple[list[Step], tuple[int, int, int]]:
+        """Any launch that makes it; and the addresses of its values and scales, and its stride."""
+        x, at, width = call.x, sizes.scratch, self.problem.hidden
+        if isinstance(x, FP8Tensor):
+            return [], (x.codes.data_ptr(), x.scales.data_ptr(), width)
+        assert isinstance(x, torch.Tensor)
+        if not self.problem.inputs.is_quantized:
+            return [], (x.data_ptr(), 0, x.stride()[0])
+        rounded = base + at.x_codes, base + at.x_scales
+        tokens = 0 if call.padding else len(x)
+        rows = base + ROW_COUNT, base + at.row_routes, tokens, x.stride()[0], width
+        launch = (x.data_ptr(), *rounded, *rows), tokens or sizes.expected_rows, device
+        return [("sort", self._kernels["quantize_x"], launch)], (*rounded, width)
+
+    def _steps(self, call: Call, device: int) -> list[Step]:
+        problem, kernels, top_k = self.problem, self._kernels, self.problem.top_k
+        (tokens, width), padding = call.out.shape, call.padding
+        sizes = self._sizes(tokens, padding.like_tokens if padding else tokens)
+        at, base, out = sizes.scratch, aligned(call.scratch.data_ptr()), call.out.data_ptr()
+        tables, hidden = (base, base + at.tiles, base + at.row_routes), base + at.hidden
+
+        rounding, (x, x_scales, x_stride) = self._fc1_input(call, sizes, base, device)
+        fc1 = *self._matrices[0], *tables, x, x_scales, hidden, x_stride, top_k, *self._gate
+        steps = [self._sort(call, sizes, tables, device), *rounding]
+        steps.append(("fc1", kernels["fc1"], (fc1, sizes.fc1_ctas, device)))
+        fc2_input = hidden, 0
+        if problem.inputs.is_quantized:
+            fc2_input = base + sizes.fp8_hidden[0], base + sizes.fp8_hidden[1]
+            groups = hidden, *fc2_input, base + ROW_COUNT, problem.intermediate
+            steps.append(("fc1", kernels["quantize_hidden"], (groups, sizes.expected_rows, device)))
+
+        rows = base + at.rows if self._ordered else out
+        factors = (0, 0) if call.weights is None else (call.weights.data_ptr(), 1)
+        fc2 = *self._matrices[1], *tables, *fc2_input, rows, *factors, top_k
+        steps.append(("fc2", kernels["fc2"], (fc2, sizes.fc2_ctas, device)))
         if self._ordered:
-            combine = rows, ids.data_ptr(), out, id_words, top_k, *local, width
-            steps.append(("fc2", kernels[3], (combine, grids[3], device)))
+            zero_unused = int(padding is None or padding.zero_unused)
+            combine = *self._routing(call), rows, out, zero_unused, top_k, width
+            ctas = tokens * cdiv(width, specs.COMBINE_BLOCK)
+            steps.append(("fc2", kernels["combine"], (combine, ctas, device)))
         return steps
 
     @override
@@ -132,3 +200,27 @@ class TritonPipeline(Launcher):
     @override
     def launches(self, call: Call) -> list[Launch]:
         return [Launch(*step) for step in self._steps(call, call.out.device.index)]
+
+    @override
+    def accept(self, x: QuantizedTensor) -> Matrix:
+        if not (isinstance(x, FP8Tensor) and self.problem.inputs.takes_as_it_is(x)):
+            return super().accept(x)
+        codes = x.codes if is_dense(x.codes) else dense_copy(x.codes)
+        return FP8Tensor(codes, x.row_scales().contiguous())
+
+    @override
+    def read_hidden(self, call: Call, routes: torch.Tensor) -> torch.Tensor | None:
+        if not self.problem.inputs.is_quantized:
+            return None
+        sizes, width = self._sizes(len(call.out), len(call.out)), self.problem.intermediate
+        start = aligned(call.scratch.data_ptr()) - call.scratch.data_ptr()
+        scratch = call.scratch.view(-1).view(torch.uint8)[start:]
+        # The sort is stable, so a route's row is its rank among the local ones.
+        ids = call.local_ids().flatten()
+        is_local = (ids >= 0) & (ids < self.weights.experts)
+        rows = ids.where(is_local, self.weights.experts).argsort(stable=True).argsort()[routes]
+        count, groups = int(is_local.sum()), cdiv(width, FP8_CHUNK_K)
+        codes, scales = (scratch[offset:] for offset in sizes.fp8_hidden)
+        codes = codes[: count * width].view(count, width)[rows].view(e4m3.DTYPE)
+        scales = scales[: 4 * count * groups].view(torch.float32).view(count, groups)[rows]
+        return FP8Tensor(codes, scales).dequantize().bfloat16()

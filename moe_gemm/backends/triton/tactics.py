@@ -33,15 +33,17 @@ class TritonTactic(GemmTactic):
 
     def loop(self, problem: Problem) -> TritonLoop:
         """Its main loop, which is the same in FC1 and FC2."""
-        return plan_loop(DECODERS[problem.weights], self.n_tile, self.token_tile, self.arch)
+        decoder = DECODERS[problem.weights, problem.precision]
+        return plan_loop(decoder, self.n_tile, self.token_tile, self.arch)
 
     def rejection(self, problem: Problem, op: str) -> str | None:
-        """Every tile fits, and takes every shape."""
-        return None
+        """Every tile takes every shape."""
+        is_served = (problem.weights, problem.precision) in DECODERS
+        return self.loop(problem).rejection() if is_served else None
 
     @override
     def estimate(self, problem: Problem, op: str, tokens: int, sm_count: int) -> float:
-        if problem.weights not in DECODERS:
+        if (problem.weights, problem.precision) not in DECODERS:
             return math.inf
         return gemm_us(problem, op, self.loop(problem), tokens, sm_count, self.arch)
 

@@ -13,6 +13,7 @@ from moe_gemm.jit import naming
 from moe_gemm.jit.cache import KernelCache
 from tests.support import sass
 from tests.support.triton_cases import (
+    FURTHER_FORMATS,
     LINEAR_OPTIONS,
     LayerCase,
     LinearCase,
@@ -35,7 +36,12 @@ def triton_cache(monkeypatch, request):
 
 def loop_of(spec):
     constants = spec.constants
-    decoder = next(d for d in DECODERS.values() if constants["decoder"].stem == f"decode_{d.name}")
+    decoder = next(
+        d
+        for d in DECODERS.values()
+        if (f"decode_{d.name}", d.pointee and d.granularity)
+        == (constants["decoder"].stem, constants["granularity"])
+    )
     sizes = (constants[name] for name in ("mma", "n_tile", "token_tile", "stage_k"))
     return TritonLoop(decoder, *sizes, spec.stages)
 
@@ -72,6 +78,10 @@ def check_compiles(spec, arch, folder):
         LayerCase("bf16", 32, arch="sm_120"),
         LinearCase(splits=4, arch="sm_86"),
         LINEAR_OPTIONS[0],
+        LayerCase("w4a16", 32, (128, 128), weights="mxfp4", arch="sm_90"),
+        LayerCase("w8a16", 16, (128, 128), arch="sm_80"),
+        LayerCase("w8a8", 64, (128, 128), arch="sm_100"),
+        LinearCase("fp8_channel", precision="w8a8", arch="sm_89"),
     ],
     ids=str,
 )
@@ -84,6 +94,9 @@ def test_a_sample_compiles_within_its_budget(case, tmp_path):
 @pytest.mark.parametrize("arch", ARCHS)
 def test_every_tactic_compiles_within_its_budget(arch, tmp_path):
     cases = every_tactic(lambda _: (1,), arch=arch) + every_linear_tile(arch=arch)
+    # Each architecture has another part of the further formats' tactics.
+    further = every_tactic(lambda _: (1,), FURTHER_FORMATS, arch=arch)
+    cases += further[ARCHS.index(arch) :: len(ARCHS)]
     for spec in dict.fromkeys(spec for case in cases for spec in case.specs):
         check_compiles(spec, arch, tmp_path)
 

@@ -3,10 +3,18 @@
 import pytest
 import torch
 
+from moe_gemm.backends.launch import Padding
 from moe_gemm.backends.triton.kernels import specs
+from moe_gemm.formats.base import parts_of
 from tests.support.triton_cases import (
+    EXACT,
+    FORMATS,
+    FURTHER_FORMATS,
+    LINEAR_FORMATS,
     LINEAR_OPTIONS,
+    ODD,
     OPTIONS,
+    PLACEMENTS,
     LayerCase,
     LinearCase,
     every_linear_tile,
@@ -36,7 +44,8 @@ def tensors_of(gemm):
 
 
 def interpret(case, weights, call):
-    tensors = [*call[:5], *tensors_of(weights.fc1), *tensors_of(weights.fc2)]
+    tensors = [*parts_of(call.x), *call[1:5], call.expert_map]
+    tensors += [*tensors_of(weights.fc1), *tensors_of(weights.fc2)]
     kernels = [Interpreted(spec, tensors) for spec in case.specs]
     case.launcher(weights, kernels).launch(call, 0)
 
@@ -52,7 +61,15 @@ def test_every_tactic_matches(case):
     check_layer(case)
 
 
-@pytest.mark.parametrize("case", OPTIONS, ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case", every_tactic(lambda tile: (tile + 1, 1), FURTHER_FORMATS, **ODD)[::3], ids=str
+)
+def test_the_further_formats_match_in_every_tile(case):
+    check_layer(case)
+
+
+@pytest.mark.parametrize("case", [*OPTIONS, *FORMATS, *PLACEMENTS], ids=str)
 def test_options_match(case):
     check_layer(case)
 
@@ -69,10 +86,18 @@ def test_a_sort_in_several_shares_and_blocks(monkeypatch):
     monkeypatch.setattr(specs, "CLEAR_BLOCK", 512)
     monkeypatch.setattr("moe_gemm.backends.triton.pipeline.SORT_CTAS", 15)
     check_layer(LayerCase(rows=(33, 0, 1, 48, 15), sizes=(32, 16)))
+    padding = Padding(50, 100, zero_unused=False)
+    check_layer(LayerCase(rows=(49, 1, 0) + (2,) * 15, sizes=(32, 16), top_k=1, padding=padding))
+    check_layer(LayerCase(rows=(49, 35), sizes=(32, 16), top_k=1, padding=padding))
 
 
-def test_nan_in_one_row_stays_there():
-    case = LayerCase(sizes=(32, 16), top_k=1)
+def test_mxfp4_matches_on_mma_sync():
+    check_layer(LayerCase(weights="mxfp4", arch="sm_80", rows=(3, 5), sizes=(160, 96)))
+
+
+@pytest.mark.parametrize("precision", ["w4a16", "w8a8"])
+def test_nan_in_one_row_stays_there(precision):
+    case = LayerCase(precision, sizes=(32, 16), top_k=1)
     weights, call, _ = case.prepare("cpu")
     interpret(case, weights, call)
     clean, token = call.out.clone(), int((call.ids == 2).nonzero()[0, 0])
@@ -85,7 +110,8 @@ def multiply(case, x, operands, monkeypatch):
     tensors, new_empty = [x, *operands], torch.Tensor.new_empty
 
     def poisoned(*arguments, **options):
-        tensors.append(new_empty(*arguments, **options).fill_(torch.nan))
+        tensors.append(new_empty(*arguments, **options))
+        tensors[-1].view(torch.uint8).fill_(0xFF)
         return tensors[-1]
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
@@ -95,14 +121,15 @@ def multiply(case, x, operands, monkeypatch):
 
 @pytest.mark.parametrize(
     "case",
-    sampled(every_linear_tile(), 11) + sampled([*LINEAR_OPTIONS, LinearCase(arch="sm_89")], 1),
+    sampled(every_linear_tile(), 11)
+    + sampled([*LINEAR_OPTIONS, *LINEAR_FORMATS, LinearCase(arch="sm_89")], 1),
 )
 def test_linear_matches(case, monkeypatch):
     x, operands, check = case.prepare("cpu")
     check(multiply(case, x, operands, monkeypatch))
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_every_code_under_every_scale_is_exact(dtype, monkeypatch):
-    case, x, operands, expected = exact_products(dtype, "cpu")
+@pytest.mark.parametrize(("weights", "dtype"), EXACT)
+def test_every_code_under_every_scale_is_exact(weights, dtype, monkeypatch):
+    case, x, operands, expected = exact_products(weights, dtype, "cpu")
     assert torch.equal(multiply(case, x, operands, monkeypatch).double(), expected)

@@ -6,12 +6,18 @@ import pytest
 import torch
 
 from moe_gemm import Linear
+from moe_gemm.backends.launch import Padding
 from moe_gemm.jit.cache import KernelCache
 from tests.support import reference
-from tests.support.cases import Random, assert_all, uniform, uniform_inputs
+from tests.support.cases import InFormat, Random, assert_all, uniform, uniform_inputs
 from tests.support.triton_cases import (
+    EXACT,
+    FORMATS,
+    FURTHER_FORMATS,
+    LINEAR_FORMATS,
     LINEAR_OPTIONS,
     OPTIONS,
+    PLACEMENTS,
     LayerCase,
     every_linear_tile,
     every_tactic,
@@ -25,13 +31,16 @@ pytest.importorskip("triton")
 SIZES, EDGES = (1680, 880), (1, 0, 15, 16, 17, 33, 63, 64, 65, 127, 128, 129, 257, 1500)
 LAYERS = [
     *every_tactic(lambda _: EDGES, sizes=SIZES),
+    *every_tactic(lambda _: EDGES, FURTHER_FORMATS, sizes=(1696, 864))[::3],
     *OPTIONS,
+    *FORMATS,
+    *PLACEMENTS,
+    LayerCase(rows=(5000, 0, 2049), sizes=(32, 16), top_k=1, padding=Padding(6000, 64, False)),
     LayerCase(rows=(0, 1, 2) * 400, sizes=(32, 16)),
     LayerCase(rows=(40000, 0, 9000), sizes=(32, 16), id_dtype=torch.int64),
 ]
 REPEATED = LayerCase(rows=(7, 40) * 32, top_k=8, deterministic=True)
-LINEARS = [*every_linear_tile(n=392, k=1680), *LINEAR_OPTIONS]
-DTYPES = ["bfloat16", "float16"]
+LINEARS = [*every_linear_tile(n=392, k=1680), *LINEAR_OPTIONS, *LINEAR_FORMATS]
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +48,7 @@ def load(kernel_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("triton")
     (folder / "kernels").symlink_to(kernel_folder)
     cache = KernelCache(folder, "sm_90")
-    exact = [exact_products(dtype, "cpu")[0] for dtype in DTYPES]
+    exact = [exact_products(*kind, "cpu")[0] for kind in EXACT]
     cache.load(spec for case in (*LAYERS, REPEATED, *LINEARS, *exact) for spec in case.specs)
     return cache.load
 
@@ -70,9 +79,9 @@ def test_linear_matches_and_repeats(case, load):
     assert torch.equal(multiply(x, operands), out)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_every_code_under_every_scale_is_exact(dtype, load):
-    case, x, operands, expected = exact_products(dtype, "cuda")
+@pytest.mark.parametrize(("weights", "dtype"), EXACT)
+def test_every_code_under_every_scale_is_exact(weights, dtype, load):
+    case, x, operands, expected = exact_products(weights, dtype, "cuda")
     out = case.tactic.bind(case.problem, load(case.specs))(x, operands)
     assert torch.equal(out.double(), expected)
 
@@ -128,6 +137,19 @@ def test_a_layer_runs_on_triton_and_replays_with_other_routes(launched):
     ids[:, 1] = 7
     graph.replay()
     assert_all(out, 162)
+
+
+@pytest.mark.parametrize(
+    ("weights", "precision", "bound"),
+    [("mxfp4", "w4a16", 0.006), ("fp8", "w8a16", 0.006), ("fp8", "auto", 0.06)],
+)
+def test_a_further_format_runs_on_triton_in_its_own_packing(weights, precision, bound, launched):
+    case = InFormat(weights, "cuda", 4, 288, 160)
+    layer, inputs = case.layer(backend="triton", precision=precision), case.inputs(20)
+    out, expected = layer(*inputs), case.expected(inputs)
+    assert (out - expected).norm() <= bound * expected.norm()
+    assert launched[-1] == "triton_fc2"
+    assert ("triton_quantize_groups" in launched) == (precision == "auto")
 
 
 def test_offsets_beyond_32_bits(launched):

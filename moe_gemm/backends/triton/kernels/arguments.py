@@ -11,27 +11,59 @@ TILE_ENTRY_WORDS = 4
 
 
 class TritonSortArgs(NamedTuple):
-    """A route is `token * top_k + slot`. CTAs beyond the sort's zero `clear_words` at `clear`."""
+    """A route is `token * top_k + slot`.
+
+    If `mapped_ids` is not 0, the expert map has so many and replaces the offset. If `capacity` is
+    not 0, the call is expert-major, `ids` holds the counts, and `clear_row_words` of each used row
+    are zeroed. CTAs beyond the sort's zero `clear_words`. `totals` gets the slots and the rows.
+    """
 
     ids: Pointer
-    slot_count: Pointer
+    id_words: int
+    expert_offset: int
+    expert_map: Pointer
+    mapped_ids: int
+    capacity: int
+    local_experts: int
+    totals: Pointer
     tiles: Pointer
     row_routes: Pointer
+    token_tile: int
     clear: Pointer
     clear_words: Long
-    id_words: int
+    clear_row_words: Long
     routes: int
-    expert_offset: int
-    local_experts: int
-    token_tile: int
     shares: int
+
+
+class TritonQuantizeTokensArgs(NamedTuple):
+    """With no `tokens`, it takes the rows that the sort has listed."""
+
+    x: Pointer
+    codes: Pointer
+    scales: Pointer
+    row_count: Pointer
+    row_routes: Pointer
+    tokens: int
+    x_stride: int
+    width: int
+
+
+class TritonQuantizeGroupsArgs(NamedTuple):
+    """`x` is FC1's output."""
+
+    x: Pointer
+    codes: Pointer
+    scales: Pointer
+    row_count: Pointer
+    width: int
 
 
 class TritonFc1Args(NamedTuple):
     """The last four are the constants of the activation's formula."""
 
     weights: Pointer
-    global_scales: Pointer
+    scales: Pointer
     biases: Pointer
     biased: int
     n: int
@@ -40,6 +72,7 @@ class TritonFc1Args(NamedTuple):
     tiles: Pointer
     row_routes: Pointer
     x: Pointer
+    x_scales: Pointer
     out: Pointer
     x_stride: int
     top_k: int
@@ -53,7 +86,7 @@ class TritonFc2Args(NamedTuple):
     """`x` is FC1's output. `out` has a row per token to add to, or a row per route to store."""
 
     weights: Pointer
-    global_scales: Pointer
+    scales: Pointer
     biases: Pointer
     biased: int
     n: int
@@ -62,21 +95,27 @@ class TritonFc2Args(NamedTuple):
     tiles: Pointer
     row_routes: Pointer
     x: Pointer
+    x_scales: Pointer
     out: Pointer
     route_weights: Pointer
+    weighted: int
     top_k: int
 
 
 class TritonCombineArgs(NamedTuple):
-    """Arguments of the fixed-order sum over each token's local routes."""
+    """Those of the fixed-order sum over each token's local routes. They start like the sort's."""
 
-    rows: Pointer
     ids: Pointer
-    out: Pointer
     id_words: int
-    top_k: int
     expert_offset: int
+    expert_map: Pointer
+    mapped_ids: int
+    capacity: int
     local_experts: int
+    rows: Pointer
+    out: Pointer
+    zero_unused: int
+    top_k: int
     width: int
 
 
@@ -84,12 +123,13 @@ class TritonLinearArgs(NamedTuple):
     """`out` is `[splits, tokens, n]`, and each split takes `split_stages` stages of K."""
 
     weights: Pointer
-    global_scales: Pointer
+    scales: Pointer
     biases: Pointer
     biased: int
     n: int
     k: int
     x: Pointer
+    x_scales: Pointer
     out: Pointer
     x_stride: int
     tokens: int

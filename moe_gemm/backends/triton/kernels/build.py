@@ -12,14 +12,17 @@ from triton.compiler import ASTSource
 from moe_gemm.backends.triton.kernels import toolchain
 from moe_gemm.backends.triton.kernels.arguments import Long, Pointer
 from moe_gemm.backends.triton.kernels.binary import Binary
+from moe_gemm.backends.triton.kernels.decoders import FP8
 from moe_gemm.backends.triton.kernels.specs import DeviceModule, TritonSpec
 from moe_gemm.jit.worker import Built, answer_specs
 
 WARP = 32
 _SCALARS = {int: "i32", Long: "i64", float: "fp32"}
 _POINTERS = {
+    "int8": "*i8",
     "int32": "*i32",
     "uint32": "*u32",
+    FP8: "*fp8e4nv",
     "bfloat16": "*bf16",
     "float16": "*fp16",
     "float32": "*fp32",

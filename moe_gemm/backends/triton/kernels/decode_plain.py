@@ -1,4 +1,4 @@
-"""Row-major weights in x's dtype, which need no decoding."""
+"""Row-major weights of x's own type, which need no decoding."""
 
 import triton
 import triton.language as tl

@@ -4,14 +4,20 @@ import triton
 import triton.language as tl
 
 from moe_gemm.backends.triton.kernels.activations import activate_gated, activate_ungated
-from moe_gemm.backends.triton.kernels.mainloop import load_biases, locate, multiply
+from moe_gemm.backends.triton.kernels.mainloop import (
+    GROUP,
+    load_biases,
+    locate,
+    locate_scales,
+    multiply,
+)
 from moe_gemm.backends.triton.kernels.sort import read_tile
 
 
 @triton.jit
 def triton_fc1(
     weights: tl.tensor,
-    global_scales: tl.tensor,
+    scales: tl.tensor,
     biases: tl.tensor,
     biased: tl.tensor,
     n: tl.tensor,
@@ -20,6 +26,7 @@ def triton_fc1(
     tiles: tl.tensor,
     row_routes: tl.tensor,
     x: tl.tensor,
+    x_scales: tl.tensor,
     out: tl.tensor,
     x_stride: tl.tensor,
     top_k: tl.tensor,
@@ -32,6 +39,8 @@ def triton_fc1(
     token_tile: tl.constexpr,
     stage_k: tl.constexpr,
     mma: tl.constexpr,
+    granularity: tl.constexpr,
+    x_granularity: tl.constexpr,
     gated: tl.constexpr,
     formula: tl.constexpr,
 ) -> None:
@@ -44,14 +53,14 @@ def triton_fc1(
         if count > 0:
             rows, is_row = first_row + tl.arange(0, token_tile), tl.arange(0, token_tile) < count
             tokens = tl.load(row_routes + rows, mask=is_row, other=0) // top_k
-            x_rows = x + tokens.to(tl.int64) * x_stride
-            starts = decoder.locate_rows(weights, expert, block, n, k, n_tile)
-            sums = multiply(decoder, starts, k, x_rows, is_row, 0, stages, n_tile, stage_k, mma)
             w_rows = block * n_tile + tl.arange(0, n_tile)
-            scales = tl.load(global_scales + expert * parts + w_rows // 8 % parts)
-            values = (
-                sums * scales[:, None] + load_biases(biases, biased, expert, w_rows, n)[:, None]
+            starts = decoder.locate_rows(weights, expert, block, n, k, n_tile)
+            w = starts, locate_scales(scales, expert, w_rows, n, k, parts, granularity)
+            x_rows = x + tokens.to(tl.int64) * x_stride, x_scales + tokens, is_row
+            values = multiply(
+                decoder, w, x_rows, k, 0, stages, stage_k, mma, granularity, x_granularity
             )
+            values += load_biases(biases, biased, expert, w_rows, n)[:, None]
             if gated:
                 values = activate_gated(values, limit, alpha, cubic, beta, formula)
             else:
@@ -66,7 +75,7 @@ def triton_fc1(
 @triton.jit
 def triton_fc2(
     weights: tl.tensor,
-    global_scales: tl.tensor,
+    scales: tl.tensor,
     biases: tl.tensor,
     biased: tl.tensor,
     n: tl.tensor,
@@ -75,14 +84,18 @@ def triton_fc2(
     tiles: tl.tensor,
     row_routes: tl.tensor,
     x: tl.tensor,
+    x_scales: tl.tensor,
     out: tl.tensor,
     route_weights: tl.tensor,
+    weighted: tl.tensor,
     top_k: tl.tensor,
     decoder: tl.constexpr,
     n_tile: tl.constexpr,
     token_tile: tl.constexpr,
     stage_k: tl.constexpr,
     mma: tl.constexpr,
+    granularity: tl.constexpr,
+    x_granularity: tl.constexpr,
     ordered: tl.constexpr,
 ) -> None:
     """Adds each weighted row to its token's, or stores it by route for an ordered sum."""
@@ -92,14 +105,18 @@ def triton_fc2(
         expert, first_row, count = read_tile(tiles, slot)
         if count > 0:
             rows, is_row = first_row + tl.arange(0, token_tile), tl.arange(0, token_tile) < count
-            x_rows = x + rows.to(tl.int64) * k
+            columns, wide_rows = block * n_tile + tl.arange(0, n_tile), rows.to(tl.int64)
             starts = decoder.locate_rows(weights, expert, block, n, k, n_tile)
-            sums = multiply(decoder, starts, k, x_rows, is_row, 0, stages, n_tile, stage_k, mma)
-            columns = block * n_tile + tl.arange(0, n_tile)
-            values = sums * tl.load(global_scales + expert)
+            w = starts, locate_scales(scales, expert, columns, n, k, 1, granularity)
+            x_rows = x + wide_rows * k, x_scales + wide_rows * tl.cdiv(k, GROUP), is_row
+            values = multiply(
+                decoder, w, x_rows, k, 0, stages, stage_k, mma, granularity, x_granularity
+            )
             values += load_biases(biases, biased, expert, columns, n)[:, None]
             routes = tl.load(row_routes + rows, mask=is_row, other=0)
-            values *= tl.load(route_weights + routes, mask=is_row, other=0.0)[None, :]
+            values *= tl.load(route_weights + routes, mask=is_row & (weighted != 0), other=1.0)[
+                None, :
+            ]
             out_rows = routes if ordered else routes // top_k
             targets = out + out_rows.to(tl.int64)[None, :] * n + columns[:, None]
             inside = is_row[None, :] & (columns < n)[:, None]

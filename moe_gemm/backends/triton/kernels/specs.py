@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple
 
 from moe_gemm.backends.triton.kernels import arguments
-from moe_gemm.backends.triton.kernels.decoders import TritonDecoder
+from moe_gemm.backends.triton.kernels.decoders import FP8, TritonDecoder
 from moe_gemm.backends.triton.kernels.toolchain import TritonToolchain
 from moe_gemm.jit.spec import Toolchain
 
@@ -14,8 +14,14 @@ VECTOR = 8
 """16-bit elements in the widest access."""
 MAX_SHARING_SUMS = 128 * 128
 """With more in a tile, the registers of a CTA leave no room for a second one."""
+MAX_SUMS = 256 * 128
+"""With more, they do not fit a CTA's registers."""
+QUANTIZE_BLOCK = 2048
 SORT_BLOCK, CLEAR_BLOCK, COMBINE_BLOCK, REDUCE_BLOCK = 2048, 16384, 1024, 256
 """The elements that a CTA handles at once."""
+_TABLES = dict.fromkeys(
+    ("ids", "expert_map", "totals", "slot_count", "row_count", "tiles", "row_routes"), "int32"
+)
 
 
 class DeviceModule(NamedTuple):
@@ -76,15 +82,31 @@ class TritonLoop:
     def __str__(self) -> str:
         return f"n{self.n_tile}_t{self.token_tile}_k{self.stage_k}_s{self.stages}"
 
+    def rejection(self) -> str | None:
+        """Why it does not fit an SM, or None."""
+        if self.sums > MAX_SUMS:
+            return f"needs {self.sums} sums in registers, and {MAX_SUMS} fit"
+        return None
+
+    @property
+    def sums(self) -> int:
+        """How many a tile holds in registers."""
+        return self.n_tile * self.token_tile * (2 if self.decoder.promotes else 1)
+
+    @property
+    def x_bytes(self) -> int:
+        """The size of one activation."""
+        return 1 if self.decoder.takes_fp8 else 2
+
     @property
     def warps(self) -> int:
         """So that a thread has at most 128 sums."""
-        return 8 if self.n_tile == 256 or self.n_tile * self.token_tile > 128 * 64 else 4
+        return 8 if self.n_tile == 256 or self.sums > 128 * 64 else 4
 
     @property
     def max_registers(self) -> int | None:
         """Leaves room for a second CTA where the loop can do with that."""
-        is_small = self.n_tile * self.token_tile <= MAX_SHARING_SUMS
+        is_small = self.sums <= MAX_SHARING_SUMS and not self.decoder.promotes
         return 128 if self.mma == "wgmma" and self.warps == 8 and is_small else None
 
 
@@ -97,18 +119,39 @@ def sort_spec() -> TritonSpec:
     """The routing sort."""
     return replace(
         _entry("sort", "triton_sort", arguments.TritonSortArgs),
-        pointees=dict.fromkeys(("ids", "slot_count", "tiles", "row_routes", "clear"), "int32"),
-        multiples={"clear": VECTOR_BYTES, "clear_words": VECTOR_BYTES // 4},
+        pointees={**_TABLES, "clear": "int32"},
+        multiples={"clear": VECTOR_BYTES, "clear_words": 4, "clear_row_words": 4},
         constants={"block": SORT_BLOCK, "clear_block": CLEAR_BLOCK},
         warps=8,
     )
+
+
+def _quantizer(entry: TritonSpec, dtype: str, multiples: Mapping[str, int]) -> TritonSpec:
+    pointees = {**_TABLES, "x": dtype, "codes": FP8, "scales": "float32"}
+    constants = {"block": QUANTIZE_BLOCK}
+    return replace(entry, pointees=pointees, multiples=multiples, constants=constants)
+
+
+def quantize_tokens_spec(dtype: str, width: int) -> TritonSpec:
+    """Rounds x to FP8. Its width only decides whether the rows are aligned."""
+    load = 1 if width % VECTOR_BYTES else VECTOR
+    kinds = arguments.TritonQuantizeTokensArgs
+    entry = _entry("quantize", "triton_quantize_tokens", kinds, dtype, f"ld{load}")
+    aligned = dict.fromkeys(("x", "codes", "width"), VECTOR_BYTES) | {"x_stride": VECTOR}
+    return _quantizer(entry, dtype, aligned if load > 1 else {})
+
+
+def quantize_groups_spec() -> TritonSpec:
+    """Rounds FC1's output to FP8."""
+    entry = _entry("quantize", "triton_quantize_groups", arguments.TritonQuantizeGroupsArgs)
+    return _quantizer(entry, "bfloat16", dict.fromkeys(("x", "codes", "width"), VECTOR_BYTES))
 
 
 def combine_spec(dtype: str) -> TritonSpec:
     """The sum over a token's routes."""
     return replace(
         _entry("sums", "triton_combine", arguments.TritonCombineArgs, dtype),
-        pointees={"rows": "bfloat16", "ids": "int32", "out": dtype},
+        pointees={**_TABLES, "rows": "bfloat16", "out": dtype},
         multiples={"rows": VECTOR_BYTES, "out": VECTOR_BYTES, "width": VECTOR},
         constants={"block": COMBINE_BLOCK},
     )
@@ -124,27 +167,36 @@ def reduce_spec(dtype: str) -> TritonSpec:
 
 
 def _gemm(
-    entry: TritonSpec, loop: TritonLoop, x_dtype: str, out_dtype: str, **constants: object
+    entry: TritonSpec,
+    loop: TritonLoop,
+    x_dtype: str,
+    out_dtype: str,
+    x_granularity: str = "token",
+    **constants: object,
 ) -> TritonSpec:
-    """Adds what the GEMMs share."""
+    """Adds what the GEMMs share. `x_granularity` is that of the scales, if x is rounded to FP8."""
+    decoder = loop.decoder
+    x_dtype = FP8 if decoder.takes_fp8 else x_dtype
     pointers = dict.fromkeys(("weights", "x", "out"), VECTOR_BYTES)
     return replace(
         entry,
-        name=f"{entry.name}_{loop.decoder.name}_{x_dtype}_{out_dtype}_{loop}",
+        name=f"{entry.name}_{decoder}_{x_dtype}_{out_dtype}_{loop}",
         pointees={
-            **dict.fromkeys(("slot_count", "tiles", "row_routes"), "int32"),
-            **dict.fromkeys(("global_scales", "biases", "route_weights"), "float32"),
-            "weights": loop.decoder.pointee or x_dtype,
+            **_TABLES,
+            **dict.fromkeys(("scales", "x_scales", "biases", "route_weights"), "float32"),
+            "weights": decoder.pointee or x_dtype,
             "x": x_dtype,
             "out": out_dtype,
         },
-        multiples={**pointers, "n": 16, "k": 16, "x_stride": VECTOR},
+        multiples={**pointers, "n": 16, "k": 16, "x_stride": VECTOR_BYTES // loop.x_bytes},
         constants={
-            "decoder": DeviceModule(f"decode_{loop.decoder.name}"),
+            "decoder": DeviceModule(f"decode_{decoder.name}"),
             "n_tile": loop.n_tile,
             "token_tile": loop.token_tile,
             "stage_k": loop.stage_k,
             "mma": loop.mma,
+            "granularity": decoder.granularity if decoder.pointee else None,
+            "x_granularity": x_granularity if decoder.takes_fp8 else None,
             **constants,
         },
         warps=loop.warps,
@@ -164,19 +216,20 @@ def fc2_spec(loop: TritonLoop, dtype: str, *, ordered: bool) -> TritonSpec:
     """GEMM and finalize. Rows are added up in `dtype`, or stored in bfloat16 for an ordered sum."""
     variant = "ordered" if ordered else "atomic"
     entry = _entry("experts", "triton_fc2", arguments.TritonFc2Args, variant)
-    return _gemm(entry, loop, "bfloat16", "bfloat16" if ordered else dtype, ordered=ordered)
+    out_dtype = "bfloat16" if ordered else dtype
+    return _gemm(entry, loop, "bfloat16", out_dtype, "group", ordered=ordered)
 
 
 def linear_spec(loop: TritonLoop, x_dtype: str, out_dtype: str, n: int, k: int) -> TritonSpec:
     """One matrix. Its sizes only decide whether rows of the inputs and the output are aligned."""
-    load, store = (1 if size % VECTOR else VECTOR for size in (k, n))
+    along = VECTOR_BYTES if loop.decoder.bits == 8 else VECTOR
+    load, store = 1 if k % along else along, 1 if n % VECTOR else VECTOR
     entry = _entry("linear", "triton_linear", arguments.TritonLinearArgs, f"ld{load}_st{store}")
-    is_plain = loop.decoder.is_plain
-    spec = _gemm(entry, loop, x_dtype, out_dtype, scaled=not is_plain)
-    loads = {"weights": VECTOR_BYTES, "x": VECTOR_BYTES, "k": VECTOR, "x_stride": VECTOR}
+    spec = _gemm(entry, loop, x_dtype, out_dtype)
+    loads = {name: spec.multiples[name] for name in ("weights", "x", "x_stride")} | {"k": load}
     stores = {"out": VECTOR_BYTES, "n": VECTOR}
     return replace(
         spec,
-        pointees={**spec.pointees, "biases": x_dtype if is_plain else "float32"},
+        pointees={**spec.pointees, "biases": "float32" if loop.decoder.pointee else x_dtype},
         multiples=(loads if load > 1 else {}) | (stores if store > 1 else {}),
     )

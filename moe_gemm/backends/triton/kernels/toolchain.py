@@ -16,6 +16,7 @@ DISTRIBUTIONS = ("triton", "pytorch-triton", "triton-nightly")
 """The names under which Triton is installed."""
 OLDEST_VERSION = (3, 6)
 OLDEST_CAPABILITY = 80
+OLDEST_FP8_CAPABILITY = 89
 _SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
 _LEAST_SHARED_KIB = 99
 
@@ -38,6 +39,11 @@ def mma_kind(capability: int) -> str:
     return {9: "wgmma", 10: "tcgen05", 11: "tcgen05"}.get(capability // 10, "sync")
 
 
+def multiplies_fp8(arch: str) -> bool:
+    """Whether its tensor cores take FP8."""
+    return capability(arch) >= OLDEST_FP8_CAPABILITY
+
+
 def lacks_atomics(arch: str) -> bool:
     """Whether adding bfloat16 to memory takes a slow loop, so that all sums are ordered."""
     return 0 < capability(arch) < 90
@@ -49,10 +55,12 @@ def shared_limit(arch: str) -> int:
 
 
 @cache
-def rejection(arch: str) -> str | None:
-    """Why no Triton kernel can run on this architecture, or None."""
+def rejection(arch: str, *, with_fp8: bool = False) -> str | None:
+    """Why no Triton kernel, or none with FP8 activations, can run on this architecture, or None."""
     if capability(arch) < OLDEST_CAPABILITY:
         return f"the Triton kernels need sm_{OLDEST_CAPABILITY} or later, and the device is {arch}"
+    if with_fp8 and not multiplies_fp8(arch):
+        return f"FP8 activations need sm_{OLDEST_FP8_CAPABILITY} or later, and the device is {arch}"
     installed = version()
     if installed is None:
         return "Triton is not installed"
