@@ -62,7 +62,8 @@ def checked_tilings(problem: Problem, arch: str) -> Sequence[Tiling]:
 
 def _every_pair(problem: Problem, arch: str, sizes: Iterable[tuple[int, int]]) -> list[Case]:
     cases: dict[tuple[GemmTactic, ...], Case] = {}
-    for (hidden, intermediate), tiling in product(sizes, checked_tilings(problem, arch)):
+    for pair_of_sizes, tiling in product(sizes, checked_tilings(problem, arch)):
+        hidden, intermediate = (n + -n % problem.format.size_multiple for n in pair_of_sizes)
         sized = replace(problem, hidden=hidden, intermediate=intermediate)
         eligible = [
             [tactic for tactic in tiling.tactics(sized, op) if not tactic.rejection(sized, op)]

@@ -27,14 +27,14 @@ WEIGHT_ERROR = 1e-4
 
 def small_product(problem: LinearProblem, dtype: str) -> LinearProblem:
     """One with x in `dtype`. Its sizes are aligned as the problem's, so it has the same kernels."""
-    return replace(
-        problem,
+    return LinearProblem.of(
         n=LEAST_N + problem.n % ALIGNMENT,
         k=LEAST_K + problem.k % ALIGNMENT,
         weights=problem.weights if problem.format else dtype,
         dtype=dtype,
-        out_dtype="float32" if problem.out_dtype == "float32" else dtype,
+        in_float32=problem.out_dtype == "float32",
         biased=True,
+        precision=problem.precision,
     )
 
 

@@ -48,7 +48,7 @@ def _linear(problem: LinearProblem, arch: str) -> Subject:
         return [[LinearCase(p, t) for t in tactics if not t.rejection(p, device)] for p in products]
 
     first = products[0]
-    name = f"linear-{first.weights}-{first.out_dtype}-{first.n}x{first.k}"
+    name = f"linear-{first.weights}-{first.precision}-{first.out_dtype}-{first.n}x{first.k}"
     return Subject(name, family.has_run, rounds)
 
 

@@ -5,7 +5,8 @@ import torch
 
 from autotune import Device
 from moe_gemm import ReLU2, SwiGLU
-from moe_gemm.backends.registry import FAMILIES, home_family
+from moe_gemm.backends.registry import FAMILIES, family_on, offered, packing_for
+from moe_gemm.backends.torch.moe import LOOP
 from moe_gemm.formats.base import parts_of, values_of
 from moe_gemm.formats.registry import FORMATS, format_of
 from moe_gemm.formats.storage import PackedWeights, RowMajorWeights
@@ -79,9 +80,13 @@ def test_a_format_describes_its_matrices(weights):
 
 @pytest.mark.parametrize(("weights", "precision", "family"), PACKED)
 def test_families_that_compete_read_one_packing(weights, precision, family):
-    """A layer keeps one copy of its weights, in the packing of the device's first family."""
+    """A layer keeps one copy of its weights, and a family that is named gets its own packing."""
     problem, _, _ = make_case(weights, precision)
     for arch in filter(FAMILIES[family].runs_on, ("sm_80", "sm_90", "sm_100", "sm_120")):
         card, key = Device(arch, "a card", 100), (weights, precision)
-        if FAMILIES[family].rejection(card, problem) is None:
-            assert FAMILIES[family].packings[key] is home_family(arch, problem).packings[key]
+        if FAMILIES[family].rejection(card, problem) is not None:
+            continue
+        for wanted in ("auto", FAMILIES[family].backend):
+            readers = {t.backend for t in offered(card, problem, wanted) if t != LOOP}
+            packings = {family_on(arch, backend).packings[key] for backend in readers}
+            assert packings == {packing_for(card, problem, wanted)} - {None}

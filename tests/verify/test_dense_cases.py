@@ -77,7 +77,13 @@ def test_a_linear_tactic_that_fails_in_one_dtype_is_not_used(started):
 
 
 @pytest.mark.parametrize(
-    "problem", [PRODUCT, LinearProblem(7168, 4100, "float16", "float16", "float32", True)]
+    "problem",
+    [
+        PRODUCT,
+        LinearProblem(7168, 4100, "float16", "float16", "float32", True),
+        LinearProblem.of(200, 4384, "mxfp4", "float16", False),
+        LinearProblem.of(256, 4352, "fp8", "float16", False, precision="w8a8"),
+    ],
 )
 def test_the_check_runs_every_kernel_that_a_product_may_launch(problem):
     pytest.importorskip("triton")
@@ -85,6 +91,17 @@ def test_the_check_runs_every_kernel_that_a_product_may_launch(problem):
     used = {spec for tactic in eligible for spec in tactic.kernels(problem)}
     assert used and used <= set(subjects.first_use_kernels(problem, "sm_100"))
     assert subjects.first_use_kernels(problem, "sm_90") == []
+
+
+def test_each_precision_of_a_product_has_a_check_of_its_own():
+    product = partial(LinearProblem.of, 256, 512, "fp8", "bfloat16", False)
+    first, second = (subjects.subject_of(product(precision=p), "sm_100") for p in ("w8a8", "w8a16"))
+    assert first.name != second.name
+
+
+def test_a_product_is_checked_in_the_dtype_that_its_format_takes():
+    small = small_product(LinearProblem.of(256, 512, "mxfp4", "bfloat16", False), "float16")
+    assert (small.dtype, small.out_dtype) == ("bfloat16", "float16")
 
 
 class Spoilt:

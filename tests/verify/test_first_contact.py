@@ -5,6 +5,7 @@ import multiprocessing
 import sys
 import time
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -356,3 +357,16 @@ def test_where_triton_is_the_default_its_kernels_are_the_ones_checked(arch):
     problem = Problem(256, 128, 8, 8, 2, "bfloat16", SwiGLU())
     names = {spec.name.split("_")[0] for spec in cases.kernels_of(cases.rounds_for(problem, arch))}
     assert (names, home_family(arch, problem).has_run) == ({"triton"}, False)
+
+
+@pytest.mark.parametrize(
+    ("weights", "precision"), [("mxfp4", "w4a16"), ("fp8", "w8a8"), ("fp8_channel", "w8a16")]
+)
+def test_every_format_is_checked_at_sizes_that_it_can_have(weights, precision):
+    pytest.importorskip("triton")
+    problem = Problem(256, 128, 4, 4, 2, "bfloat16", SwiGLU(), precision, weights=weights)
+    every_round = cases.rounds_for(problem, "sm_100")
+    assert all(every_round)
+    for sized in {replace(case.problem, local_experts=1) for some in every_round for case in some}:
+        stored = worker.random_weights(sized, torch.device("cpu"), "sm_100")
+        assert (stored.hidden, stored.intermediate) == (sized.hidden, sized.intermediate)
