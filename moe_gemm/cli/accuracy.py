@@ -92,7 +92,7 @@ def _read_text(path: Path) -> str:
         raise ValueError(f"{path} is not UTF-8 text: {error}") from None
     if not text.strip():
         raise ValueError(f"{path} has no text")
-    return "\n".join(text.splitlines())
+    return "\n".join(text.rstrip().splitlines())
 
 
 def _cut(

@@ -101,7 +101,7 @@ def test_w4a4_is_calibrated_on_other_text(accuracy, model, tmp_path, monkeypatch
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_text_saved_on_windows_scores_the_same(accuracy, model, text, encoding):
     expected = accuracy(model, text, "--weights", "bf16")[1]
-    text.write_text(text.read_text(), encoding, newline="\r\n")
+    text.write_text(text.read_text() + "\n\n", encoding, newline="\r\n")
     assert accuracy(model, text, "--weights", "bf16")[1] == expected
 
 

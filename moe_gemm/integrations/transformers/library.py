@@ -103,6 +103,16 @@ def _read_config(transformers: Any, config: Config) -> Any:
         raise CheckpointError(f"transformers cannot use {config.path}: {error}") from error
 
 
+def read_generation_config(folder: Path) -> Any:
+    """The checkpoint's defaults for `generate`, or None if it has none."""
+    if not (path := folder / "generation_config.json").exists():
+        return None
+    try:
+        return import_transformers().GenerationConfig.from_pretrained(folder)
+    except Exception as error:  # its checks raise many types, and few name the file
+        raise CheckpointError(f"transformers cannot use {path}: {error}") from error
+
+
 def _constructor(transformers: Any, settings: Any) -> Callable[..., Any]:
     """One that generates text, unless the checkpoint was saved for another task."""
     named = getattr(transformers, (settings.architectures or ["_"])[0], None)

@@ -89,6 +89,7 @@ class Pretrained:
         self._refuse_wrong_counts()
         self._skeleton = library.build_skeleton(self.checkpoint.config, dtype)
         self.checkpoint.config.defaults = vars(self._skeleton.config.get_text_config())
+        self._generation_config = library.read_generation_config(self.checkpoint.files.folder)
         self._rename, self._sites = library.renamer(self._skeleton), find_sites(self._skeleton)
         if not self._sites:
             raise library.UnsupportedModelError(
@@ -170,9 +171,8 @@ class Pretrained:
                     setattr(module.get_submodule(owner), own, None)
                 if site.adapter:
                     model.set_submodule(name, site.adapter(module))
-        if (files.folder / "generation_config.json").exists():
-            defaults = library.import_transformers().GenerationConfig
-            model.generation_config = defaults.from_pretrained(files.folder)
+        if self._generation_config is not None:
+            model.generation_config = self._generation_config
         return model.requires_grad_(False).to(device)
 
     def rehearse(self) -> None:

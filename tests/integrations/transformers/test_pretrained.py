@@ -204,6 +204,15 @@ def test_generate_follows_the_logits_and_the_generation_config(device, folder):
     assert shortfall.median() == 0
 
 
+@pytest.mark.parametrize("text", ['{"top_k": 4,}', '{"max_new_tokens": -1}', "[]"])
+def test_a_damaged_generation_config_fails_check_and_loading_alike(folder, check, text):
+    shutil.copytree(EXPORTS / "qwen3_modelopt", folder)
+    (folder / "generation_config.json").write_text(text)
+    with pytest.raises(ValueError, match=r"cannot use .*generation_config\.json") as error:
+        load_pretrained(folder, device="cpu")
+    assert check(folder)[0] == [str(error.value)]
+
+
 def test_the_experts_are_never_allocated_in_bfloat16(monkeypatch):
     sizes, load_state = [], library.load_state
 
