@@ -20,7 +20,7 @@ RUNS = {
     "FP8 blocks and an FP8 x": (replace(FP8, tokens=5, quantized_x=True), "n256_s128_t16_c1_g128"),
     "FP8 rows, ReLU2, ordered": (
         replace(FP8, tokens=6, weights="fp8_channel", activation=ReLU2(), deterministic=True),
-        "n256_s256_t8_c1_g64",
+        "n256_s128_t8_c1_g64",
     ),
     "MXFP4, biases": (replace(MXFP4, biased=True), "n128_s256_t32_c1_g64"),
     "NVFP4, float16, wide x": (

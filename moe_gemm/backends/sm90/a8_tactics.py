@@ -90,10 +90,10 @@ class A8Tiling(Tiling):
         return [self._longest_sum(problem, op, n_tile) for n_tile in N_TILES]
 
     def _longest_sum(self, problem: Problem, op: str, n_tile: int) -> A8Tactic:
-        """A sum ends where a scale changes."""
+        """A sum ends where a scale changes, and FP8 weights fill the registers with a chunk."""
         sum_k = FP8_CHUNK_K if op == "fc1" else self.scale_k
         tactic = A8Tactic(n_tile, sum_k, self.token_tile, self.ctas_per_sm, self.scale_k)
-        if op == "fc2" or A8_DECODERS[problem.weights].has_block_scales:
+        if op == "fc2" or not A8_DECODERS[problem.weights].folding:
             return tactic
         longer = replace(tactic, sum_k=LONGEST_SUM_K)
         kernel = longer.kernel(problem, op)

@@ -4,7 +4,7 @@ import math
 from functools import lru_cache
 
 from moe_gemm.backends.cost import soft_max, steady_us
-from moe_gemm.backends.sm90.kernels.a8_spec import A8Spec
+from moe_gemm.backends.sm90.kernels.a8_spec import HALF_K, A8Spec
 from moe_gemm.backends.sm90.kernels.spec import STEP_K, Sm90Spec
 from moe_gemm.formats.geometry import CHUNK_K, CHUNK_ROW_BYTES, cdiv
 from moe_gemm.ops.moe import Problem
@@ -24,8 +24,13 @@ SPLIT_CYCLES = 30.0
 CTA_START_US = 3.0
 CLUSTERED_SHARE = 0.88
 """Of the SMs. A cluster cannot span two GPCs, so wide ones leave some SMs idle."""
-RUN_CYCLES = 150.0
+RUN_CYCLES = 50.0
 """On the FP8 tensor cores, from a run's last wgmma to the next run's first, less the adding."""
+FOLD_CYCLES = 120.0
+"""Decoding half a chunk of one unit to e4m3."""
+ADD_CYCLES = 3.25
+"""One instruction of those that add a run to the totals."""
+CHUNK_CYCLES = 180.0
 START_US = {1: 3.5, 2: 2.3}
 """By CTAs per SM: a kernel that shares its SMs starts up while the one before still runs."""
 SLOWDOWN = {1: 1.0, 2: 1.05}
@@ -51,11 +56,14 @@ def gemm_us(problem: Problem, op: str, spec: Sm90Spec, tokens: int, sm_count: in
 
 
 def _a8_tile_us(spec: A8Spec, rows: int, k: int) -> float:
-    """While one warpgroup adds a run to its totals, the other multiplies."""
+    """While one warpgroup decodes a run and adds it to its totals, the other multiplies."""
     width = next(width for width in spec.widths if width >= rows)
-    run = spec.sum_k / (2 * STEP_K) * max(width / 2, DECODE_CYCLES if spec.decoder.folding else 16)
-    adding = RUN_CYCLES + width * (0.5 if spec.is_fc1 else 1.0)
-    tensor = spec.warp_units * spec.chunk_k / spec.sum_k * soft_max(2 * run, run + adding)
+    halves = spec.sum_k // HALF_K
+    multiplying = halves * width
+    decoding = halves * FOLD_CYCLES if spec.decoder.folding else multiplying
+    adds = width / 2 if spec.is_fc1 else width * (1 if spec.decoder.has_block_scales else 0.75)
+    run = soft_max(2 * multiplying, decoding + RUN_CYCLES + adds * ADD_CYCLES)
+    tensor = spec.warp_units * spec.chunk_k / spec.sum_k * run + CHUNK_CYCLES
     loads = (spec.stage_bytes + width * CHUNK_ROW_BYTES) / L2_BYTES_PER_CYCLE
     epilogue = TILE_CYCLES + EPILOGUE_CYCLES_PER_SUM * spec.warp_units * width / 2
     return (cdiv(k, spec.chunk_k) * soft_max(tensor, loads) + epilogue) / CYCLES_PER_US

@@ -8,7 +8,7 @@ from moe_gemm import GeGLU, ReLU2, SwiGLU
 from moe_gemm.backends.cutedsl.family import gemm_specs
 from moe_gemm.backends.cutedsl.kernels.specs import CombineSpec
 from moe_gemm.ops.moe import Problem
-from tests.ptxsim import test_hopper
+from tests.ptxsim import test_formats, test_hopper
 from tests.ptxsim.ptx_cache import compile_files
 from tests.support import sass
 from tests.support.tactics import tactic_pairs
@@ -40,6 +40,7 @@ def compile_and_read(specs, kernel_folder):
 @pytest.mark.every_compiler
 def test_the_checkers_kernels_and_the_tightest_compile_to_sound_code(kernel_folder):
     specs = [CombineSpec("float16"), *test_hopper.kernels(), *scarce_specs(PLAIN)]
+    specs += test_formats.kernels()
     assert compile_and_read(specs, kernel_folder) == {}
 
 
@@ -65,6 +66,16 @@ def test_every_tactic_compiles_to_sound_code(kernel_folder):
 )
 def test_other_variants_compile_where_registers_are_scarce(kernel_folder, change):
     assert compile_and_read(scarce_specs(replace(PLAIN, **change)), kernel_folder) == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("weights", "precision"),
+    [("mxfp4", "w4a16"), ("mxfp4", "w4a8"), ("nvfp4", "w4a8"), ("fp8", "w8a8")],
+)
+def test_every_tactic_of_other_formats_compiles_to_sound_code(kernel_folder, weights, precision):
+    specs = specs_of(replace(PLAIN, weights=weights, precision=precision))
+    assert compile_and_read(specs, kernel_folder) == {}
 
 
 def test_the_reader_sees_an_operand_overwritten_on_the_next_pass():

@@ -2,10 +2,11 @@
 
 They drop the low bits of a long sum, and scales change along K. So they only sum a short *run* of K
 for one unit, which is then scaled and added to the float32 totals. Meanwhile the other warpgroup
-has the tensor cores. A *batch* is half a chunk, and the next is decoded while one multiplies.
+has the tensor cores. A run is started in *batches*. With 4-bit weights, one batch multiplies while
+the next is decoded and a third is read from shared memory.
 """
 
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, Uint32, cute
@@ -14,33 +15,14 @@ from cutlass.cute.nvgpu import warpgroup
 from moe_gemm.backends.cutedsl.kernels import ptx
 from moe_gemm.backends.cutedsl.kernels.ring import Cursor
 from moe_gemm.backends.sm90.kernels import wgmma
-from moe_gemm.backends.sm90.kernels.a8_spec import HALF_K, SCALE_SET_BYTES, A8Spec
+from moe_gemm.backends.sm90.kernels.a8_spec import HALF_K, SCALE_SET_BYTES, A8Spec, Batch
 from moe_gemm.backends.sm90.kernels.mainloop import weight_offsets
 from moe_gemm.backends.sm90.kernels.shared import Shared
 from moe_gemm.formats.geometry import FP8_PANEL_CHUNK_BYTES, PANEL_UNITS, cdiv
 
 Fragments: TypeAlias = list[list[Uint32]]
-
-
-class Batch(NamedTuple):
-    """Within one pass of the loop."""
-
-    chunk: int
-    unit: int
-    half: int
-    starts_run: bool = True
-    ends_run: bool = False
-
-
-def plan_pass(spec: A8Spec) -> list[Batch]:
-    """The batches in order."""
-    length = spec.sum_k // HALF_K
-    return [
-        Batch((first + at) // 2, unit, (first + at) % 2, at == 0, at == length - 1)
-        for first in range(0, 2 * spec.pass_chunks, length)
-        for unit in range(spec.warp_units)
-        for at in range(length)
-    ]
+Loaded: TypeAlias = list[Any]
+"""What the decoder holds of a batch, half by half."""
 
 
 class Offsets(NamedTuple):
@@ -50,18 +32,55 @@ class Offsets(NamedTuple):
     block_scales: Int32
 
 
-def await_stage(spec: A8Spec, shared: Shared, cursor: Cursor) -> None:
-    """Waits until a stage may be multiplied."""
-    shared.stages.full.wait(cursor)
-    if spec.is_fc1:
+def stages_ahead(
+    spec: A8Spec, shared: Shared, cursor: Cursor, chunks_left: Int32, batches: int
+) -> list[Cursor]:
+    """Those of so many batches. Past the end of K the last repeats, which needs no branch."""
+    cursors = [cursor]
+    for chunk in range(1, spec.chunks_of(batches)):
+        after = shared.stages.after(cursors[-1])
+        if chunk >= spec.pass_chunks:
+            choices = zip(after, cursors[-1], strict=True)
+            after = Cursor(*(Int32(cutlass.select_(chunks_left > chunk, *two)) for two in choices))
+        cursors.append(after)
+    return cursors
+
+
+def await_stages(spec: A8Spec, shared: Shared, cursors: list[Cursor]) -> None:
+    """Waits until they may be multiplied."""
+    for cursor in cursors:
+        shared.stages.full.wait(cursor)
+    if cursors and spec.is_fc1:
         # The gather wrote the tokens through the generic proxy.
         cute.arch.fence_view_async_shared()
 
 
-def load_batch(spec: A8Spec, shared: Shared, offsets: Offsets, at: Cursor, batch: Batch) -> object:
-    """What the decoder holds of a batch."""
-    stage, table = shared.stages.slot(at), shared.staging + spec.table_offset
-    return spec.decoder.code.load_half(spec, stage, offsets.weights, table, batch.unit, batch.half)
+def load_places(
+    spec: A8Spec, shared: Shared, offsets: Offsets, cursors: list[Cursor], index: int
+) -> list[Uint32]:
+    """What the addresses of a batch's other loads depend on."""
+    batch, load = spec.batch(index), spec.decoder.code.load_places
+    return load(spec, shared.stages.slot(cursors[batch.chunk]), offsets.weights, batch.unit)
+
+
+def load_batch(
+    spec: A8Spec,
+    shared: Shared,
+    offsets: Offsets,
+    cursors: list[Cursor],
+    index: int,
+    places: list[Uint32],
+) -> Loaded:
+    """Reads its weights."""
+    batch, load = spec.batch(index), spec.decoder.code.load_half
+    stage, table = shared.stages.slot(cursors[batch.chunk]), shared.staging + spec.table_offset
+    halves = range(batch.half, batch.half + spec.batch_halves)
+    return [load(spec, stage, offsets.weights, table, places, batch.unit, h) for h in halves]
+
+
+def decode(spec: A8Spec, loaded: Loaded) -> Fragments:
+    """The A operands of a batch's K steps."""
+    return [fragment for half in loaded for fragment in spec.decoder.code.make_fragments(half)]
 
 
 def start_batch(
@@ -79,21 +98,37 @@ def start_batch(
     """
     descriptor, header = wgmma.descriptor_base(tokens), 0 if spec.is_fc1 else spec.hidden_chunk[1]
     warpgroup.fence()
-    for step, fragment in enumerate(fragments, 2 * batch.half):
-        operand = descriptor + wgmma.descriptor_offset(header, step, spec.is_fc1)
-        keep = never if batch.starts_run and step % 2 == 0 else Boolean(True)
+    for step, fragment in enumerate(fragments):
+        operand = descriptor + wgmma.descriptor_offset(header, 2 * batch.half + step, spec.is_fc1)
+        keep = never if batch.starts_run and step == 0 else Boolean(True)
         sums = wgmma.multiply_e4m3(sums, keep, fragment, operand, gathered=spec.is_fc1)
     warpgroup.commit_group()
     return sums
 
 
-def load_token_scales(spec: A8Spec, tokens: Int32, batch: Batch, width: int) -> list[Uint32]:
-    """In FC2, a byte for each of this thread's tokens."""
-    first = tokens + batch.half * HALF_K // spec.scale_k * SCALE_SET_BYTES
+class RunScales(NamedTuple):
+    """The weights' block scales, if any, and in FC2 a byte for each of this thread's tokens."""
+
+    rows: list[Float32]
+    token_words: list[Uint32]
+
+
+def load_scales(
+    spec: A8Spec, shared: Shared, offsets: Offsets, at: Cursor, batch: Batch, width: int
+) -> RunScales:
+    """Those of the run that a batch ends."""
+    rows: list[Float32] = []
+    if spec.decoder.has_block_scales:
+        # Only gate and up, which alternate in FC1, have different ones.
+        rows = ptx.load(shared.stages.slot(at) + offsets.block_scales, 1 + spec.is_fc1, Float32)
+    if spec.is_fc1:
+        return RunScales(rows, [])
+    first = shared.tokens.slot(at) + batch.half * HALF_K // spec.scale_k * SCALE_SET_BYTES
     first += (cute.arch.lane_idx() & 3) * (SCALE_SET_BYTES // 4)
     words = cdiv(width, 16)
     count = words if words <= 2 else 4
-    return [word for at in range(0, words, 4) for word in ptx.load(first + 4 * at, count, Uint32)]
+    loads = (ptx.load(first + 4 * word, count, Uint32) for word in range(0, words, 4))
+    return RunScales(rows, [word for some in loads for word in some])
 
 
 def top_byte(word: Uint32, byte: int) -> Float32:
@@ -102,35 +137,20 @@ def top_byte(word: Uint32, byte: int) -> Float32:
     return bits.bitcast(Float32)
 
 
-def add_run(
-    spec: A8Spec,
-    shared: Shared,
-    offsets: Offsets,
-    at: Cursor,
-    batch: Batch,
-    sums: list[Float32],
-    totals: cute.Tensor,
-) -> list[Float32]:
-    """Waits for the run that a batch ends, adds it to the totals, and returns its sums."""
-    rows: list[Float32] = []
-    if spec.decoder.has_block_scales:
-        # Only gate and up, which alternate in FC1, have different ones.
-        rows = ptx.load(shared.stages.slot(at) + offsets.block_scales, 1 + spec.is_fc1, Float32)
-    if spec.is_fc1:
-        sums = wgmma.finished(sums)
+def add_run(sums: list[Float32], scales: RunScales, totals: cute.Tensor, unit: int) -> None:
+    """Adds a finished run to a unit's totals."""
+    rows, words = scales
+    if not words:
         for index, value in enumerate(sums):
             # A plain addition would be moved to the end of the pass.
             scale = rows[index // 2 % 2] if rows else Float32(1.0)
-            totals[index, batch.unit] = ptx.fma(value, scale, totals[index, batch.unit])
-        return sums
-    words = load_token_scales(spec, shared.tokens.slot(at), batch, 2 * len(sums))
-    sums = wgmma.finished(sums)
+            totals[index, unit] = ptx.fma(value, scale, totals[index, unit])
+        return
     for token in range(len(sums) // 2):
         scale = top_byte(words[token // 4], token % 4)
         scale = scale * rows[0] if rows else scale
         for index in (token // 2 * 4 + token % 2 + 2 * row for row in range(2)):
-            totals[index, batch.unit] = ptx.fma(sums[index], scale, totals[index, batch.unit])
-    return sums
+            totals[index, unit] = ptx.fma(sums[index], scale, totals[index, unit])
 
 
 def multiply_pass(
@@ -140,37 +160,48 @@ def multiply_pass(
     totals: cute.Tensor,
     cursor: Cursor,
     fragments: Fragments,
+    ahead: list[Loaded],
     sums: list[Float32],
     chunks_left: Int32,
-) -> tuple[Cursor, Fragments, list[Float32]]:
-    """Takes its first batch decoded, and returns the next pass's. No wgmma outlasts it."""
-    is_last, never = chunks_left == spec.pass_chunks, shared.staging < 0
-    cursors, batches = [cursor], plan_pass(spec)
-    for _ in range(spec.pass_chunks):
-        cursors.append(shared.stages.after(cursors[-1]))
-    cursor = cursors[-1]
-    # With nothing to follow, it decodes its own last stage again, which needs no branch.
-    choices = zip(cursors[-2], cursor, strict=True)
-    cursors[-1] = Cursor(*(Int32(cutlass.select_(is_last, *both)) for both in choices))
+) -> tuple[Cursor, Fragments, list[Loaded], list[Float32]]:
+    """Takes its first batch decoded and any `ahead` of that loaded, and leaves the next pass's so.
+
+    No wgmma outlasts it.
+    """
+    batches, never = spec.pass_batches, shared.staging < 0
+    cursors = stages_ahead(spec, shared, cursor, chunks_left, len(batches) + spec.read_ahead)
     last_uses = {batch.chunk: batch for batch in batches}.values()
-    awaited, following = 0, [*batches[1:], Batch(spec.pass_chunks, 0, 0)]
-    for index, (batch, upcoming) in enumerate(zip(batches, following, strict=True)):
-        at = cursors[batch.chunk]
+    for index, batch in enumerate(batches):
+        at, to_load = cursors[batch.chunk], index + spec.read_ahead
         sums = start_batch(spec, shared.tokens.slot(at), batch, fragments, sums, never)
-        if upcoming.chunk > awaited:
-            awaited = upcoming.chunk
-            await_stage(spec, shared, cursors[awaited])
-        loaded = load_batch(spec, shared, offsets, cursors[upcoming.chunk], upcoming)
         if not batch.starts_run:
             warpgroup.wait_group(1)
             if batches[index - 1] in last_uses:
                 shared.stages.empty.arrive_for_warp(cursors[batches[index - 1].chunk])
-        fragments = spec.decoder.code.make_fragments(loaded)
+        decoded = [decode(spec, loaded) for loaded in ahead]
+        await_stages(spec, shared, cursors[spec.chunks_of(to_load) : spec.chunks_of(to_load + 1)])
+        places = load_places(spec, shared, offsets, cursors, to_load)
         if batch.ends_run:
-            sums = add_run(spec, shared, offsets, at, batch, sums, totals)
+            scales = load_scales(spec, shared, offsets, at, batch, 2 * len(sums))
+            sums = wgmma.finished(sums)
+        ahead = [load_batch(spec, shared, offsets, cursors, to_load, places)]
+        fragments = decoded[0] if decoded else decode(spec, ahead.pop())
+        if batch.ends_run:
+            add_run(sums, scales, totals, batch.unit)
             if batch in last_uses:
                 shared.stages.empty.arrive_for_warp(at)
-    return cursor, fragments, sums
+    return shared.stages.after(cursors[spec.pass_chunks - 1]), fragments, ahead, sums
+
+
+def load_first_batches(
+    spec: A8Spec, shared: Shared, offsets: Offsets, cursor: Cursor, k_chunks: Int32
+) -> tuple[Fragments, list[Loaded]]:
+    """What the first pass takes."""
+    cursors = stages_ahead(spec, shared, cursor, k_chunks, spec.read_ahead)
+    await_stages(spec, shared, cursors)
+    places = [load_places(spec, shared, offsets, cursors, i) for i in range(spec.read_ahead)]
+    first, *ahead = (load_batch(spec, shared, offsets, cursors, *at) for at in enumerate(places))
+    return decode(spec, first), ahead
 
 
 @cute.jit
@@ -187,12 +218,10 @@ def multiply_tile(
     totals.fill(0.0)
     panel = warp * spec.warp_units // PANEL_UNITS * spec.stage_panel_bytes
     offsets = Offsets(weight_offsets(spec, warp), panel + FP8_PANEL_CHUNK_BYTES)
-    await_stage(spec, shared, cursor)
-    first = load_batch(spec, shared, offsets, cursor, Batch(0, 0, 0))
-    fragments = spec.decoder.code.make_fragments(first)
+    fragments, ahead = load_first_batches(spec, shared, offsets, cursor, k_chunks)
     sums = [Float32(0.0) for _ in range(width // 2)]
     for left in cutlass.range(k_chunks, 0, -spec.pass_chunks, unroll=1):
-        cursor, fragments, sums = multiply_pass(
-            spec, shared, offsets, totals, cursor, fragments, sums, left
+        cursor, fragments, ahead, sums = multiply_pass(
+            spec, shared, offsets, totals, cursor, fragments, ahead, sums, left
         )
     return totals, cursor

@@ -27,11 +27,18 @@ STARTS = range(0, A8QuantizeSpec.warp_values, WARP * PIECE)
 
 
 class Piece(NamedTuple):
-    """Eight values as pairs of 16-bit floats, and what they are multiplied by, if anything."""
+    """Eight values as they were loaded: in 16 bits, or in e4m3 with a scale."""
 
-    pairs: list[Uint32]
+    words: list[Uint32]
     dtype: str
     scale: Float32 | None = None
+
+    @property
+    def pairs(self) -> list[Uint32]:
+        """As pairs of `dtype`. Codes are widened at each use, since registers are scarce."""
+        if self.scale is None:
+            return self.words
+        return [pair for word in self.words for pair in a8_rounding.widen(word)]
 
     def scaled(self, value: Float32) -> Float32:
         """The true size of one of its values."""
@@ -52,16 +59,13 @@ def load_pieces(
             Piece(ptx.load_if(is_wanted, first + 2 * at, [Uint32(0)] * 4), spec.dtype)
             for at, is_wanted in zip(STARTS, wanted, strict=True)
         ]
-    scales, loaded = ptx.row_address(args.x_scales, token, args.scale_row_stride), []
+    scales, pieces = ptx.row_address(args.x_scales, token, args.scale_row_stride), []
     for at, is_wanted in zip(STARTS, wanted, strict=True):
         scale = ptx.row_address(scales, (column + at) // FP8_CHUNK_K, args.scale_column_stride)
         codes = ptx.load_if(is_wanted, row + Int64(column) + at, [Uint32(0)] * 2)
         is_rescaled = is_wanted & (args.scale_column_stride != 0)
-        loaded.append((codes, ptx.load_if(is_rescaled, scale, [Float32(1.0)])[0]))
-    return [
-        Piece([pair for word in codes for pair in a8_rounding.widen(word)], "float16", scale)
-        for codes, scale in loaded
-    ]
+        pieces.append(Piece(codes, "float16", ptx.load_if(is_rescaled, scale, [Float32(1.0)])[0]))
+    return pieces
 
 
 def token_largest(pieces: list[Piece], books: Int32, first_warp: Int32, warps: Int32) -> Float32:

@@ -25,6 +25,16 @@ TABLE_PLACES = 256
 TABLE_PLACE_BYTES = 8
 
 
+class Batch(NamedTuple):
+    """Wgmmas that are started together. Its chunk counts from the start of a pass."""
+
+    chunk: int
+    unit: int
+    half: int
+    starts_run: bool
+    ends_run: bool
+
+
 @dataclass(frozen=True)
 class A8Spec(Sm90Spec):
     """One FC1 or FC2 kernel on the FP8 tensor cores. A stage is one chunk.
@@ -50,6 +60,37 @@ class A8Spec(Sm90Spec):
     def pass_chunks(self) -> int:
         """Chunks per pass of the main loop."""
         return max(self.sum_k // FP8_CHUNK_K, 1)
+
+    @property
+    def batch_halves(self) -> int:
+        """Weights that need no decoding are started a whole run at a time."""
+        return 1 if self.decoder.folding else self.sum_k // HALF_K
+
+    @property
+    def read_ahead(self) -> int:
+        """How many batches before its turn a batch is read from shared memory."""
+        return 2 if self.decoder.folding else 1
+
+    @property
+    def pass_batches(self) -> list[Batch]:
+        """Those of one pass, in order."""
+        length, step = self.sum_k // HALF_K, self.batch_halves
+        return [
+            Batch((first + at) // 2, unit, (first + at) % 2, at == 0, at + step == length)
+            for first in range(0, 2 * self.pass_chunks, length)
+            for unit in range(self.warp_units)
+            for at in range(0, length, step)
+        ]
+
+    def batch(self, index: int) -> Batch:
+        """Counts on into later passes."""
+        passes, index = divmod(index, len(self.pass_batches))
+        batch = self.pass_batches[index]
+        return batch._replace(chunk=batch.chunk + passes * self.pass_chunks)
+
+    def chunks_of(self, batches: int) -> int:
+        """How many chunks the first so many batches of a pass reach into."""
+        return 1 + max(self.batch(index).chunk for index in range(batches))
 
     @property
     def accumulators(self) -> int:

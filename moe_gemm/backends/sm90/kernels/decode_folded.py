@@ -45,17 +45,27 @@ def weight_offsets(spec: A8Spec, panel: Int32, unit: Int32) -> tuple[Int32, ...]
     return start + lane * 16, start + FOLDED_UNIT_CODE_BYTES + lane // lanes_per_block * 4
 
 
+def load_places(spec: A8Spec, stage: Int32, offsets: tuple[Int32, ...], unit: int) -> list[Uint32]:
+    """Where the table has the magnitudes for a chunk of one of the warp's units."""
+    return ptx.load(stage + offsets[1] + unit * _folding(spec).unit_bytes, 1, Uint32)
+
+
 def load_half(
-    spec: A8Spec, stage: Int32, offsets: tuple[Int32, ...], table: Int32, unit: int, half: int
+    spec: A8Spec,
+    stage: Int32,
+    offsets: tuple[Int32, ...],
+    table: Int32,
+    places: list[Uint32],
+    unit: int,
+    half: int,
 ) -> Half:
     """Reads half a chunk of one of the warp's units."""
     first = unit * _folding(spec).unit_bytes
-    places = ptx.load(stage + offsets[1] + first, 1, Uint32)[0]
     codes = ptx.load(stage + offsets[0] + (first + half * FOLDED_UNIT_CODE_BYTES // 2), 4, Uint32)
-    # A dot product picks a byte, multiplies it and adds the table's address, all at once.
+    # A dot product picks a byte and multiplies it, both at once.
     pickers = (Uint32(TABLE_PLACE_BYTES << 8 * (2 * half + row)) for row in range(2))
-    text = "dp4a.u32.u32 $0, $1, $2, $3;"
-    entries = [ptx.asm(text, [places, picker, table], [Int32])[0] for picker in pickers]
+    text = "dp4a.u32.u32 $0, $1, $2, 0;"
+    entries = [table + ptx.asm(text, [*places, picker], [Int32])[0] for picker in pickers]
     return Half(codes, [ptx.load(entry, 2, Uint32) for entry in entries])
 
 

@@ -19,8 +19,19 @@ def weight_offsets(spec: A8Spec, panel: Int32, unit: Int32) -> tuple[Int32, ...]
     return (panel + unit * UNIT_BYTES + cute.arch.lane_idx() * 16,)
 
 
+def load_places(spec: A8Spec, stage: Int32, offsets: tuple[Int32, ...], unit: int) -> list[Uint32]:
+    """There is no table."""
+    return []
+
+
 def load_half(
-    spec: A8Spec, stage: Int32, offsets: tuple[Int32, ...], table: Int32, unit: int, half: int
+    spec: A8Spec,
+    stage: Int32,
+    offsets: tuple[Int32, ...],
+    table: Int32,
+    places: list[Uint32],
+    unit: int,
+    half: int,
 ) -> Half:
     """Reads half a chunk of one of the warp's units."""
     first = stage + offsets[0] + (unit * UNIT_BYTES + 2 * half * STEP_BYTES)

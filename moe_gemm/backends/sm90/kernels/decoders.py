@@ -59,7 +59,7 @@ DECODERS = {
 class A8Decoder(Decoder):
     """One that feeds the FP8 tensor cores.
 
-    Its module has `weight_offsets`, `load_half` and `make_fragments`.
+    Its module has `weight_offsets`, `load_places`, `load_half` and `make_fragments`.
 
     Attributes:
         folding: The table of a 4-bit format.
