@@ -1,11 +1,16 @@
 """The Triton kernels, run on the CPU through their pipelines."""
 
+from functools import partial
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from moe_gemm.backends.launch import Padding
 from moe_gemm.backends.triton.kernels import specs
 from moe_gemm.formats.base import parts_of
+from moe_gemm.tuning import workbench
+from moe_gemm.verify.worker import random_weights
 from tests.support.triton_cases import (
     EXACT,
     FORMATS,
@@ -15,6 +20,7 @@ from tests.support.triton_cases import (
     ODD,
     OPTIONS,
     PLACEMENTS,
+    TRITON,
     LayerCase,
     LinearCase,
     every_linear_tile,
@@ -133,3 +139,21 @@ def test_linear_matches(case, monkeypatch):
 def test_every_code_under_every_scale_is_exact(weights, dtype, monkeypatch):
     case, x, operands, expected = exact_products(weights, dtype, "cpu")
     assert torch.equal(multiply(case, x, operands, monkeypatch).double(), expected)
+
+
+@pytest.mark.parametrize(
+    ("weights", "precision"), [("mxfp4", "w4a16"), ("fp8", "w8a8"), ("fp8_channel", "w8a16")]
+)
+def test_the_tuners_check_passes_sound_kernels(weights, precision, monkeypatch):
+    """A false alarm would retire every tactic at its first use."""
+    case = LayerCase(precision, weights=weights, sizes=(320, 64), dtype="float16", arch="sm_100")
+    stored = random_weights(case.problem, torch.device("cpu"), case.arch)
+    size = TRITON.scratch_bytes(case.arch, case.problem, 8)
+    monkeypatch.setattr(workbench, "_scratch_bytes", lambda *_: size)
+
+    def build(*_):
+        launch = partial(interpret, case, stored)
+        reader = case.launcher(stored, [None] * len(case.specs))
+        return SimpleNamespace(launch=lambda call, _: launch(call), read_hidden=reader.read_hidden)
+
+    assert workbench.LayerWorkbench(case.problem, stored, 8, build).trial(*case.tactics).check() > 0
