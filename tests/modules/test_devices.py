@@ -169,6 +169,8 @@ def test_a_named_backend_is_asked_for_once_there_is_storage():
 @pytest.mark.parametrize(("saved", "loaded"), [("cuda", "cpu"), ("cpu", "cuda")])
 def test_the_device_and_the_backend_follow_map_location(make, saved, loaded):
     module, expected = reloaded(make(saved), loaded), make(loaded)
+    # The two devices' quantisers may differ in a global scale's last bit.
+    expected.load_state_dict(make(saved).state_dict())
     assert (devices_of(module), repr(module)) == (devices_of(expected), repr(expected))
     torch.testing.assert_close(run(module, loaded), run(expected, loaded))
 

@@ -47,7 +47,8 @@ def replayable(layer, *inputs, **options):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = call()
-    return lambda: graph.replay() or out.clone()
+    # A graph keeps none of its inputs alive.
+    return lambda _inputs=call: graph.replay() or out.clone()
 
 
 class InFormat(Random):

@@ -190,8 +190,8 @@ def test_sixty_layers_take_one_copy_of_their_weights_and_one_scratch():
 
 WARM_SERVER = """
 import torch
-from moe_gemm import kernel_cache
-from tests.cases import assert_all, uniform, uniform_inputs
+from moe_gemm.jit import cache as kernel_cache
+from tests.support.cases import assert_all, uniform, uniform_inputs
 
 layer = uniform("cuda")
 layer.warmup(300, 2)

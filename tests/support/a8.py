@@ -35,6 +35,12 @@ def round_to_e4m3(values):
     return values.sign() * reference.nearest_even(values.abs(), reference.E4M3)
 
 
+def power_below(values):
+    """The largest power of two that is no larger, or zero. A GPU's log2 is not exact."""
+    mantissas = values.frexp().mantissa
+    return torch.where(values == 0, 0, values / (2 * mantissas))
+
+
 def multiplied(matrix):
     """W4A8 rounds code x scale to e4m3, with a row's largest scale at 2^6, or NVFP4's from 2^5."""
     values = reference.values(matrix)
@@ -42,7 +48,7 @@ def multiplied(matrix):
         unit = torch.exp2(matrix.block_scales.amax(-1, keepdim=True).double() - 127 - 6)
         return round_to_e4m3(values / unit) * unit
     if isinstance(matrix, NVFP4Tensor):
-        unit = torch.exp2(matrix.block_scales.double().amax(-1, keepdim=True).log2().floor() - 5)
+        unit = power_below(matrix.block_scales.double().amax(-1, keepdim=True)) / 2**5
         unscaled = reference.decode(matrix.codes, matrix.block_scales, values.new_ones(()))
         return round_to_e4m3(unscaled / unit) * unit * matrix.global_scale.double()[..., None, None]
     return values
@@ -74,6 +80,6 @@ def moe(matrices, activation, x, ids, weights, own_hidden, expert_offset=0, bias
 
 def assert_rounded_from(rounded, exact):
     """Some values within the accuracy contract of `exact` must round to these."""
-    half_step = torch.exp2(rounded.abs().log2().floor() - 4)
+    half_step = power_below(rounded.abs()) / 2**4
     unrounded = rounded + (exact - rounded).clamp(-half_step, half_step)
     reference.assert_matches(unrounded, exact, "FC1:")

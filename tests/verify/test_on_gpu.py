@@ -95,7 +95,7 @@ def test_doctor_outlives_a_bad_access_and_a_hang(capsys, monkeypatch, tmp_path):
     # One FC1 is enough, and each failure costs a process.
     every_pair = cases._every_pair
     monkeypatch.setattr(cases, "_every_pair", lambda *arguments: every_pair(*arguments)[:2])
-    status = cli.main(["doctor", "--verify", "--precision", "w4a16"])
+    status = cli.main(["doctor", "--verify", "--precision", "w4a16", "--weights", "nvfp4"])
     report = capsys.readouterr().out
     print(report)
     faults = [line for line in report.splitlines() if line.startswith("FAULT fc2")]

@@ -51,7 +51,7 @@ class Sm90Linear(LinearTactic):
         if device.arch != "sm_90":
             return f"it has a dense kernel for Hopper (sm_90), and the device is {device.arch}"
         if problem.dtype == "float32":
-            return "it takes x in bfloat16 or float16"
+            return "it takes x in bfloat16 or float16, not float32"
         if problem.out_dtype not in (problem.dtype, "float32"):
             return f"it takes {problem.weights} weights only with x in {problem.dtype}"
         if problem.format and problem.precision != "w4a16":
