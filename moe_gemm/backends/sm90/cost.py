@@ -24,11 +24,11 @@ SPLIT_CYCLES = 30.0
 CTA_START_US = 3.0
 CLUSTERED_SHARE = 0.88
 """Of the SMs. A cluster cannot span two GPCs, so wide ones leave some SMs idle."""
-RUN_CYCLES = 50.0
+RUN_CYCLES = 20.0
 """On the FP8 tensor cores, from a run's last wgmma to the next run's first, less the adding."""
 FOLD_CYCLES = 120.0
 """Decoding half a chunk of one unit to e4m3."""
-ADD_CYCLES = 3.25
+ADD_CYCLES = 4.9
 """One instruction of those that add a run to the totals."""
 CHUNK_CYCLES = 180.0
 START_US = {1: 3.5, 2: 2.3}
@@ -71,9 +71,9 @@ def _a8_tile_us(spec: A8Spec, rows: int, k: int) -> float:
 
 @lru_cache(maxsize=4096)
 def a8_gemm_us(problem: Problem, op: str, spec: A8Spec, tokens: int, sm_count: int) -> float:
-    """The same with 8-bit activations."""
+    """The same with 8-bit activations, where sharing an SM makes no start faster."""
     steady = steady_us(problem, op, spec, tokens, sm_count, _a8_tile_us, MEMORY_BYTES_PER_US)
-    return steady * SLOWDOWN[spec.ctas_per_sm] + START_US[spec.ctas_per_sm]
+    return steady * SLOWDOWN[spec.ctas_per_sm] + START_US[1]
 
 
 def linear_us(n: int, k: int, spec: Sm90Spec, splits: int, tokens: int, sm_count: int) -> float:
