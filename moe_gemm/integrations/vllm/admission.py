@@ -24,6 +24,7 @@ _SCHEMES: dict[str, Callable[[Any], Scheme | None]] = {
     "CompressedTensorsW8A8Fp8MoEMethod": lambda method: schemes.fp8_compressed(method.weight_quant),
     "GptOssMxfp4MoEMethod": lambda _: schemes.MXFP4,
     "Mxfp4MoEMethod": lambda _: schemes.MXFP4,
+    "PackedMxfp4MoEMethod": lambda _: schemes.MXFP4_COMPRESSED,
     "CompressedTensorsW4A4Mxfp4MoEMethod": lambda _: schemes.MXFP4_COMPRESSED,
     "CompressedTensorsW4A8Mxfp4MoEMethod": lambda _: schemes.MXFP4_COMPRESSED,
 }

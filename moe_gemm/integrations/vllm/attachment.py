@@ -7,7 +7,7 @@ from typing import Any
 
 from moe_gemm.integrations.serving.ledger import Ledger, UnsupportedError
 
-TESTED_VERSIONS = "0.33 and 0.35"
+TESTED_VERSIONS = "0.33, 0.35 and 0.36"
 # vLLM prints only the loggers below its own.
 ledger = Ledger("vLLM", logging.getLogger("vllm.moe_gemm"))
 
