@@ -45,7 +45,7 @@ STRIP = 32
 """The weight rows that an epilogue thread handles together. Gated: 16 of gate, then 16 of up."""
 
 # The sort's tables, at the start of every call's scratch.
-COUNTER_BYTES = 512
+COUNTER_BYTES = 1536
 TILE_ENTRY_BYTES = 16
 """One token tile's entry: its expert, and that expert's first row, row count and first tile."""
 

@@ -34,11 +34,13 @@ class Dataflow(NamedTuple):
 
     intake: Intake
     hidden: HiddenLayout
+    parts_bytes: int = 0
 
     def scratch(self, tokens: int) -> ScratchMap:
         """Lays out the scratch of a call."""
         problem, x_bytes = self.intake.problem, self.intake.x_bytes(tokens)
-        return plan_scratch(problem, tokens, self.hidden.size(problem, tokens), x_bytes)
+        hidden_bytes = self.hidden.size(problem, tokens)
+        return plan_scratch(problem, tokens, hidden_bytes, x_bytes, parts_bytes=self.parts_bytes)
 
     def specs(self, fc1: CuteGemm, fc2: CuteGemm) -> dict[str, KernelSpec]:
         """All that a call may launch, by name."""
@@ -134,7 +136,9 @@ class CutePipeline(Launcher):
         sort = ids.data_ptr(), *tables, row_routes, route_rows, *routes, *placement
         steps, x = self._intake_steps(call, kernels, sizes, base, sort)
         input_scales = 0 if scales is None else scales.values.data_ptr()
-        fc1 = *x[:3], out, clear_bytes, *x[3:], *self._activation, input_scales
+        hinted = routes[1] if padding is None else 0
+        hint = sort[0], placement[0], routes[0], hinted, offset, routes[4], placement[2]
+        fc1 = *x[:3], out, clear_bytes, *x[3:], *self._activation, input_scales, *hint
         fc2 = rows, row_routes, factors, width, *self._fc2_constants, input_scales
         fc1_gemm = *self._fc1_weights, *shared, *self._fc1_shape, *self._fc1_map
         fc2_gemm = *self._fc2_weights, *shared, *self._fc2_shape, slab_blocks, *self._fc2_map

@@ -9,6 +9,7 @@ from autotune import Device
 from moe_gemm.backends.base import LinearTactic, Tiling
 from moe_gemm.backends.cutedsl.family import CuteFamily
 from moe_gemm.backends.cutedsl.intake import Intake
+from moe_gemm.backends.cutedsl.kernels.specs import GEMM_PARTS_BYTES, LEAST_PART_K
 from moe_gemm.backends.cutedsl.pipeline import Dataflow
 from moe_gemm.backends.sm90.a8_dataflow import A8Intake, ScaledChunks
 from moe_gemm.backends.sm90.a8_tactics import A8_TILINGS
@@ -53,9 +54,12 @@ class Sm90Family(CuteFamily):
 
     @override
     def dataflow(self, problem: Problem) -> Dataflow:
+        is_split = max(problem.hidden, problem.intermediate) > LEAST_PART_K
+        parts_bytes = 2 * GEMM_PARTS_BYTES * is_split
         if isinstance(problem.inputs, FP8Inputs):
-            return Dataflow(A8Intake(problem), ScaledChunks())
-        return Dataflow((ExpandingIntake if problem.w4a4 else Intake)(problem), CoreMatrices())
+            return Dataflow(A8Intake(problem), ScaledChunks(), parts_bytes)
+        intake = (ExpandingIntake if problem.w4a4 else Intake)(problem)
+        return Dataflow(intake, CoreMatrices(), parts_bytes)
 
     @override
     def all_tilings(self, problem: Problem) -> Sequence[Tiling]:

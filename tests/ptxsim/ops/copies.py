@@ -125,6 +125,19 @@ def prefetch_map(decoder: Decoder) -> Action:
     return run
 
 
+@form(r"cp\.async\.bulk\.prefetch\.L2\.global")
+def prefetch_range(decoder: Decoder) -> Action:
+    address, size = decoder.operands(2)
+    plan = _plan_range(decoder, address, size)
+
+    def run(warp: Warp) -> None:
+        for _ in warp.each_lane():
+            region, offsets = warp.machine.memory.locate(plan(warp, 0).addresses)
+            region.read(offsets, PIECE, warp.access())
+
+    return run
+
+
 def _plan_range(decoder: Decoder, address: Operand, size: Operand) -> Planner:
     pointer, amount = decoder.pointer(address), decoder.source(size, "u32")
 

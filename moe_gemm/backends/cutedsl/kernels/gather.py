@@ -6,6 +6,7 @@ import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, cute
 
 from moe_gemm.backends.cutedsl.kernels import ptx
+from moe_gemm.backends.cutedsl.kernels.parts import chunk_range
 from moe_gemm.backends.cutedsl.kernels.ring import Cursor, Ring, first_cursor
 from moe_gemm.backends.cutedsl.kernels.scheduler import (
     Work,
@@ -90,8 +91,12 @@ def gather_tile(
     cursor: Cursor,
     width: int,
 ) -> Cursor:
-    """Stages all of K."""
-    return gather_rows(spec, first_sources(args, fc1, work, width), fc1.x_row_bytes, stages, cursor)
+    """Stages its range of K."""
+    row_bytes = fc1.x_row_bytes
+    if spec.splits_k:
+        begin, end = (chunk * CHUNK_ROW_BYTES for chunk in chunk_range(spec, args, work))
+        fc1, row_bytes = fc1._replace(x=fc1.x + Int64(begin)), cutlass.min(row_bytes, end) - begin
+    return gather_rows(spec, first_sources(args, fc1, work, width), row_bytes, stages, cursor)
 
 
 @cute.jit

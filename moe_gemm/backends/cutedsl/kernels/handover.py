@@ -4,10 +4,11 @@ FC2's CTAs are launched only when all of FC1's are running, so waiting for those
 """
 
 import cutlass
-from cutlass import Constexpr, Int64, cute
+from cutlass import Constexpr, Int32, Int64, const_expr, cute
 
 from moe_gemm.backends.cutedsl.kernels import ptx
-from moe_gemm.backends.cutedsl.kernels.ring import Barriers, Ring, first_cursor
+from moe_gemm.backends.cutedsl.kernels.parts import chunk_range
+from moe_gemm.backends.cutedsl.kernels.ring import Barriers, Cursor, Ring, first_cursor
 from moe_gemm.backends.cutedsl.kernels.scheduler import Work, next_work, receive_work
 from moe_gemm.backends.cutedsl.kernels.specs import Fc2Args, GemmArgs, TileShape
 from moe_gemm.formats.geometry import CHUNK_ROW_BYTES
@@ -30,14 +31,23 @@ def await_tile(args: GemmArgs, fc2: Fc2Args, work: Work) -> None:
 
 
 @cute.jit
-def announce_tiles(args: GemmArgs, queue: Ring, stored: Barriers) -> None:
+def announce_tile(args: GemmArgs, work: Work, place: Cursor, verdicts: Int32 | None) -> None:
+    """Where K is split, `verdicts` say for each queue slot whether its part stored the tile."""
+    with cute.arch.elect_one():
+        if const_expr(verdicts is None) or ptx.load(verdicts + 4 * place.slot)[0] != 0:
+            ptx.publish(progress_counter(args, work))
+
+
+@cute.jit
+def announce_tiles(
+    args: GemmArgs, queue: Ring, stored: Barriers, verdicts: Int32 | None = None
+) -> None:
     """An FC1 warp's role. It takes the wait for a device-wide fence off the math warps."""
     place = first_cursor()
     work = receive_work(queue, place)
     while work.rows > 0:
         stored.wait(place)
-        with cute.arch.elect_one():
-            ptx.publish(progress_counter(args, work))
+        announce_tile(args, work, place, verdicts)
         work, place = next_work(queue, place)
 
 
@@ -60,9 +70,10 @@ def load_hidden(
     while work.rows > 0:
         chunk_bytes = header_bytes + work.padded_rows * CHUNK_ROW_BYTES
         chunk_pitch = work.padded_rows * row_pitch
-        source = hidden_tile(args, work, row_pitch)
+        begin, end = chunk_range(spec, args, work)
+        source = hidden_tile(args, work, row_pitch) + begin * chunk_pitch
         await_tile(args, fc2, work)
-        for _ in cutlass.range(0, args.k_chunks, spec.stage_chunks, unroll=1):
+        for _ in cutlass.range(begin, end, spec.stage_chunks, unroll=1):
             stages.acquire(cursor)
             with cute.arch.elect_one():
                 stages.full.arrive_expecting(cursor, chunk_bytes * spec.stage_chunks)

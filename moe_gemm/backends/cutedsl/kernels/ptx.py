@@ -113,6 +113,11 @@ def publish(counter: Int64) -> None:
     asm("red.release.gpu.global.add.u32 [$0], 1;", [counter])
 
 
+def publish_and_count(counter: Int64) -> Int32:
+    """`publish`, which returns how many came before, and makes their writes visible."""
+    return asm("atom.acq_rel.gpu.global.add.u32 $0, [$1], 1;", [counter], [Int32])[0]
+
+
 @cute.jit
 def await_count(counter: Int64, count: Int32) -> None:
     """Waits for `count` calls of `publish`, and for the writes before them."""

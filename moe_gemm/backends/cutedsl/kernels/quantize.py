@@ -9,7 +9,7 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32, cute
 from moe_gemm.backends.cutedsl.kernels import fp4, ptx
 from moe_gemm.backends.cutedsl.kernels.padding import places_to_visit, token_at
 from moe_gemm.backends.cutedsl.kernels.scheduler import divide
-from moe_gemm.backends.cutedsl.kernels.sort import sort_routes, start_with_sort
+from moe_gemm.backends.cutedsl.kernels.sort import await_inputs, sort_routes, start_with_sort
 from moe_gemm.backends.cutedsl.kernels.specs import X_ENCODE, QuantizeArgs, QuantizeSpec, SortArgs
 from moe_gemm.formats.geometry import SCALE_BLOCK
 
@@ -47,7 +47,6 @@ def quantize_rows(spec: Constexpr[QuantizeSpec], sort: SortArgs, args: QuantizeA
     """A thread takes a block at a time."""
     cta, ctas = cute.arch.block_idx()[0] - args.sort_ctas, cute.arch.grid_dim()[0] - args.sort_ctas
     own, step = cta * spec.threads + cute.arch.thread_idx()[0], ctas * spec.threads
-    cute.arch.griddepcontrol_wait()
     encode = ptx.load(args.input_scales + X_ENCODE, kind=Float32)[0]
     places = places_to_visit(sort, args.tokens)
     for first in cutlass.range(own, places * args.row_blocks, step * BLOCKS_IN_FLIGHT, unroll=1):
@@ -61,7 +60,7 @@ def sort_and_quantize(
     spec: Constexpr[QuantizeSpec], sort: SortArgs, args: QuantizeArgs, share: Int32
 ) -> None:
     """Each sorting CTA places `share` routes."""
-    cute.arch.griddepcontrol_launch_dependents()
+    await_inputs()
     if cute.arch.block_idx()[0] < args.sort_ctas:
         sort_routes(sort, share, args.sort_ctas)
     else:

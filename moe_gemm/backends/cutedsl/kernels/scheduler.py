@@ -19,7 +19,7 @@ class Work(NamedTuple):
     """A token tile times a block of weight rows. No rows means that the work has run out.
 
     Where two CTAs share a tile, each has a `part` of its rows. One with nothing to do repeats the
-    other's, and has no `stored_rows`.
+    other's, and has no `stored_rows`. Where K is split, `part` is a packed `parts.Part`.
     """
 
     rows: Int32

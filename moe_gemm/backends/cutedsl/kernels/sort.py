@@ -13,12 +13,18 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32, cute
 from moe_gemm.backends.cutedsl.kernels import ptx, specs
 from moe_gemm.backends.cutedsl.kernels.padding import clear_used_rows, used_rows
 from moe_gemm.backends.cutedsl.kernels.scheduler import divide
-from moe_gemm.backends.cutedsl.kernels.specs import WARP, SortArgs, SortSpec
-from moe_gemm.formats.geometry import ROW_GROUP, TILE_ENTRY_BYTES
+from moe_gemm.backends.cutedsl.kernels.specs import WARP, Fc1Args, SortArgs, SortSpec
+from moe_gemm.formats.geometry import COUNTER_BYTES, ROW_GROUP, TILE_ENTRY_BYTES
 
 THREADS = SortSpec.threads
 LOADS_IN_FLIGHT = 8
 SCAN_OFFSET = 4 * SortSpec.max_experts
+
+
+def await_inputs() -> None:
+    """FC1 may start only then, since it reads the ids before it waits for the sort."""
+    cute.arch.griddepcontrol_wait()
+    cute.arch.griddepcontrol_launch_dependents()
 
 
 def load_id(args: SortArgs, route: Int32, end: Int32, words: int) -> list[Int32]:
@@ -26,7 +32,7 @@ def load_id(args: SortArgs, route: Int32, end: Int32, words: int) -> list[Int32]
     return ptx.load_if(route < end, args.ids + Int64(route) * (4 * words), [Int32(-1)] * words)
 
 
-def local_expert(args: SortArgs, id_words: list[Int32]) -> tuple[Int32, Boolean]:
+def local_expert(args: SortArgs | Fc1Args, id_words: list[Int32]) -> tuple[Int32, Boolean]:
     """The local index of an id, and whether it is one of this rank's."""
     low = id_words[0]
     is_mapped = Uint32(low) < Uint32(args.mapped_ids)
@@ -94,6 +100,9 @@ def list_tiles(args: SortArgs, rows: Int32, scratch: Int32, ctas: Int32) -> Int3
         ptx.store(args.counters + specs.FC1_TICKET, Int32(0))
         ptx.store(args.counters + specs.FC2_TICKET, Int32(0))
         ptx.store(args.counters + specs.CLEARED_CTAS, Int32(0))
+    ended_parts = specs.FC1_ENDED_PARTS + 4 * expert
+    is_counter = (cta == 0) & (ended_parts < COUNTER_BYTES)
+    ptx.store_if(is_counter, args.counters + Int64(ended_parts), Int32(0))
     return first_row
 
 
@@ -120,7 +129,6 @@ def sort_ids(args: SortArgs, share: Int32, ctas: Int32, words: Constexpr[int]) -
     begin = cutlass.min(cute.arch.block_idx()[0] * share, args.routes)
     ptx.store(own_count, Int32(0))
     cute.arch.sync_threads()
-    cute.arch.griddepcontrol_wait()
 
     placed_by_others = Int32(0)
     if begin > 0:
@@ -141,7 +149,6 @@ def sort_ids(args: SortArgs, share: Int32, ctas: Int32, words: Constexpr[int]) -
 def list_padded_rows(args: SortArgs, share: Int32, ctas: Int32) -> None:
     """An expert-major call is sorted already: its rows only close up."""
     first_rows, thread = ptx.shared_base(), cute.arch.thread_idx()[0]
-    cute.arch.griddepcontrol_wait()
     first_row = list_tiles(args, used_rows(args, thread), first_rows + SCAN_OFFSET, ctas)
     ptx.store(first_rows + 4 * thread, first_row)
     cute.arch.sync_threads()
@@ -175,7 +182,7 @@ def sort_routes(args: SortArgs, share: Int32, ctas: Int32) -> None:
 @cute.kernel
 def sort(args: SortArgs, share: Int32) -> None:
     """All CTAs sort."""
-    cute.arch.griddepcontrol_launch_dependents()
+    await_inputs()
     sort_routes(args, share, cute.arch.grid_dim()[0])
 
 

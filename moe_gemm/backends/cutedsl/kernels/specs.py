@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, ClassVar, NamedTuple, Protocol
 
 from moe_gemm.backends.cutedsl.kernels.toolchain import CuteSpec
-from moe_gemm.formats.geometry import CHUNK_ROW_BYTES, ROW_GROUP
+from moe_gemm.formats.geometry import CHUNK_ROW_BYTES, COUNTER_BYTES, ROW_GROUP
 from moe_gemm.jit.spec import KernelSpec
 
 Address = Annotated[int, "64 bits"]
@@ -34,6 +34,18 @@ UNIT_WEIGHT = 4
 FC1_TICKET = 128
 FC2_TICKET = 256
 CLEARED_CTAS = 384
+FC1_ENDED_PARTS, FC2_ENDED_PARTS = 512, 1024
+"""A word for each tile whose K is split."""
+
+# Where K is split, the parts' sums follow the counters.
+MAX_PARTS = 8
+LEAST_PART_K = 768
+"""A shorter part saves less time than adding it up takes."""
+PART_SLOTS = 144
+PART_THREADS = 256
+GEMM_PARTS_BYTES = PART_SLOTS * 256 * ROW_GROUP * 4
+"""For tiles of one row group and N256, in float32."""
+FC1_PARTS, FC2_PARTS = COUNTER_BYTES, COUNTER_BYTES + GEMM_PARTS_BYTES
 
 # Byte offsets into `InputScales.values`, which starts with the scale of x.
 HIDDEN_SCALE = 4
@@ -94,7 +106,8 @@ class GemmArgs(NamedTuple):
 class Fc1Args(NamedTuple):
     """FC1's own arguments. It clears `clear_bytes` at `clear` for FC2 to add into.
 
-    The scales are W4A4's: those that decode x, and the layer's `InputScales`.
+    The scales are W4A4's: those that decode x, and the layer's `InputScales`. The rest is
+    as in `SortArgs`, and only says which weights to prefetch.
     """
 
     x: Address
@@ -108,6 +121,13 @@ class Fc1Args(NamedTuple):
     alpha: float
     beta: float
     input_scales: Address
+    ids: Address
+    expert_map: Address
+    id_bytes: int
+    routes: int
+    expert_offset: int
+    local_experts: int
+    mapped_ids: int
 
 
 class Fc2Args(NamedTuple):
@@ -181,6 +201,14 @@ class TileShape(Protocol):
     @property
     def has_ragged_x(self) -> bool:
         """Whether a row of x may end inside a stage."""
+
+    @property
+    def chunk_k(self) -> int:
+        """The K of a chunk."""
+
+    @property
+    def splits_k(self) -> bool:
+        """Whether its work comes from `parts.find_part`."""
 
 
 class CuteGemm(KernelSpec, Protocol):

@@ -60,6 +60,7 @@ class Sm100Spec(CuteSpec):
     biased: bool = False
 
     module: ClassVar[str] = "moe_gemm.backends.sm100.kernels.gemm"
+    splits_k: ClassVar[bool] = False
     has_ragged_x: ClassVar[bool] = True
     chunk_k: ClassVar[int] = CHUNK_K
     weight_scale: ClassVar[float] = 1.0

@@ -14,7 +14,7 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32, cute
 from moe_gemm.backends.cutedsl.kernels import ptx
 from moe_gemm.backends.cutedsl.kernels.padding import places_to_visit, token_at
 from moe_gemm.backends.cutedsl.kernels.scheduler import divide
-from moe_gemm.backends.cutedsl.kernels.sort import sort_routes, start_with_sort
+from moe_gemm.backends.cutedsl.kernels.sort import await_inputs, sort_routes, start_with_sort
 from moe_gemm.backends.cutedsl.kernels.specs import WARP, SortArgs
 from moe_gemm.backends.sm90.kernels import a8_rounding
 from moe_gemm.backends.sm90.kernels.a8_spec import A8QuantizeArgs, A8QuantizeSpec
@@ -132,7 +132,6 @@ def quantize_tokens(spec: Constexpr[A8QuantizeSpec], sort: SortArgs, args: A8Qua
     team = divide(cute.arch.thread_idx()[0] // WARP, args.token_warps)[0]
     teams = divide(Int32(CTA_WARPS), args.token_warps)[0]
     base, turn = ptx.shared_base(), Int32(0)
-    cute.arch.griddepcontrol_wait()
     places = places_to_visit(sort, args.tokens)
     for first in cutlass.range(cta, places, ctas * teams, unroll=1):
         token, is_used = token_at(sort, first + team * ctas, places)
@@ -147,7 +146,7 @@ def sort_and_quantize(
 ) -> None:
     """Each sorting CTA places `share` routes."""
     ptx.keep_parameters(args)
-    cute.arch.griddepcontrol_launch_dependents()
+    await_inputs()
     if cute.arch.block_idx()[0] < args.sort_ctas:
         sort_routes(sort, share, args.sort_ctas)
     else:

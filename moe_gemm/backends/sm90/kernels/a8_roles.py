@@ -4,7 +4,8 @@ import cutlass
 from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from moe_gemm.backends.cutedsl.kernels import finalize, ptx
-from moe_gemm.backends.cutedsl.kernels.handover import progress_counter
+from moe_gemm.backends.cutedsl.kernels.handover import announce_tile
+from moe_gemm.backends.cutedsl.kernels.parts import chunk_count
 from moe_gemm.backends.cutedsl.kernels.ring import Cursor, first_cursor
 from moe_gemm.backends.cutedsl.kernels.scheduler import Work, next_work, receive_work
 from moe_gemm.backends.cutedsl.kernels.specs import WARP, Fc1Args, Fc2Args, GemmArgs
@@ -12,7 +13,7 @@ from moe_gemm.backends.sm90.kernels import a8_hidden, epilogues
 from moe_gemm.backends.sm90.kernels.a8_mainloop import multiply_tile
 from moe_gemm.backends.sm90.kernels.a8_spec import A8Spec
 from moe_gemm.backends.sm90.kernels.shared import Shared, init_barriers
-from moe_gemm.backends.sm90.kernels.spec import QUEUE_DEPTH
+from moe_gemm.backends.sm90.kernels.spec import QUEUE_DEPTH, VERDICT_BYTES
 from moe_gemm.formats.geometry import MATRIX_SCALE_SLOTS, PANEL_ROWS, UNIT_ROWS
 
 CLEARS_PER_CHUNK = 8
@@ -80,6 +81,13 @@ def prepare_fc2(spec: A8Spec, args: GemmArgs, fc2: Fc2Args, work: Work, slot: In
     leave_factors(factors, fc2_factors(spec, slot))
 
 
+def stored_work(shared: Shared, work: Work, place: Cursor) -> Work:
+    """As `epilogues.whole_sums` gave it to the math warps."""
+    if shared.verdicts is None:
+        return work
+    return work._replace(rows=work.rows * ptx.load(shared.verdicts + VERDICT_BYTES * place.slot)[0])
+
+
 @cute.jit
 def assist_fc1(spec: Constexpr[A8Spec], args: GemmArgs, fc1: Fc1Args, shared: Shared) -> None:
     """A tile is prepared after the last has been quantised, which also frees the staging area."""
@@ -90,10 +98,9 @@ def assist_fc1(spec: Constexpr[A8Spec], args: GemmArgs, fc1: Fc1Args, shared: Sh
         shared.prepared.arrive_for_warp(place)
         cleared = finalize.clear_slice(args, fc1, cleared, args.k_chunks * CLEARS_PER_CHUNK)
         shared.epilogue.wait(place)
-        a8_hidden.quantize_tile(spec, args, work, shared.staging)
+        a8_hidden.quantize_tile(spec, args, stored_work(shared, work, place), shared.staging)
         cute.arch.sync_warp()
-        with cute.arch.elect_one():
-            ptx.publish(progress_counter(args, work))
+        announce_tile(args, work, place, shared.verdicts)
         work, place = next_work(shared.queue, place)
     finalize.clear_slice(args, fc1, cleared, Int32(ALL_CLEARS))
 
@@ -118,7 +125,8 @@ def compute_tile(
     width: int,
 ) -> Cursor:
     """Multiplies a tile, and runs its epilogue."""
-    sums, cursor = multiply_tile(spec, shared, cursor, warp, args.k_chunks, width)
+    sums, cursor = multiply_tile(spec, shared, cursor, warp, chunk_count(spec, args, work), width)
+    work = epilogues.whole_sums(spec, args, shared, work, place, sums)
     if isinstance(own, Fc1Args):
         biases = epilogues.load_biases(spec, args, work, warp)
         shared.prepared.wait(place)

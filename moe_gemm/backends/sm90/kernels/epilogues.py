@@ -10,10 +10,13 @@ from cutlass import Constexpr, Float32, Int32, Int64, Uint32, const_expr, cute
 from moe_gemm.backends.cutedsl.kernels import activations, ptx
 from moe_gemm.backends.cutedsl.kernels.finalize import emit_if, row_factors, row_targets
 from moe_gemm.backends.cutedsl.kernels.handover import hidden_tile
+from moe_gemm.backends.cutedsl.kernels.parts import join_parts
+from moe_gemm.backends.cutedsl.kernels.ring import Cursor
 from moe_gemm.backends.cutedsl.kernels.scheduler import Work
 from moe_gemm.backends.cutedsl.kernels.specs import GROUP_BYTES, Fc1Args, Fc2Args, GemmArgs
 from moe_gemm.backends.sm90.kernels.rounding import round_matrices
-from moe_gemm.backends.sm90.kernels.spec import STAGED_GROUPS, Sm90Spec
+from moe_gemm.backends.sm90.kernels.shared import Shared
+from moe_gemm.backends.sm90.kernels.spec import STAGED_GROUPS, VERDICT_BYTES, Sm90Spec
 from moe_gemm.backends.sm90.kernels.wgmma import CORE_MATRIX_BYTES
 from moe_gemm.formats.geometry import CHUNK_ROW_BYTES, ROW_GROUP, UNIT_ROWS
 
@@ -23,6 +26,15 @@ CHUNK_CORE_MATRICES = GROUP_BYTES // CORE_MATRIX_BYTES
 def first_unit(spec: Sm90Spec, work: Work, warp: Int32) -> Int32:
     """Among all of the expert's units."""
     return (work.block * spec.math_warps + warp) * spec.warp_units
+
+
+def whole_sums(
+    spec: Sm90Spec, args: GemmArgs, shared: Shared, work: Work, place: Cursor, sums: cute.Tensor
+) -> Work:
+    """Where K is split, only one part goes on with rows to store."""
+    if shared.verdicts is None:
+        return work
+    return join_parts(spec.is_fc1, args, work, sums, shared.verdicts + VERDICT_BYTES * place.slot)
 
 
 def load_biases(spec: Sm90Spec, args: GemmArgs, work: Work, warp: Int32) -> list[Float32]:

@@ -13,8 +13,11 @@ from cutlass import Constexpr, Int32, const_expr, cute
 from moe_gemm.backends.cutedsl.kernels import ptx, specs
 from moe_gemm.backends.cutedsl.kernels.gather import gather_tokens
 from moe_gemm.backends.cutedsl.kernels.handover import load_hidden
+from moe_gemm.backends.cutedsl.kernels.parts import chunk_range, find_part
+from moe_gemm.backends.cutedsl.kernels.prefetch import prefetch_weights
 from moe_gemm.backends.cutedsl.kernels.ring import first_cursor
 from moe_gemm.backends.cutedsl.kernels.scheduler import (
+    Work,
     at_fitting_width,
     find_work,
     next_work,
@@ -35,11 +38,17 @@ from moe_gemm.backends.sm90.kernels.weights import (
 WEIGHT_WARP, HELPER_WARP, FIRST_TOKEN_WARP = 0, 1, 2
 
 
+def work_of(spec: Sm90Spec, args: GemmArgs, ticket: Int32, blocks: Int32) -> Work:
+    """What a ticket stands for."""
+    if spec.splits_k:
+        return find_part(spec, args, ticket, blocks, spec.pass_chunks)
+    return find_work(args, ticket, blocks, spec.token_tile)
+
+
 @cute.jit
 def schedule_and_load_weights(spec: Constexpr[Sm90Spec], args: GemmArgs, shared: Shared) -> None:
     """One thread's role. It draws the next ticket a few stages early, to hide the round trip."""
     blocks = (args.panels + spec.panels - 1) // spec.panels
-    draw_at = cutlass.max(args.k_chunks - spec.stages // 2 * spec.stage_chunks, 0)
     if const_expr(spec.is_fc1):
         # FC1's CTAs all start together, so their first tickets need no counter.
         counter, dealt = args.counters + specs.FC1_TICKET, cute.arch.grid_dim()[0]
@@ -48,13 +57,15 @@ def schedule_and_load_weights(spec: Constexpr[Sm90Spec], args: GemmArgs, shared:
         counter, dealt = args.counters + specs.FC2_TICKET, 0
         ticket = ptx.fetch_increment(counter)
     place, cursor = first_cursor(), first_cursor()
-    work = find_work(args, ticket, blocks, spec.token_tile)
+    work = work_of(spec, args, ticket, blocks)
     send_work(shared.queue, place, work)
     while work.rows > 0:
-        cursor = load_weight_chunks(spec, args, work, shared.stages, cursor, Int32(0), draw_at)
+        begin, end = chunk_range(spec, args, work)
+        draw_at = cutlass.max(end - spec.stages // 2 * spec.stage_chunks, begin)
+        cursor = load_weight_chunks(spec, args, work, shared.stages, cursor, begin, draw_at)
         ticket = ptx.fetch_increment(counter)
-        cursor = load_weight_chunks(spec, args, work, shared.stages, cursor, draw_at, args.k_chunks)
-        work = find_work(args, ticket + dealt, blocks, spec.token_tile)
+        cursor = load_weight_chunks(spec, args, work, shared.stages, cursor, draw_at, end)
+        work = work_of(spec, args, ticket + dealt, blocks)
         place = shared.queue.after(place)
         send_work(shared.queue, place, work)
 
@@ -92,6 +103,9 @@ def compute(
 def run(spec: Constexpr[Sm90Spec], args: GemmArgs, own: Fc1Args | Fc2Args) -> None:
     """FC1 waits for the sort before it lets FC2 start, so FC2 may read the sort's tables."""
     shared = carve_shared(spec)
+    if const_expr(spec.prefetches):
+        if cute.arch.warp_idx() == spec.math_warps + HELPER_WARP:
+            prefetch_weights(args, own, spec.panel_chunk_bytes)
     spec.roles.set_up(spec, shared)
     if const_expr(spec.is_fc1):
         cute.arch.griddepcontrol_wait()

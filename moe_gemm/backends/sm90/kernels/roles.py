@@ -5,6 +5,7 @@ from cutlass import Constexpr, Int32, const_expr, cute
 from moe_gemm.backends.cutedsl.kernels.activations import load_fc1_alphas
 from moe_gemm.backends.cutedsl.kernels.finalize import clear_output, fc2_alpha, route_rows
 from moe_gemm.backends.cutedsl.kernels.handover import announce_tiles
+from moe_gemm.backends.cutedsl.kernels.parts import chunk_count
 from moe_gemm.backends.cutedsl.kernels.ring import Cursor
 from moe_gemm.backends.cutedsl.kernels.scheduler import Work
 from moe_gemm.backends.cutedsl.kernels.specs import Fc1Args, Fc2Args, GemmArgs
@@ -20,7 +21,7 @@ def assist(spec: Sm90Spec, args: GemmArgs, own: Fc1Args | Fc2Args, shared: Share
     """The helper warp's role."""
     if spec.is_fc1:
         clear_output(args, own)
-        announce_tiles(args, shared.queue, shared.epilogue)
+        announce_tiles(args, shared.queue, shared.epilogue, shared.verdicts)
     else:
         route_rows(spec, args, own, shared.queue, shared.epilogue)
 
@@ -39,15 +40,18 @@ def compute_tile(
 ) -> Cursor:
     """Each width has its own epilogue: with a shared one, the sums would be held twice."""
     staging = shared.staging + warp * (spec.staging_bytes // spec.math_warps)
+    chunks = chunk_count(spec, args, work)
     if const_expr(spec.is_fc1):
         assert isinstance(own, Fc1Args)
         alphas = load_fc1_alphas(spec.epilogue, args, own, work, w4a4=spec.w4a4)
-        sums, cursor = multiply_tile(spec, shared.stages, cursor, warp, args.k_chunks, width)
+        sums, cursor = multiply_tile(spec, shared.stages, cursor, warp, chunks, width)
+        work = epilogues.whole_sums(spec, args, shared, work, place, sums)
         epilogues.store_hidden(spec, args, own, work, sums, alphas, staging, warp)
         shared.epilogue.arrive_for_warp(place)
     else:
         assert isinstance(own, Fc2Args)
-        sums, cursor = multiply_tile(spec, shared.stages, cursor, warp, args.k_chunks, width)
+        sums, cursor = multiply_tile(spec, shared.stages, cursor, warp, chunks, width)
+        work = epilogues.whole_sums(spec, args, shared, work, place, sums)
         shared.epilogue.wait(place)
         slot = shared.queue.slot(place)
         alphas = [fc2_alpha(args, own, work)] if const_expr(spec.biased) else []

@@ -15,7 +15,8 @@ class Shared:
     """`stages` and `tokens` are one ring, as the weights and as the tokens see it.
 
     `epilogue` has a barrier per queue slot: in FC1 "the tile is stored", in FC2 "its rows are
-    routed". `prepared` is for an FC1 whose epilogue also waits for the helper warp.
+    routed". `prepared` is for an FC1 whose epilogue also waits for the helper warp. Where K is
+    split, `verdicts` has a word per queue slot, for `parts.join_parts`.
     """
 
     stages: Ring
@@ -24,6 +25,7 @@ class Shared:
     epilogue: Barriers
     prepared: Barriers
     staging: Int32
+    verdicts: Int32 | None
 
 
 def carve_shared(spec: Sm90Spec) -> Shared:
@@ -41,6 +43,7 @@ def carve_shared(spec: Sm90Spec) -> Shared:
         Barriers(queue_barriers + 2 * QUEUE_DEPTH * BARRIER_BYTES),
         Barriers(queue_barriers + 3 * QUEUE_DEPTH * BARRIER_BYTES),
         staging,
+        queue_barriers + 4 * QUEUE_DEPTH * BARRIER_BYTES if spec.splits_k else None,
     )
 
 

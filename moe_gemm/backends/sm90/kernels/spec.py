@@ -32,6 +32,7 @@ BATCH_WGMMAS = 4
 QUEUE_DEPTH = 4
 MAX_STAGES = 24
 BARRIER_AREA_BYTES = 512
+VERDICT_BYTES = 4
 STAGED_GROUPS = 2
 """Row groups that a warp of FC2 transposes at a time."""
 
@@ -124,6 +125,21 @@ class Sm90Spec(CuteSpec):
     def is_fc1(self) -> bool:
         """Whether tokens are gathered from x, rather than taken from FC1."""
         return self.epilogue not in ("atomic", "ordered")
+
+    @property
+    def splits_k(self) -> bool:
+        """Only the smallest batches have too few tiles, and their sums are few."""
+        return self.token_tile == ROW_GROUP
+
+    @property
+    def prefetches(self) -> bool:
+        """Whether it fetches weights while the sort runs. For larger tiles they would not last."""
+        return self.is_fc1 and self.token_tile <= 32 and not self.decoder.is_plain
+
+    @property
+    def pass_chunks(self) -> int:
+        """Chunks per pass of the main loop."""
+        return self.stage_chunks
 
     @property
     def cta_rows(self) -> int:
@@ -231,7 +247,8 @@ class Sm90Spec(CuteSpec):
     @property
     def fixed_shared_bytes(self) -> int:
         """All but the stages."""
-        return self.staging_bytes + QUEUE_DEPTH * self.queue_slot_bytes + BARRIER_AREA_BYTES
+        slot_bytes = self.queue_slot_bytes + VERDICT_BYTES * self.splits_k
+        return self.staging_bytes + QUEUE_DEPTH * slot_bytes + BARRIER_AREA_BYTES
 
     @property
     def stages(self) -> int:
@@ -260,6 +277,11 @@ class Sm90LinearSpec(Sm90Spec):
     def arguments(self) -> tuple[type, ...]:
         """The named tuples that a launch takes."""
         return (LinearArgs,)
+
+    @property
+    def splits_k(self) -> bool:
+        """Its clusters do so in their own way."""
+        return False
 
     @cached_property
     def widths(self) -> tuple[int, ...]:
