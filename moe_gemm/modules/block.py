@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from moe_gemm._checks import ACTIVATION_DTYPES, check_tensor
+from moe_gemm.modules.branches import side_by_side
 from moe_gemm.modules.fused_moe import FusedMoE
 from moe_gemm.modules.linear import DTYPES, Linear
 from moe_gemm.modules.parallel import ParallelMoE
@@ -89,10 +90,16 @@ class MoEBlock(torch.nn.Module):
         if token_counts is not None and not isinstance(experts, ParallelMoE):
             raise ValueError("token_counts must be None unless experts is a ParallelMoE")
         options = {} if token_counts is None else {"token_counts": token_counts}
-        out: torch.Tensor = experts(tokens, *self.router(tokens), **options)
-        if self.shared_experts is not None:
-            out += self._shared(self.shared_experts, tokens)
-        return out.view(x.shape)
+
+        def routed() -> torch.Tensor:
+            sums: torch.Tensor = experts(tokens, *self.router(tokens), **options)
+            return sums
+
+        if (shared := self.shared_experts) is None:
+            return routed().view(x.shape)
+        # The routed experts keep the caller's stream, and so do their collectives.
+        out, extra = side_by_side(routed, lambda: self._shared(shared, tokens), tokens)
+        return out.add_(extra).view(x.shape)
 
     def _shared(self, shared: DenseExpert | FusedMoE, x: torch.Tensor) -> torch.Tensor:
         gate, column = self.shared_gate, (x.shape[0], 1)

@@ -7,6 +7,7 @@ import torch
 from moe_gemm._checks import check_tensor
 from moe_gemm.formats.base import Matrix, QuantizedTensor
 from moe_gemm.formats.registry import format_of
+from moe_gemm.modules.branches import side_by_side
 from moe_gemm.modules.linear import DTYPES, Linear
 from moe_gemm.ops.activations import Activation
 from moe_gemm.ops.linear import dense_precisions
@@ -55,6 +56,11 @@ class DenseExpert(torch.nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         """`[T, H]` to `[T, H]`."""
-        sums = (part(x).float() for part in (self.gate, self.up) if part is not None)
+        gate, up = self.gate, self.up
+        sums: tuple[torch.Tensor, ...]
+        if gate is None:
+            sums = (up(x).float(),)
+        else:
+            sums = side_by_side(lambda: gate(x).float(), lambda: up(x).float(), x)
         out: torch.Tensor = self.down(self._activation(*sums).to(x.dtype))
         return out

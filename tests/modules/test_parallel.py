@@ -131,6 +131,21 @@ def test_nccl_in_a_graph(nccl, mode):
 
 
 @pytest.mark.hopper
+@pytest.mark.parametrize("mode", ["DEP", "TEP"])
+def test_shared_experts_beside_nccl_in_a_graph(nccl, mode):
+    case, outs = RandomBlock("cuda", DEEPSEEK, "dense"), []
+    block, x = case.block(ParallelMoE(case.routed.layer(), mode)), case.tokens(14)
+    block(x)
+    graph = capture(lambda: outs.append(block(x, token_counts=[14])))
+    try:
+        x.copy_(case.tokens(14))
+        graph.replay()
+        reference.assert_matches(outs[0], case.expected(x))
+    finally:
+        graph.reset()
+
+
+@pytest.mark.hopper
 @pytest.mark.parametrize(
     ("launched", "precision"), [(False, "w4a16"), (True, "w4a16"), (True, "w4a4")]
 )
