@@ -49,6 +49,8 @@ def work_of(spec: Sm90Spec, args: GemmArgs, ticket: Int32, blocks: Int32) -> Wor
 def schedule_and_load_weights(spec: Constexpr[Sm90Spec], args: GemmArgs, shared: Shared) -> None:
     """One thread's role. It draws the next ticket a few stages early, to hide the round trip."""
     blocks = (args.panels + spec.panels - 1) // spec.panels
+    early = spec.stages // 2 * spec.stage_chunks
+    draw_at = cutlass.max(args.k_chunks - early, 0)
     if const_expr(spec.is_fc1):
         # FC1's CTAs all start together, so their first tickets need no counter.
         counter, dealt = args.counters + specs.FC1_TICKET, cute.arch.grid_dim()[0]
@@ -61,7 +63,8 @@ def schedule_and_load_weights(spec: Constexpr[Sm90Spec], args: GemmArgs, shared:
     send_work(shared.queue, place, work)
     while work.rows > 0:
         begin, end = chunk_range(spec, args, work)
-        draw_at = cutlass.max(end - spec.stages // 2 * spec.stage_chunks, begin)
+        if const_expr(spec.splits_k):
+            draw_at = cutlass.max(end - early, begin)
         cursor = load_weight_chunks(spec, args, work, shared.stages, cursor, begin, draw_at)
         ticket = ptx.fetch_increment(counter)
         cursor = load_weight_chunks(spec, args, work, shared.stages, cursor, draw_at, end)
