@@ -217,7 +217,7 @@ class FusedMoE(ResidentExperts):
             zero_unused: Whether the output's rows beyond the counts are zeroed, or left alone.
         """
         if is_compiling():
-            routing = topk_ids, topk_weights, expert_map, expert_counts
+            routing = topk_ids, topk_weights, expert_counts, expert_map
             return fused_moe_op.trace_call(
                 self._handle, x, routing, expected_rows, zero_unused, out
             )

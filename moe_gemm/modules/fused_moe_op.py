@@ -42,10 +42,10 @@ def fused_moe(
     global_scale: torch.Tensor | None,
     topk_ids: torch.Tensor | None,
     topk_weights: torch.Tensor | None,
-    expert_map: torch.Tensor | None,
     expert_counts: torch.Tensor | None,
-    expected_rows: int | None,
-    zero_unused: bool,
+    expert_map: torch.Tensor | None = None,
+    expected_rows: int | None = None,
+    zero_unused: bool = True,
 ) -> torch.Tensor:
     """An eager call, with all its checks. With either of the scales, x is codes."""
     layer = handles.owner_of(handle, "FusedMoE")
@@ -86,7 +86,7 @@ def trace_call(
     if out is None:
         return result
     check_tensor("out", out, (result.dtype,), result.shape, result.device)
-    if (counts := routing[-1]) is not None and not zero_unused:
+    if (counts := routing[2]) is not None and not zero_unused:
         is_used = used_rows(counts, out.numel() // (counts.shape[0] * out.shape[-1]))
         result = result.where(is_used.view(*out.shape[:-1], 1), out)
     return out.copy_(result)

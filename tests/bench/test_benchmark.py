@@ -165,6 +165,7 @@ def test_progress_goes_to_standard_error_unless_it_is_turned_off(capsys):
 
 
 def test_ctrl_c_ends_the_benchmark_with_one_line(capsys, monkeypatch):
-    monkeypatch.setattr(Sweep, "run", lambda _: signal.raise_signal(signal.SIGINT))
+    # A background job ignores the signal itself.
+    monkeypatch.setattr(Sweep, "run", lambda _: signal.default_int_handler(signal.SIGINT, None))
     assert bench.main(SMALL.split()) == 130
     assert capsys.readouterr().err == "bench_moe: interrupted.\n"

@@ -90,7 +90,8 @@ def test_compiling_a_table_covers_its_rows_and_its_routers_kernel(rows, tmp_path
     specs.clear()
     flags = "--model deepseek_r1 --world_size 4 --num_tokens 4 --arch sm_90 --block"
     assert cli.main(["compile", *flags.split()]) == 0
-    assert of_table - set(specs) == {RouteSpec("softmax", 256, 1), RouteSpec("sigmoid", 256, 1)}
+    ungrouped = {RouteSpec(scoring, 256, 1) for scoring in ("softmax", "sigmoid", "sqrtsoftplus")}
+    assert of_table - set(specs) == ungrouped
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,8 @@ def test_on_gloo(results, name):
 @pytest.mark.parametrize("mode", MODES)
 def test_the_benchmark_under_torchrun(results, mode):
     printed = (results / f"{mode}.txt").read_text()
-    assert printed.count("dispatch us  compute us  combine us") == printed.count("over gloo") == 1
+    words = " ".join(printed.split())
+    assert words.count("dispatch us compute us combine us") == printed.count("over gloo") == 1
     assert "Communication is left out" not in printed
     document = json.loads((results / f"{mode}.json").read_text())
     assert (document["format"], document["workload"]["world_size"]) == (1, RANKS)

@@ -342,7 +342,7 @@ def test_doctor_verifies_every_tactic_and_replaces_the_record(plant, capsys, mon
 
     plant({"start": "memory"})
     assert "could not start" in run_doctor(capsys, "--verify")[1][0]
-    monkeypatch.setattr(toolchain, "rejection", lambda _: "Triton is not installed")
+    monkeypatch.setattr(toolchain, "rejection", lambda *_, **__: "Triton is not installed")
     assert "no w4a16 kernels" in run_doctor(capsys, "--verify", "--precision", "w4a16")[1][0]
     started = plant()
     lines, faults = run_doctor(capsys, "--verify")
