@@ -42,7 +42,7 @@ def test_the_ops_pass_opcheck(device):
     rule = router.bias, router.selection_bias, 2, router.backend, *vars(DEEPSEEK).values()
     plain = Linear(router.weight, out_dtype=torch.float32)
     nvfp4 = Linear(quantize_nvfp4(router.weight), router.bias)
-    routed, by_expert = (ids, weights, None, None, None, True), (None, None, None, counts, 4, True)
+    routed, by_expert = (ids, weights, None, None, None, True), (None, None, counts, None, 4, True)
     for op, arguments in (
         (torch.ops.moe_gemm.fused_moe, (layer._handle, x, None, None, *routed)),
         (torch.ops.moe_gemm.fused_moe, (layer._handle, *parts, *by_expert)),

@@ -53,11 +53,10 @@ def copy_stage(
     for group, source in enumerate(sources):
         for chunk in range(spec.stage_chunks):
             offset = (first_chunk + chunk) * CHUNK_ROW_BYTES
-            is_beyond = spec.has_ragged_x and offset >= bytes_left - piece * PIECE_BYTES
             ptx.copy_piece(
                 target + (chunk * spec.cta_rows * CHUNK_ROW_BYTES + group * GROUP_BYTES),
                 source + offset,
-                zeros=Boolean(is_beyond),
+                zeros=Boolean(spec.has_ragged_x and offset >= bytes_left - piece * PIECE_BYTES),
             )
 
 
