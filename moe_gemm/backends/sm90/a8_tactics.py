@@ -16,6 +16,8 @@ from moe_gemm.settings import N_TILES
 
 MAX_ACCUMULATORS = {1: 192, 2: 32}
 """Per math thread, by CTAs per SM."""
+MAX_HALF_SCALED_ACCUMULATORS = 144
+"""The same with a scale for each half of a chunk, which takes more registers."""
 SPARE_STAGES = 2
 """Beyond those of one pass: one that is being decoded, and one that is being loaded."""
 LONGEST_SUM_K = 2 * FP8_CHUNK_K
@@ -53,6 +55,8 @@ class A8Tactic(CuteTactic):
     @override
     def rejection(self, problem: Problem, op: str) -> str | None:
         kernel, limit = self.kernel(problem, op), MAX_ACCUMULATORS[self.ctas_per_sm]
+        if self.scale_k == HALF_K:
+            limit = min(limit, MAX_HALF_SCALED_ACCUMULATORS)
         if op == "fc1" and problem.hidden > A8QuantizeSpec.max_width:
             return f"quantises rows of {A8QuantizeSpec.max_width} values at most"
         if op == "fc1" and kernel.tile_channels < self.scale_k:
