@@ -1,6 +1,6 @@
 """Lists the tactics that are offered, and reads back what they leave in the scratch."""
 
-from itertools import cycle
+from itertools import cycle, islice
 
 import torch
 
@@ -16,7 +16,7 @@ def tactic_pairs(problem, arch="sm_90"):
             [tactic for tactic in layout.tactics(problem, op) if not tactic.rejection(problem, op)]
             for op in GEMMS
         )
-        pairs += zip(cycle(fc1), reversed(fc2))
+        pairs += islice(zip(cycle(fc1), cycle(reversed(fc2))), max(len(fc1), len(fc2)))
     return pairs
 
 

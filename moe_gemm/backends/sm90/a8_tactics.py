@@ -10,6 +10,7 @@ from moe_gemm.backends.cutedsl.family import CuteTactic
 from moe_gemm.backends.sm90.cost import a8_gemm_us
 from moe_gemm.backends.sm90.kernels.a8_spec import HALF_K, A8QuantizeSpec, A8Spec
 from moe_gemm.backends.sm90.kernels.decoders import A8_DECODERS
+from moe_gemm.backends.sm90.tactics import can_split
 from moe_gemm.formats.geometry import FP8_CHUNK_K, cdiv
 from moe_gemm.ops.moe import Problem
 from moe_gemm.settings import N_TILES
@@ -33,13 +34,14 @@ class A8Tactic(CuteTactic):
     token_tile: int
     ctas_per_sm: int
     scale_k: int
+    splits_k: bool = False
 
     backend: ClassVar[str] = "cutedsl"
     family: ClassVar[str] = "sm90"
 
     def __str__(self) -> str:
         tiling = A8Tiling(self.token_tile, self.ctas_per_sm, self.scale_k)
-        return f"n{self.n_tile}_s{self.sum_k}_{tiling}"
+        return f"n{self.n_tile}_s{self.sum_k}_{tiling}" + "_split" * self.splits_k
 
     @override
     def kernel(self, problem: Problem, op: str) -> A8Spec:
@@ -48,6 +50,7 @@ class A8Tactic(CuteTactic):
             *(epilogue, dtype, self.n_tile, self.token_tile, FP8_CHUNK_K, self.ctas_per_sm),
             biased=problem.biased,
             decoder=A8_DECODERS[problem.weights],
+            splits_k=self.splits_k,
             scale_k=self.scale_k,
             sum_k=self.sum_k,
         )
@@ -91,7 +94,9 @@ class A8Tiling(Tiling):
 
     @override
     def tactics(self, problem: Problem, op: str) -> list[A8Tactic]:
-        return [self._longest_sum(problem, op, n_tile) for n_tile in N_TILES]
+        whole = [self._longest_sum(problem, op, n_tile) for n_tile in N_TILES]
+        offers_split = can_split(problem, op, self.token_tile)
+        return whole + [replace(tactic, splits_k=True) for tactic in whole if offers_split]
 
     def _longest_sum(self, problem: Problem, op: str, n_tile: int) -> A8Tactic:
         """A sum ends where a scale changes, and FP8 weights fill the registers with a chunk."""

@@ -1,17 +1,18 @@
 """Hopper's tactics, and which of them its registers and shared memory allow."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from typing_extensions import override
 
 from moe_gemm.backends.base import Tiling
 from moe_gemm.backends.cutedsl.family import CuteTactic
+from moe_gemm.backends.cutedsl.kernels.specs import LEAST_PART_K
 from moe_gemm.backends.sm90.cost import gemm_us
 from moe_gemm.backends.sm90.kernels.decoders import DECODERS
 from moe_gemm.backends.sm90.kernels.spec import Sm90Spec
-from moe_gemm.formats.geometry import CHUNK_K, cdiv
+from moe_gemm.formats.geometry import CHUNK_K, ROW_GROUP, cdiv
 from moe_gemm.ops.moe import Problem
 from moe_gemm.settings import N_TILES
 
@@ -22,6 +23,11 @@ MAX_ROUNDING_ACCUMULATORS = 128
 MAX_SHARING_ACCUMULATORS = 16
 """The same when two CTAs share an SM's registers."""
 MIN_STAGES = 4
+
+
+def can_split(problem: Problem, op: str, token_tile: int) -> bool:
+    """Only the smallest batches have too few tiles, and their sums are few."""
+    return token_tile == ROW_GROUP and problem.matrix(op)[1] >= 2 * LEAST_PART_K
 
 
 def longest_stage(k: int, kernel: Callable[[int], Sm90Spec]) -> int:
@@ -41,12 +47,14 @@ class Sm90Tactic(CuteTactic):
     stage_k: int
     token_tile: int
     ctas_per_sm: int
+    splits_k: bool = False
 
     backend: ClassVar[str] = "cutedsl"
     family: ClassVar[str] = "sm90"
 
     def __str__(self) -> str:
-        return f"n{self.n_tile}_k{self.stage_k}_t{self.token_tile}_c{self.ctas_per_sm}"
+        tile = f"n{self.n_tile}_k{self.stage_k}_t{self.token_tile}_c{self.ctas_per_sm}"
+        return tile + "_split" * self.splits_k
 
     def kernel(self, problem: Problem, op: str) -> Sm90Spec:
         """W4A4's tokens reach FC1 in bfloat16, and FC2 is the same for both precisions."""
@@ -56,7 +64,8 @@ class Sm90Tactic(CuteTactic):
         else:
             epilogue, dtype = problem.finalize
         tile = self.n_tile, self.token_tile, self.stage_k, self.ctas_per_sm
-        return Sm90Spec(epilogue, dtype, *tile, problem.biased, rounds, DECODERS[problem.weights])
+        decoder = DECODERS[problem.weights]
+        return Sm90Spec(epilogue, dtype, *tile, problem.biased, rounds, decoder, self.splits_k)
 
     def rejection(self, problem: Problem, op: str) -> str | None:
         """Whether the kernel fits an SM."""
@@ -91,8 +100,10 @@ class Sm90Tiling(Tiling):
         return f"t{self.token_tile}_c{self.ctas_per_sm}"
 
     def tactics(self, problem: Problem, op: str) -> list[Sm90Tactic]:
-        """One per N tile."""
-        return [self._longest_stage(problem, op, n_tile) for n_tile in N_TILES]
+        """One per N tile, and each again with K split."""
+        whole = [self._longest_stage(problem, op, n_tile) for n_tile in N_TILES]
+        offers_split = can_split(problem, op, self.token_tile)
+        return whole + [replace(tactic, splits_k=True) for tactic in whole if offers_split]
 
     def _longest_stage(self, problem: Problem, op: str, n_tile: int) -> Sm90Tactic:
         def with_stage(stage_k: int) -> Sm90Tactic:

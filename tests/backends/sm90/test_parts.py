@@ -33,7 +33,9 @@ def test_split_sums_are_right_and_the_same_every_time(name):
     layer = case.layer(biases=biases, deterministic=True)
     executor = layer._executor
     problem = executor._problem(2, torch.bfloat16)
-    pairs = [pair for pair in tactic_pairs(problem) if gemm_specs(problem, *pair)[0].splits_k]
+    every = tactic_pairs(problem)
+    firsts, seconds = ([t for t in tactics if t.splits_k] for tactics in zip(*every, strict=True))
+    pairs = list(zip(firsts, seconds, strict=True))
     executor._dispatcher.kernels.load(spec for pair in pairs for spec in gemm_specs(problem, *pair))
     assert len(pairs) >= 4
     for routing, ids in IDS.items():

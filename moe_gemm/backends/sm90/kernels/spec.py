@@ -77,6 +77,7 @@ class Sm90Spec(CuteSpec):
     biased: bool = False
     w4a4: bool = False
     decoder: Decoder = DECODERS["nvfp4"]
+    splits_k: bool = False
 
     tile_ctas: ClassVar[int] = 1
     cluster_ctas: ClassVar[int] = 1
@@ -94,6 +95,7 @@ class Sm90Spec(CuteSpec):
             f"{'fc1' if self.is_fc1 else 'fc2'}_{self.epilogue}_{self.dtype}"
             f"_n{self.n_tile}_k{self.stage_k}_t{self.token_tile}_c{self.ctas_per_sm}"
             f"{'_bias' * self.biased}{'_w4a4' * self.w4a4}{self.decoder.suffix}"
+            f"{'_split' * self.splits_k}"
         )
 
     @property
@@ -125,11 +127,6 @@ class Sm90Spec(CuteSpec):
     def is_fc1(self) -> bool:
         """Whether tokens are gathered from x, rather than taken from FC1."""
         return self.epilogue not in ("atomic", "ordered")
-
-    @property
-    def splits_k(self) -> bool:
-        """Only the smallest batches have too few tiles, and their sums are few."""
-        return self.token_tile == ROW_GROUP
 
     @property
     def prefetches(self) -> bool:
@@ -277,11 +274,6 @@ class Sm90LinearSpec(Sm90Spec):
     def arguments(self) -> tuple[type, ...]:
         """The named tuples that a launch takes."""
         return (LinearArgs,)
-
-    @property
-    def splits_k(self) -> bool:
-        """Its clusters do so in their own way."""
-        return False
 
     @cached_property
     def widths(self) -> tuple[int, ...]:
