@@ -18,16 +18,17 @@ LONG_FC1 = LayerCase(0, tokens=2, hidden=1552, intermediate=48, experts=2, top_k
 LONG_FC2 = replace(LONG_FC1, hidden=112, intermediate=1552, deterministic=True)
 W4A8 = replace(LONG_FC1, hidden=1568, intermediate=32, weights="mxfp4", precision="w4a8")
 RUNS = {
-    "FC1": (LONG_FC1, "n128_k64_t8_c1", FC1_ENDED_PARTS),
+    "FC1": (LONG_FC1, "n128_k64_t8_c1_split", FC1_ENDED_PARTS),
     "FC2": (LONG_FC2, "n256_k128_t8_c1", FC2_ENDED_PARTS),
-    "FC1 as W4A8": (W4A8, "n256_s128_t8_c1_g64", FC1_ENDED_PARTS),
+    "FC1 as W4A8": (W4A8, "n256_s128_t8_c1_g64_split", FC1_ENDED_PARTS),
 }
 
 
 def run(name, kernel_folder, sm_count=2, seed=0, edit_fc1=str):
     """The output, once it has been judged, and how many parts the first split tile had."""
     case, fc1, counter = RUNS[name]
-    tactics = next(pair for pair in layer.all_tactics(case) if str(pair[0]) == fc1)
+    pairs = (pair for pair in layer.all_tactics(case) if str(pair[0]) == fc1)
+    tactics = next(pair for pair in pairs if any(tactic.splits_k for tactic in pair))
     ptx = compile_ptx(layer.kernels(case, tactics), "sm_90", kernel_folder / "ptxsim")
     pipeline = layer.make_pipeline(case, tactics, sm_count)
     ptx[pipeline.fc1] = edit_fc1(ptx[pipeline.fc1])

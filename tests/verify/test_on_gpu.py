@@ -44,7 +44,8 @@ def test_doctor_describes_the_gpu_and_verifies_its_tactics(capsys, monkeypatch):
     print(report)
     assert (status, report.splitlines()[-1]) == (0, "Faults found: none")
     assert torch.cuda.get_device_name(0) in report and "none found" not in report
-    assert report.count("ok, error 0.00") == 4 and "error 0.0000" not in report
+    # Both N tiles of both GEMMs, and FC1's again with K split.
+    assert report.count("ok, error 0.00") == 6 and "error 0.0000" not in report
 
     # Its record spares the first layer the check.
     monkeypatch.setattr(first_contact, "verify", None)

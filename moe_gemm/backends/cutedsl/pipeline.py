@@ -25,6 +25,7 @@ ROUTES_PER_SORT_CTA = 256
 MAX_SORT_CTAS = 64
 SLAB_BYTES = 16 << 20
 """As much of the output as stays in L2 beside the data that streams through."""
+KEPT_CALLS = 64
 _BY_OFFSET = 0, 0, 0, 0, 1, 0
 """The end of `SortArgs` for a call with neither an expert map nor padding."""
 
@@ -77,6 +78,17 @@ def _addresses(gemm: PackedGemm) -> tuple[int, int, int]:
     return gemm.data.data_ptr(), gemm.scales.data_ptr(), biases
 
 
+class _Placed(NamedTuple):
+    """The arguments that follow from the token count and the scratch's address alone."""
+
+    sizes: Sizes
+    base: int
+    tables: tuple[int, ...]
+    """As `SortArgs` has them, from the counters to `route_rows`."""
+    fc1: tuple[int, ...]
+    fc2: tuple[int, ...]
+
+
 class CutePipeline(Launcher):
     """One FC1 and one FC2 kernel. `kernels` are those of `flow.specs`, loaded."""
 
@@ -110,18 +122,31 @@ class CutePipeline(Launcher):
         self._fc2_constants = blocks * fc1.tile_ctas, self._fc1_ctas, fc2.weight_scale
         self._grouping = problem.local_experts, fc1.token_tile
         # No bound method: the cycle would keep the weights alive after the layer is deleted.
-        self._sizes = lru_cache(maxsize=64)(partial(_sizes_for, flow, fc2, sm_count))
+        self._sizes = lru_cache(maxsize=KEPT_CALLS)(partial(_sizes_for, flow, fc2, sm_count))
+        self._placed: dict[tuple[int, int], _Placed] = {}
+
+    def _place(self, tokens: int, address: int) -> _Placed:
+        """Kept, since torch's allocator hands out the same scratch again and again."""
+        sizes, base = self._sizes(tokens), aligned(address)
+        at = sizes.scratch
+        tables = base, base + at.tiles, base + at.tile_progress, base + at.row_tokens
+        shared = *tables, base + at.hidden, sizes.max_tiles
+        fc1 = *self._fc1_weights, *shared, *self._fc1_shape, *self._fc1_map
+        fc2 = *self._fc2_weights, *shared, *self._fc2_shape, sizes.slab_blocks, *self._fc2_map
+        tables_of_sort = *tables, base + at.row_routes, base + at.route_rows
+        if len(self._placed) >= KEPT_CALLS:
+            self._placed.clear()
+        placed = self._placed[tokens, address] = _Placed(sizes, base, tables_of_sort, fc1, fc2)
+        return placed
 
     def _steps(self, call: Call) -> list[Step]:
         _, ids, route_weights, out_tensor, scratch, offset, scales, expert_map, padding = call
         problem, kernels = self.problem, self._kernels
         tokens, width = out_tensor.shape
-        at, tiles, _, combine_ctas, clear_bytes, slab_blocks, _ = sizes = self._sizes(tokens)
-        base, out = aligned(scratch.data_ptr()), out_tensor.data_ptr()
-        tables = base, base + at.tiles, base + at.tile_progress, base + at.row_tokens
-        shared = *tables, base + at.hidden, tiles
-        row_routes, route_rows = base + at.row_routes, base + at.route_rows
-        rows = base + at.rows if problem.ordered else out
+        key, out = (tokens, scratch.data_ptr()), out_tensor.data_ptr()
+        sizes, base, tables, fc1_gemm, fc2_gemm = self._placed.get(key) or self._place(*key)
+        clear_bytes, row_routes = sizes.clear_bytes, tables[4]
+        rows = base + sizes.scratch.rows if problem.ordered else out
         factors = base + UNIT_WEIGHT if route_weights is None else route_weights.data_ptr()
         placement = _BY_OFFSET
         if expert_map is not None:
@@ -132,23 +157,22 @@ class CutePipeline(Launcher):
             row_bytes = 2 * width if clear and clear_bytes else 0
             placement = 0, clear, 0, padding.capacity, is_weighted, row_bytes
             clear_bytes = 0 if clear else clear_bytes
-        routes = ids.itemsize, tokens * problem.top_k, problem.top_k, offset, *self._grouping
-        sort = ids.data_ptr(), *tables, row_routes, route_rows, *routes, *placement
+        first_id, id_bytes, top_k = ids.data_ptr(), ids.itemsize, problem.top_k
+        routes, (experts, token_tile) = tokens * top_k, self._grouping
+        sort = first_id, *tables, id_bytes, routes, top_k, offset, experts, token_tile, *placement
         steps, x = self._intake_steps(call, kernels, sizes, base, sort)
         input_scales = 0 if scales is None else scales.values.data_ptr()
-        hinted = routes[1] if padding is None else 0
-        hint = sort[0], placement[0], routes[0], hinted, offset, routes[4], placement[2]
+        hinted = routes if padding is None else 0
+        hint = first_id, placement[0], id_bytes, hinted, offset, experts, placement[2]
         fc1 = *x[:3], out, clear_bytes, *x[3:], *self._activation, input_scales, *hint
         fc2 = rows, row_routes, factors, width, *self._fc2_constants, input_scales
-        fc1_gemm = *self._fc1_weights, *shared, *self._fc1_shape, *self._fc1_map
-        fc2_gemm = *self._fc2_weights, *shared, *self._fc2_shape, slab_blocks, *self._fc2_map
         steps += (
             ("fc1", kernels["fc1"], (fc1_gemm, fc1, self._fc1_ctas)),
             ("fc2", kernels["fc2"], (fc2_gemm, fc2, self._fc2_ctas)),
         )
         if problem.ordered:
-            combine = rows, route_rows, out, tokens, problem.top_k, width
-            steps.append(("fc2", kernels["combine"], (combine, combine_ctas)))
+            combine = rows, tables[5], out, tokens, top_k, width
+            steps.append(("fc2", kernels["combine"], (combine, sizes.combine_ctas)))
         return steps
 
     @override

@@ -1,13 +1,18 @@
 """A tile's time on Hopper. The constants are an H100's, and only their ratios matter."""
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
+from typing import TypeVar
 
 from moe_gemm.backends.cost import soft_max, steady_us
+from moe_gemm.backends.cutedsl.kernels.specs import LEAST_PART_K, MAX_PARTS
 from moe_gemm.backends.sm90.kernels.a8_spec import HALF_K, A8Spec
 from moe_gemm.backends.sm90.kernels.spec import STEP_K, Sm90Spec
 from moe_gemm.formats.geometry import CHUNK_K, CHUNK_ROW_BYTES, cdiv
 from moe_gemm.ops.moe import Problem
+
+S = TypeVar("S", bound=Sm90Spec)
 
 CYCLES_PER_US = 1550.0
 MEMORY_BYTES_PER_US = 3.05e6
@@ -31,6 +36,8 @@ FOLD_CYCLES = 120.0
 ADD_CYCLES = 4.9
 """One instruction of those that add a run to the totals."""
 CHUNK_CYCLES = 180.0
+JOIN_US = 2.5
+"""What a kernel that can split K spends on finding its parts and adding them up."""
 START_US = {1: 3.5, 2: 2.3}
 """By CTAs per SM: a kernel that shares its SMs starts up while the one before still runs."""
 SLOWDOWN = {1: 1.0, 2: 1.05}
@@ -48,11 +55,23 @@ def _tile_us(spec: Sm90Spec, rows: int, k: int) -> float:
     return (loop + epilogue) / CYCLES_PER_US
 
 
+def _running_us(
+    problem: Problem,
+    op: str,
+    spec: S,
+    tokens: int,
+    sm_count: int,
+    tile_us: Callable[[S, int, int], float],
+) -> float:
+    parts = min(problem.matrix(op)[1] // LEAST_PART_K, MAX_PARTS) if spec.splits_k else 1
+    steady = steady_us(problem, op, spec, tokens, sm_count, tile_us, MEMORY_BYTES_PER_US, parts)
+    return steady * SLOWDOWN[spec.ctas_per_sm] + JOIN_US * spec.splits_k
+
+
 @lru_cache(maxsize=4096)
 def gemm_us(problem: Problem, op: str, spec: Sm90Spec, tokens: int, sm_count: int) -> float:
     """The expected time of `fc1` or `fc2`."""
-    steady = steady_us(problem, op, spec, tokens, sm_count, _tile_us, MEMORY_BYTES_PER_US)
-    return steady * SLOWDOWN[spec.ctas_per_sm] + START_US[spec.ctas_per_sm]
+    return _running_us(problem, op, spec, tokens, sm_count, _tile_us) + START_US[spec.ctas_per_sm]
 
 
 def _a8_tile_us(spec: A8Spec, rows: int, k: int) -> float:
@@ -72,8 +91,7 @@ def _a8_tile_us(spec: A8Spec, rows: int, k: int) -> float:
 @lru_cache(maxsize=4096)
 def a8_gemm_us(problem: Problem, op: str, spec: A8Spec, tokens: int, sm_count: int) -> float:
     """The same with 8-bit activations, where sharing an SM makes no start faster."""
-    steady = steady_us(problem, op, spec, tokens, sm_count, _a8_tile_us, MEMORY_BYTES_PER_US)
-    return steady * SLOWDOWN[spec.ctas_per_sm] + START_US[1]
+    return _running_us(problem, op, spec, tokens, sm_count, _a8_tile_us) + START_US[1]
 
 
 def linear_us(n: int, k: int, spec: Sm90Spec, splits: int, tokens: int, sm_count: int) -> float:
