@@ -25,7 +25,7 @@ def _wheels(prefixes: tuple[str, ...]) -> Iterable[metadata.Distribution]:
     wheels: dict[str, metadata.Distribution] = {}
     for wheel in metadata.distributions():
         # A later copy on the search path is never imported.
-        wheels.setdefault(canonicalize_name(wheel.metadata["Name"] or ""), wheel)
+        wheels.setdefault(canonicalize_name(wheel.metadata.get_all("Name", [""])[0]), wheel)
     return (wheel for name, wheel in wheels.items() if name.startswith(prefixes))
 
 
