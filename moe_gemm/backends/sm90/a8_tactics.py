@@ -10,7 +10,7 @@ from moe_gemm.backends.cutedsl.family import CuteTactic
 from moe_gemm.backends.sm90.cost import a8_gemm_us
 from moe_gemm.backends.sm90.kernels.a8_spec import HALF_K, A8QuantizeSpec, A8Spec
 from moe_gemm.backends.sm90.kernels.decoders import A8_DECODERS
-from moe_gemm.backends.sm90.tactics import can_split
+from moe_gemm.backends.sm90.tactics import with_splits
 from moe_gemm.formats.geometry import FP8_CHUNK_K, cdiv
 from moe_gemm.ops.moe import Problem
 from moe_gemm.settings import N_TILES
@@ -95,8 +95,7 @@ class A8Tiling(Tiling):
     @override
     def tactics(self, problem: Problem, op: str) -> list[A8Tactic]:
         whole = [self._longest_sum(problem, op, n_tile) for n_tile in N_TILES]
-        offers_split = can_split(problem, op, self.token_tile)
-        return whole + [replace(tactic, splits_k=True) for tactic in whole if offers_split]
+        return with_splits(whole, problem, op, self.token_tile)
 
     def _longest_sum(self, problem: Problem, op: str, n_tile: int) -> A8Tactic:
         """A sum ends where a scale changes, and FP8 weights fill the registers with a chunk."""

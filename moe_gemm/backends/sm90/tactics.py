@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from typing_extensions import override
 
@@ -28,6 +28,13 @@ MIN_STAGES = 4
 def can_split(problem: Problem, op: str, token_tile: int) -> bool:
     """Only the smallest batches have too few tiles, and their sums are few."""
     return token_tile == ROW_GROUP and problem.matrix(op)[1] >= 2 * LEAST_PART_K
+
+
+def with_splits(whole: list[Any], problem: Problem, op: str, token_tile: int) -> list[Any]:
+    """The tactics, and where K can be split, each of them again with it split."""
+    if not can_split(problem, op, token_tile):
+        return whole
+    return [*whole, *(replace(tactic, splits_k=True) for tactic in whole)]
 
 
 def longest_stage(k: int, kernel: Callable[[int], Sm90Spec]) -> int:
@@ -102,8 +109,7 @@ class Sm90Tiling(Tiling):
     def tactics(self, problem: Problem, op: str) -> list[Sm90Tactic]:
         """One per N tile, and each again with K split."""
         whole = [self._longest_stage(problem, op, n_tile) for n_tile in N_TILES]
-        offers_split = can_split(problem, op, self.token_tile)
-        return whole + [replace(tactic, splits_k=True) for tactic in whole if offers_split]
+        return with_splits(whole, problem, op, self.token_tile)
 
     def _longest_stage(self, problem: Problem, op: str, n_tile: int) -> Sm90Tactic:
         def with_stage(stage_k: int) -> Sm90Tactic:

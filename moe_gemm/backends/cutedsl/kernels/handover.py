@@ -7,7 +7,7 @@ import cutlass
 from cutlass import Constexpr, Int32, Int64, const_expr, cute
 
 from moe_gemm.backends.cutedsl.kernels import ptx
-from moe_gemm.backends.cutedsl.kernels.parts import chunk_range
+from moe_gemm.backends.cutedsl.kernels.parts import chunk_range, verdict_at
 from moe_gemm.backends.cutedsl.kernels.ring import Barriers, Cursor, Ring, first_cursor
 from moe_gemm.backends.cutedsl.kernels.scheduler import Work, next_work, receive_work
 from moe_gemm.backends.cutedsl.kernels.specs import Fc2Args, GemmArgs, TileShape
@@ -32,9 +32,12 @@ def await_tile(args: GemmArgs, fc2: Fc2Args, work: Work) -> None:
 
 @cute.jit
 def announce_tile(args: GemmArgs, work: Work, place: Cursor, verdicts: Int32 | None) -> None:
-    """Where K is split, `verdicts` say for each queue slot whether its part stored the tile."""
+    """Where K is split, only the part that stored the tile announces it."""
     with cute.arch.elect_one():
-        if const_expr(verdicts is None) or ptx.load(verdicts + 4 * place.slot)[0] != 0:
+        # Apart, since CuTeDSL traces a condition that mixes in `const_expr` as a run-time one.
+        if const_expr(verdicts is None):  # noqa: SIM114
+            ptx.publish(progress_counter(args, work))
+        elif ptx.load(verdict_at(verdicts, place))[0] != 0:
             ptx.publish(progress_counter(args, work))
 
 

@@ -11,12 +11,14 @@ import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
 
 from moe_gemm.backends.cutedsl.kernels import ptx, specs
+from moe_gemm.backends.cutedsl.kernels.ring import Cursor
 from moe_gemm.backends.cutedsl.kernels.scheduler import Work, divide, find_work
 from moe_gemm.backends.cutedsl.kernels.specs import (
     LEAST_PART_K,
     MAX_PARTS,
     PART_SLOTS,
     PART_THREADS,
+    VERDICT_BYTES,
     GemmArgs,
     TileShape,
 )
@@ -75,6 +77,11 @@ def chunk_count(spec: TileShape, args: GemmArgs, work: Work) -> Int32:
         return args.k_chunks
     begin, end = chunk_range(spec, args, work)
     return Int32(cute.arch.make_warp_uniform(end - begin))
+
+
+def verdict_at(verdicts: Int32, place: Cursor) -> Int32:
+    """The shared word in which `join_parts` says whether a queue slot's part stores the tile."""
+    return verdicts + VERDICT_BYTES * place.slot
 
 
 def _add_up(first: Int64, parts: Int32, is_last: Boolean, sums: cute.Tensor) -> None:

@@ -43,6 +43,7 @@ LEAST_PART_K = 768
 """A shorter part saves less time than adding it up takes."""
 PART_SLOTS = 144
 PART_THREADS = 256
+VERDICT_BYTES = 4
 GEMM_PARTS_BYTES = PART_SLOTS * 256 * ROW_GROUP * 4
 """For tiles of one row group and N256, in float32."""
 FC1_PARTS, FC2_PARTS = COUNTER_BYTES, COUNTER_BYTES + GEMM_PARTS_BYTES

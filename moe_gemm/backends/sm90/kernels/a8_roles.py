@@ -5,7 +5,7 @@ from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from moe_gemm.backends.cutedsl.kernels import finalize, ptx
 from moe_gemm.backends.cutedsl.kernels.handover import announce_tile
-from moe_gemm.backends.cutedsl.kernels.parts import chunk_count
+from moe_gemm.backends.cutedsl.kernels.parts import chunk_count, verdict_at
 from moe_gemm.backends.cutedsl.kernels.ring import Cursor, first_cursor
 from moe_gemm.backends.cutedsl.kernels.scheduler import Work, next_work, receive_work
 from moe_gemm.backends.cutedsl.kernels.specs import WARP, Fc1Args, Fc2Args, GemmArgs
@@ -13,7 +13,7 @@ from moe_gemm.backends.sm90.kernels import a8_hidden, epilogues
 from moe_gemm.backends.sm90.kernels.a8_mainloop import multiply_tile
 from moe_gemm.backends.sm90.kernels.a8_spec import A8Spec
 from moe_gemm.backends.sm90.kernels.shared import Shared, init_barriers
-from moe_gemm.backends.sm90.kernels.spec import QUEUE_DEPTH, VERDICT_BYTES
+from moe_gemm.backends.sm90.kernels.spec import QUEUE_DEPTH
 from moe_gemm.formats.geometry import MATRIX_SCALE_SLOTS, PANEL_ROWS, UNIT_ROWS
 
 CLEARS_PER_CHUNK = 8
@@ -85,7 +85,7 @@ def stored_work(shared: Shared, work: Work, place: Cursor) -> Work:
     """As `epilogues.whole_sums` gave it to the math warps."""
     if shared.verdicts is None:
         return work
-    return work._replace(rows=work.rows * ptx.load(shared.verdicts + VERDICT_BYTES * place.slot)[0])
+    return work._replace(rows=work.rows * ptx.load(verdict_at(shared.verdicts, place))[0])
 
 
 @cute.jit

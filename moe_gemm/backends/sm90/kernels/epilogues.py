@@ -10,13 +10,13 @@ from cutlass import Constexpr, Float32, Int32, Int64, Uint32, const_expr, cute
 from moe_gemm.backends.cutedsl.kernels import activations, ptx
 from moe_gemm.backends.cutedsl.kernels.finalize import emit_if, row_factors, row_targets
 from moe_gemm.backends.cutedsl.kernels.handover import hidden_tile
-from moe_gemm.backends.cutedsl.kernels.parts import join_parts
+from moe_gemm.backends.cutedsl.kernels.parts import join_parts, verdict_at
 from moe_gemm.backends.cutedsl.kernels.ring import Cursor
 from moe_gemm.backends.cutedsl.kernels.scheduler import Work
 from moe_gemm.backends.cutedsl.kernels.specs import GROUP_BYTES, Fc1Args, Fc2Args, GemmArgs
 from moe_gemm.backends.sm90.kernels.rounding import round_matrices
 from moe_gemm.backends.sm90.kernels.shared import Shared
-from moe_gemm.backends.sm90.kernels.spec import STAGED_GROUPS, VERDICT_BYTES, Sm90Spec
+from moe_gemm.backends.sm90.kernels.spec import STAGED_GROUPS, Sm90Spec
 from moe_gemm.backends.sm90.kernels.wgmma import CORE_MATRIX_BYTES
 from moe_gemm.formats.geometry import CHUNK_ROW_BYTES, ROW_GROUP, UNIT_ROWS
 
@@ -34,7 +34,7 @@ def whole_sums(
     """Where K is split, only one part goes on with rows to store."""
     if shared.verdicts is None:
         return work
-    return join_parts(spec.is_fc1, args, work, sums, shared.verdicts + VERDICT_BYTES * place.slot)
+    return join_parts(spec.is_fc1, args, work, sums, verdict_at(shared.verdicts, place))
 
 
 def load_biases(spec: Sm90Spec, args: GemmArgs, work: Work, warp: Int32) -> list[Float32]:

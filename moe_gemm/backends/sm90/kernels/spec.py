@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 from moe_gemm.backends.cutedsl.kernels.specs import (
     RESERVED_SHARED_BYTES,
     SM_SHARED_BYTES,
+    VERDICT_BYTES,
     WARP,
     WORK_BYTES,
     Address,
@@ -32,7 +33,6 @@ BATCH_WGMMAS = 4
 QUEUE_DEPTH = 4
 MAX_STAGES = 24
 BARRIER_AREA_BYTES = 512
-VERDICT_BYTES = 4
 STAGED_GROUPS = 2
 """Row groups that a warp of FC2 transposes at a time."""
 
