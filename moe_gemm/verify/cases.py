@@ -12,12 +12,15 @@ from moe_gemm.jit.spec import KernelSpec
 from moe_gemm.ops.moe import GEMMS, Problem
 from moe_gemm.verify.dense_cases import LinearCase, RouteCase
 
-SIZES = ((1776, 1008), (1648, 880), (1680, 304))
-"""Hidden and intermediate. No tile divides them, and each gives Hopper another stage length."""
+SIZES = ((1776, 1008), (1648, 880), (1680, 304), (304, 2352))
+"""Hidden and intermediate. No tile divides them. The first three give Hopper each stage length.
+
+With the last, a few tokens leave FC2 so few tiles that it splits their K."""
 SHORT_SIZES = ((4176, 176), (304, 48))
 """As under tensor parallelism, FC2's tiles have one stage. With the first, FC2 runs in slabs.
 
-Between them they end Blackwell's K with each length of a short stage."""
+There FC1 splits its K, too. Between them they end Blackwell's K with each length of a short stage.
+"""
 EXPERTS, LOCAL_EXPERTS, TOP_K = 16, 12, 2
 SUMS = (("bfloat16", False), ("float16", False), ("bfloat16", True))
 """The dtypes and kinds of sum, deterministic or not, that have an FC2 kernel of their own."""

@@ -4,7 +4,14 @@ import re
 
 import pytest
 
-from tests.ptxsim import flashinfer_cases, layer, test_blackwell, test_flashinfer, test_hopper
+from tests.ptxsim import (
+    flashinfer_cases,
+    layer,
+    test_blackwell,
+    test_flashinfer,
+    test_hopper,
+    test_parts,
+)
 from tests.ptxsim.parser import parse
 from tests.ptxsim.ptx_cache import compile_ptx
 from tests.support.cases import ROOT
@@ -30,8 +37,10 @@ def test_no_unlisted_opcode_is_ours_alone(kernel_folder):
     cache = kernel_folder / "ptxsim"
     flashinfer = flashinfer_cases.compile_variants(test_flashinfer.VARIANTS, cache).values()
     proven = opcodes(kernel.ptx for kernel in flashinfer)
-    proven |= opcodes(compile_ptx(test_hopper.kernels(), "sm_90", cache).values())
-    ours = opcodes(compile_ptx(test_blackwell.kernels(), "sm_100", cache).values())
+    hopper = test_hopper.kernels() + test_parts.kernels(test_parts.HOPPER)
+    proven |= opcodes(compile_ptx(hopper, "sm_90", cache).values())
+    blackwell = test_blackwell.kernels() + test_parts.kernels(test_parts.BLACKWELL)
+    ours = opcodes(compile_ptx(blackwell, "sm_100", cache).values())
     unlisted = ours - proven - listed()
     assert {op for op in unlisted if op.startswith(MEMORY) or not INTEGER.match(op)} == set()
 
@@ -43,6 +52,10 @@ def test_the_list_is_exactly_what_only_our_runs_execute(kernel_folder):
         proven |= test_flashinfer.run(variant, kernel_folder)[1]
     for case, layout in test_hopper.RUNS.values():
         proven |= test_hopper.run(case, layout, cache)[1]
+    for run in test_parts.HOPPER.values():
+        proven |= test_parts.execute(run, cache)[1]
+    for run in test_parts.BLACKWELL.values():
+        ours |= test_parts.execute(run, cache)[1]
     for run in test_blackwell.RUNS.values():
         ours |= test_blackwell.execute(run.case, run.tactics, cache)[1]
     for tactics in layer.all_tactics(test_blackwell.SMALL):

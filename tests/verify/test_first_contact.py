@@ -13,8 +13,10 @@ import torch
 
 import autotune
 from moe_gemm import SwiGLU, TilePolicy
+from moe_gemm.backends.cutedsl.kernels.specs import PART_SLOTS
 from moe_gemm.backends.cutedsl.pipeline import _slab_blocks
 from moe_gemm.backends.registry import FAMILIES, home_family
+from moe_gemm.backends.scratch import max_tiles
 from moe_gemm.backends.sm100.tactics import TILINGS
 from moe_gemm.backends.triton.kernels import toolchain
 from moe_gemm.cli import doctor
@@ -30,6 +32,7 @@ from tests.support.forked import fork_workers
 
 B200 = autotune.Device("sm_100", "NVIDIA B200", 148)
 PROBLEM = Problem(256, 128, 8, 8, 2, "bfloat16", SwiGLU(), "w4a4")
+LONG_K = replace(PROBLEM, hidden=2048, intermediate=2048)
 FORK = multiprocessing.get_context("fork")
 
 
@@ -69,9 +72,8 @@ def records(cache_dir):
     return list(cache_dir.glob("verified/*.json"))
 
 
-def names(op, part=""):
-    layouts = TILINGS
-    return [str(t) for layout in layouts for t in layout.tactics(PROBLEM, op) if part in str(t)]
+def names(op, part="", problem=LONG_K):
+    return [str(t) for layout in TILINGS for t in layout.tactics(problem, op) if part in str(t)]
 
 
 def has_ended(pid):
@@ -88,12 +90,24 @@ def wait_for(condition):
         time.sleep(0.05)
 
 
-def test_every_round_holds_every_tactic():
+def test_every_round_holds_every_tactic_that_its_sizes_allow():
     every_round = cases.rounds_for(PROBLEM, "sm_100")
     assert len({round_[0].problem.finalize for round_ in every_round}) == 3
-    for round_ in every_round:
+    for index, round_ in enumerate(every_round):
         found = {name for case in round_ for name in case.names}
-        assert found == {(op, name) for op in GEMMS for name in names(op)}
+        problem = LONG_K if index < len(cases.SUMS) else round_[0].problem
+        assert found == {(op, name) for op in GEMMS for name in names(op, problem=problem)}
+
+
+@pytest.mark.parametrize("op", GEMMS)
+def test_the_split_tactics_meet_so_few_tiles_that_any_routing_is_split(op):
+    every_case = (case for round_ in cases.rounds_for(PROBLEM, "sm_100") for case in round_)
+    sums = set()
+    for problem in (case.problem for case in every_case if getattr(case, op).splits_k):
+        (n, k), token_tiles = problem.matrix(op), max_tiles(problem, min(worker.TOKEN_COUNTS), 16)
+        if 3 * token_tiles * cdiv(n, 128) <= PART_SLOTS and cdiv(k, 64) % 4:
+            sums.add(problem.finalize)
+    assert len(sums) == len(cases.SUMS)
 
 
 def test_the_rounds_hold_every_short_stage_one_stage_tiles_and_slabs():

@@ -3,6 +3,7 @@
 from functools import lru_cache
 
 from moe_gemm.backends.cost import soft_max, steady_us
+from moe_gemm.backends.cutedsl.splitting import most_parts
 from moe_gemm.backends.sm100.kernels.spec import Sm100Spec
 from moe_gemm.formats.geometry import CHUNK_K, cdiv
 from moe_gemm.formats.nvfp4 import NVFP4
@@ -21,6 +22,8 @@ CLUSTER_START_US = 0.5
 ROUND_TRIP_CYCLES = 500.0
 """To L2 and back under load, or to another CTA."""
 TICKET_ARITHMETIC_CYCLES = 400.0
+JOIN_US = 2.5
+"""Finding a tile's parts and adding them up, as long as the same code takes on an H100."""
 BUSY_SHARE = {1: 1.0, 2: 1.0, 4: 0.89}
 """Of the SMs, by CTAs per cluster. A cluster cannot span two GPCs, so wide ones leave some idle."""
 
@@ -31,7 +34,7 @@ def _ticket_cycles(spec: Sm100Spec, steps: int) -> float:
     FC2's row lookup runs beside the next ticket, and is shorter.
     """
     round_trips = 2 + (spec.cluster_ctas > 1)
-    run = 1 if spec.is_fc1 else cdiv(spec.run_chunks, steps)
+    run = cdiv(spec.run_chunks, steps) if spec.has_runs else 1
     return (round_trips * ROUND_TRIP_CYCLES + TICKET_ARITHMETIC_CYCLES) / run
 
 
@@ -52,5 +55,6 @@ def _tile_us(spec: Sm100Spec, rows: int, k: int) -> float:
 def gemm_us(problem: Problem, op: str, spec: Sm100Spec, tokens: int, sm_count: int) -> float:
     """The expected time of `fc1` or `fc2`."""
     sms = max(round(sm_count * BUSY_SHARE[spec.cluster_ctas]), 1)
-    steady = steady_us(problem, op, spec, tokens, sms, _tile_us, MEMORY_BYTES_PER_US)
-    return steady + CLUSTER_START_US * (spec.cluster_ctas - 1)
+    parts = most_parts(problem, op) if spec.splits_k else 1
+    steady = steady_us(problem, op, spec, tokens, sms, _tile_us, MEMORY_BYTES_PER_US, parts)
+    return steady + CLUSTER_START_US * (spec.cluster_ctas - 1) + JOIN_US * spec.splits_k

@@ -11,6 +11,7 @@ from moe_gemm.backends.cutedsl.family import CuteFamily
 from moe_gemm.backends.cutedsl.intake import NVFP4Intake
 from moe_gemm.backends.cutedsl.pipeline import Dataflow
 from moe_gemm.backends.cutedsl.placement import HiddenLayout, RowPlaces
+from moe_gemm.backends.cutedsl.splitting import parts_bytes
 from moe_gemm.backends.scratch import max_rows, max_tiles
 from moe_gemm.backends.sm100.tactics import TILINGS
 from moe_gemm.formats.geometry import CHUNK_ROW_BYTES, IMAGE_SCALE_BYTES, MMA_ROWS, cdiv
@@ -48,7 +49,7 @@ class Sm100Family(CuteFamily):
     """The tensor cores multiply NVFP4 by NVFP4, with both block scales."""
 
     name, title, archs = "sm100", "Blackwell", ("sm_100", "sm_103")
-    build, has_run = "sm100-r2", False
+    build, has_run = "sm100-r3", False
     packings = MappingProxyType({("nvfp4", "w4a4"): NVFP4_IMAGES})
     # Wide, because its cost model has not been compared with a GPU.
     search_within = 2.0
@@ -59,7 +60,7 @@ class Sm100Family(CuteFamily):
 
     @override
     def dataflow(self, problem: Problem) -> Dataflow:
-        return Dataflow(NVFP4Intake(problem), HiddenImages())
+        return Dataflow(NVFP4Intake(problem), HiddenImages(), parts_bytes(problem))
 
     @override
     def all_tilings(self, problem: Problem) -> Sequence[Tiling]:

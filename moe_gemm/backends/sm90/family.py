@@ -9,13 +9,13 @@ from autotune import Device
 from moe_gemm.backends.base import LinearTactic, Tiling
 from moe_gemm.backends.cutedsl.family import CuteFamily
 from moe_gemm.backends.cutedsl.intake import Intake
-from moe_gemm.backends.cutedsl.kernels.specs import GEMM_PARTS_BYTES
 from moe_gemm.backends.cutedsl.pipeline import Dataflow
+from moe_gemm.backends.cutedsl.splitting import parts_bytes
 from moe_gemm.backends.sm90.a8_dataflow import A8Intake, ScaledChunks
 from moe_gemm.backends.sm90.a8_tactics import A8_TILINGS
 from moe_gemm.backends.sm90.dataflow import CoreMatrices, ExpandingIntake
 from moe_gemm.backends.sm90.linear import sm90_linears
-from moe_gemm.backends.sm90.tactics import TILINGS, can_split
+from moe_gemm.backends.sm90.tactics import TILINGS
 from moe_gemm.formats.bf16 import BF16_ROWS
 from moe_gemm.formats.folded_fragments import FOLDED_MXFP4, FOLDED_NVFP4
 from moe_gemm.formats.fp8_fragments import (
@@ -23,11 +23,10 @@ from moe_gemm.formats.fp8_fragments import (
     FP8_CHANNEL_FRAGMENTS,
     FP8_TENSOR_FRAGMENTS,
 )
-from moe_gemm.formats.geometry import ROW_GROUP
 from moe_gemm.formats.mxfp4_fragments import MXFP4_FRAGMENTS
 from moe_gemm.formats.nvfp4_fragments import NVFP4_FRAGMENTS
 from moe_gemm.formats.precisions import FP8Inputs
-from moe_gemm.ops.moe import GEMMS, Problem
+from moe_gemm.ops.moe import Problem
 
 
 class Sm90Family(CuteFamily):
@@ -55,11 +54,10 @@ class Sm90Family(CuteFamily):
 
     @override
     def dataflow(self, problem: Problem) -> Dataflow:
-        parts_bytes = 2 * GEMM_PARTS_BYTES * any(can_split(problem, op, ROW_GROUP) for op in GEMMS)
         if isinstance(problem.inputs, FP8Inputs):
-            return Dataflow(A8Intake(problem), ScaledChunks(), parts_bytes)
+            return Dataflow(A8Intake(problem), ScaledChunks(), parts_bytes(problem))
         intake = (ExpandingIntake if problem.w4a4 else Intake)(problem)
-        return Dataflow(intake, CoreMatrices(), parts_bytes)
+        return Dataflow(intake, CoreMatrices(), parts_bytes(problem))
 
     @override
     def all_tilings(self, problem: Problem) -> Sequence[Tiling]:

@@ -1,14 +1,14 @@
 """Hopper's tactics, and which of them its registers and shared memory allow."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from typing_extensions import override
 
 from moe_gemm.backends.base import Tiling
 from moe_gemm.backends.cutedsl.family import CuteTactic
-from moe_gemm.backends.cutedsl.kernels.specs import LEAST_PART_K
+from moe_gemm.backends.cutedsl.splitting import split_tactics
 from moe_gemm.backends.sm90.cost import gemm_us
 from moe_gemm.backends.sm90.kernels.decoders import DECODERS
 from moe_gemm.backends.sm90.kernels.spec import Sm90Spec
@@ -25,16 +25,9 @@ MAX_SHARING_ACCUMULATORS = 16
 MIN_STAGES = 4
 
 
-def can_split(problem: Problem, op: str, token_tile: int) -> bool:
-    """Only the smallest batches have too few tiles, and their sums are few."""
-    return token_tile == ROW_GROUP and problem.matrix(op)[1] >= 2 * LEAST_PART_K
-
-
 def with_splits(whole: list[Any], problem: Problem, op: str, token_tile: int) -> list[Any]:
-    """The tactics, and where K can be split, each of them again with it split."""
-    if not can_split(problem, op, token_tile):
-        return whole
-    return [*whole, *(replace(tactic, splits_k=True) for tactic in whole)]
+    """Only the smallest batches have too few tiles, and their sums are few."""
+    return whole + split_tactics(whole, problem, op) if token_tile == ROW_GROUP else whole
 
 
 def longest_stage(k: int, kernel: Callable[[int], Sm90Spec]) -> int:

@@ -49,7 +49,7 @@ def check(specs, arch, kernel_folder):
 )
 def test_every_tactic_compiles_within_an_sm_with_no_spills(arch, kernel_folder):
     specs = kernels_of(rounds_for(PLAIN, arch)[:1])
-    assert sum(isinstance(spec, Sm100Spec) for spec in specs) == 16
+    assert sum(isinstance(spec, Sm100Spec) for spec in specs) == 18
     check(specs, arch, kernel_folder)
 
 

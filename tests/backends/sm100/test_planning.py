@@ -10,9 +10,11 @@ import torch
 
 import autotune
 from moe_gemm import GeGLU, SwiGLU, TilePolicy
+from moe_gemm.backends.cutedsl.kernels.specs import PART_SLOTS
 from moe_gemm.backends.registry import FAMILIES, layer_kernels
 from moe_gemm.backends.sm100.tactics import TILINGS, Sm100Tactic
 from moe_gemm.cli import main as cli
+from moe_gemm.formats.geometry import COUNTER_BYTES
 from moe_gemm.formats.nvfp4_images import NVFP4_IMAGES
 from moe_gemm.formats.storage import PackedWeights
 from moe_gemm.jit.cache import KernelCache
@@ -68,6 +70,27 @@ def test_a_pin_holds_even_where_it_rules_out_the_decode_layouts(op, n_tile):
         assert {t["n_tile"] for t in (*report[op]["candidates"], report[op]["choice"])} == {n_tile}
         rejected = {layout["name"] for layout in ours(report["layer"]["rejected"])}
         assert rejected == ({"t16", "t64"} if n_tile == 256 else set())
+
+
+@pytest.mark.parametrize(("k", "splits"), [(1520, False), (1536, True)])
+@pytest.mark.parametrize("op", GEMMS)
+def test_only_t16_splits_k_and_only_a_long_one_takes_scratch(op, k, splits):
+    short = replace(PROBLEM, hidden=1504, intermediate=1504)
+    problem = replace(short, **{"hidden" if op == "fc1" else "intermediate": k})
+    report = explain(1, problem)
+    offered = {
+        (g, t["name"]) for g in GEMMS for t in ours(report[g]["candidates"]) if t["splits_k"]
+    }
+    assert offered == ({(op, "n128_t16_x1_split")} if splits else set())
+    room = FAMILIES["sm100"].dataflow(problem).scratch(1).tiles
+    assert room == COUNTER_BYTES + splits * 2 * PART_SLOTS * 128 * 16 * 4
+
+
+def test_the_default_splits_k_only_where_most_sms_would_be_idle():
+    sharded = replace(PROBLEM, intermediate=256, local_experts=256)
+    defaults = [explain(tokens, sharded)["fc1"]["choice"]["splits_k"] for tokens in (1, 4, 64)]
+    assert defaults == [True, False, False]
+    assert not explain(1, replace(sharded, intermediate=2048))["fc1"]["choice"]["splits_k"]
 
 
 def test_n256_waits_for_its_token_threshold():

@@ -87,26 +87,32 @@ def gather_tile(
     fc1: Fc1Args,
     work: Work,
     stages: Ring,
+    chunk_bytes: int,
     cursor: Cursor,
     width: int,
 ) -> Cursor:
     """Stages its range of K."""
     row_bytes = fc1.x_row_bytes
     if spec.splits_k:
-        begin, end = (chunk * CHUNK_ROW_BYTES for chunk in chunk_range(spec, args, work))
+        begin, end = (chunk * chunk_bytes for chunk in chunk_range(spec, args, work))
         fc1, row_bytes = fc1._replace(x=fc1.x + Int64(begin)), cutlass.min(row_bytes, end) - begin
     return gather_rows(spec, first_sources(args, fc1, work, width), row_bytes, stages, cursor)
 
 
 @cute.jit
 def gather_tokens(
-    spec: Constexpr[TileShape], args: GemmArgs, fc1: Fc1Args, queue: Ring, stages: Ring
+    spec: Constexpr[TileShape],
+    args: GemmArgs,
+    fc1: Fc1Args,
+    queue: Ring,
+    stages: Ring,
+    chunk_bytes: Constexpr[int] = CHUNK_ROW_BYTES,
 ) -> None:
-    """The role of `GATHER_THREADS` threads."""
+    """The role of `GATHER_THREADS` threads. A row has `chunk_bytes` for each of `args.k_chunks`."""
     place, cursor = first_cursor(), first_cursor()
     work = receive_work(queue, place)
     while work.rows > 0:
-        gather = partial(gather_tile, spec, args, fc1, work, stages)
+        gather = partial(gather_tile, spec, args, fc1, work, stages, chunk_bytes)
         cursor = at_fitting_width(gather, cursor, work.rows, spec.widths)
         work, place = next_work(queue, place)
     ptx.asm("cp.async.wait_all;")

@@ -8,7 +8,7 @@ K. So nothing waits, and the result does not depend on which one that is.
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from moe_gemm.backends.cutedsl.kernels import ptx, specs
 from moe_gemm.backends.cutedsl.kernels.ring import Cursor
@@ -84,43 +84,54 @@ def verdict_at(verdicts: Int32, place: Cursor) -> Int32:
     return verdicts + VERDICT_BYTES * place.slot
 
 
-def _add_up(first: Int64, parts: Int32, is_last: Boolean, sums: cute.Tensor) -> None:
-    stride = sums.shape[1] * PART_THREADS * VECTOR_BYTES
-    for unit in range(sums.shape[1]):
-        own, zeros = first + unit * PART_THREADS * VECTOR_BYTES, [Float32(0.0)] * 4
-        loads = [
-            ptx.load_if(is_last & (place < parts), own + place * stride, zeros)
-            for place in range(MAX_PARTS)
-        ]
-        for index in range(4):
-            sums[index, unit] = sum((each[index] for each in loads[1:]), loads[0][index])
+def _add_up(
+    first: Int64, parts: Int32, is_last: Boolean, sums: cute.Tensor, unit: int, threads: int
+) -> None:
+    stride = sums.shape[1] * threads * VECTOR_BYTES
+    own, zeros = first + unit * threads * VECTOR_BYTES, [Float32(0.0)] * 4
+    loads = [
+        ptx.load_if(is_last & (place < parts), own + place * stride, zeros)
+        for place in range(MAX_PARTS)
+    ]
+    for index in range(4):
+        sums[index, unit] = sum((each[index] for each in loads[1:]), loads[0][index])
 
 
 @cute.jit
 def join_parts(
-    is_fc1: Constexpr[bool], args: GemmArgs, work: Work, sums: cute.Tensor, verdict: Int32
+    is_fc1: Constexpr[bool],
+    args: GemmArgs,
+    work: Work,
+    sums: cute.Tensor,
+    verdict: Int32,
+    threads: Constexpr[int] = PART_THREADS,
+    used: Int32 | None = None,
 ) -> Work:
-    """Called by `PART_THREADS` threads, each with four sums in each column of `sums`.
+    """Called by a CTA's first `threads`, each with four sums in each column of `sums`.
 
     The last part gets the whole sums, and the others get work with no rows. The shared word at
-    `verdict` is left as 1 or 0 accordingly.
+    `verdict` is left as 1 or 0 accordingly. With `used`, only a thread's first so many sums count,
+    and columns are added up one by one, which takes fewer registers.
     """
     part, thread, rows = Part.of(work), cute.arch.thread_idx()[0], work.rows
     if part.parts > 1:
-        stride = sums.shape[1] * PART_THREADS * VECTOR_BYTES
+        stride = sums.shape[1] * threads * VECTOR_BYTES
         first = args.counters + (specs.FC1_PARTS if is_fc1 else specs.FC2_PARTS)
         first += Int64(part.number * part.parts * stride + thread * VECTOR_BYTES)
         for unit in cutlass.range_constexpr(sums.shape[1]):
-            own = first + Int64(part.place * stride) + unit * PART_THREADS * VECTOR_BYTES
+            own = first + Int64(part.place * stride) + unit * threads * VECTOR_BYTES
             ptx.store(own, sums[0, unit], sums[1, unit], sums[2, unit], sums[3, unit])
-        cute.arch.barrier(barrier_id=BARRIER, number_of_threads=PART_THREADS)
+        cute.arch.barrier(barrier_id=BARRIER, number_of_threads=threads)
         if thread == 0:
             ended = args.counters + (specs.FC1_ENDED_PARTS if is_fc1 else specs.FC2_ENDED_PARTS)
             before = ptx.publish_and_count(ended + Int64(part.number * 4))
             ptx.store(verdict, Int32(before == part.parts - 1))
-        cute.arch.barrier(barrier_id=BARRIER, number_of_threads=PART_THREADS)
+        cute.arch.barrier(barrier_id=BARRIER, number_of_threads=threads)
         is_last = ptx.load(verdict)[0]
-        _add_up(first, part.parts, is_last != 0, sums)
+        for unit in cutlass.range_constexpr(sums.shape[1]):
+            is_used = True if const_expr(used is None) else 4 * unit < used
+            if is_used:
+                _add_up(first, part.parts, is_last != 0, sums, unit, threads)
         rows *= is_last
     else:
         ptx.store_if(thread == 0, verdict, Int32(1))

@@ -45,7 +45,7 @@ PART_SLOTS = 144
 PART_THREADS = 256
 VERDICT_BYTES = 4
 GEMM_PARTS_BYTES = PART_SLOTS * 256 * ROW_GROUP * 4
-"""For tiles of one row group and N256, in float32."""
+"""For tiles of one row group and N256, or of two and N128, in float32."""
 FC1_PARTS, FC2_PARTS = COUNTER_BYTES, COUNTER_BYTES + GEMM_PARTS_BYTES
 
 # Byte offsets into `InputScales.values`, which starts with the scale of x.

@@ -6,6 +6,7 @@ import cutlass
 from cutlass import Constexpr, Float32, Int32, const_expr, cute
 
 from moe_gemm.backends.cutedsl.kernels import cluster, ptx
+from moe_gemm.backends.cutedsl.kernels.parts import join_parts, verdict_at
 from moe_gemm.backends.cutedsl.kernels.ring import Cursor, first_cursor
 from moe_gemm.backends.cutedsl.kernels.scheduler import Work, next_work, receive_work
 from moe_gemm.backends.cutedsl.kernels.specs import WARP, Fc1Args, Fc2Args, GemmArgs
@@ -13,7 +14,7 @@ from moe_gemm.backends.sm100.kernels import epilogues, tcgen05
 from moe_gemm.backends.sm100.kernels.mainloop import accumulator
 from moe_gemm.backends.sm100.kernels.schedule import run_tiles, tile_of
 from moe_gemm.backends.sm100.kernels.shared import Shared
-from moe_gemm.backends.sm100.kernels.spec import BATCH, TURNED_ROW_BYTES, Sm100Spec
+from moe_gemm.backends.sm100.kernels.spec import BATCH, EPILOGUE_WARPS, TURNED_ROW_BYTES, Sm100Spec
 from moe_gemm.formats.geometry import STRIP
 
 Rows = epilogues.HiddenRow | epilogues.OutputRows
@@ -113,6 +114,20 @@ class Drain:
         self.finish(work, rows, turn(tokens, self.staging), self.warp * STRIP)
 
     @cute.jit
+    def drain_part(self, work: Work, rows: Rows, place: Cursor, lap: Cursor) -> None:
+        """Of a swapped tile whose K may be split. The part that ends last runs the epilogue."""
+        spec, verdict = self.spec, verdict_at(self.shared.verdicts, place)
+        own = tcgen05.load_sums(self.await_sums(lap), WARP)
+        self.release_sums(lap)
+        sums = cute.make_rmem_tensor((4, spec.token_tile // 4), Float32)
+        for token in cutlass.range_constexpr(spec.token_tile):
+            sums[token] = own[token]
+        threads = EPILOGUE_WARPS * WARP
+        if join_parts(spec.is_fc1, self.args, work, sums, verdict, threads, work.rows).rows > 0:
+            whole = [sums[token] for token in range(spec.token_tile)]
+            self.finish(work, rows, turn(whole, self.staging), self.warp * STRIP)
+
+    @cute.jit
     def drain_tiles(self) -> None:
         """The whole role."""
         spec, queue, place, lap = self.spec, self.shared.queue, first_cursor(), first_cursor()
@@ -121,7 +136,9 @@ class Drain:
             first_row = Int32(0) if const_expr(spec.swapped) else self.warp * WARP
             rows = self.find_rows(work, place, first_row)
             for index in cutlass.range(run_tiles(spec, self.shared, place), unroll=1):
-                if const_expr(spec.swapped):
+                if const_expr(spec.splits_k):
+                    self.drain_part(work, rows, place, lap)
+                elif const_expr(spec.swapped):
                     self.drain_swapped_tile(tile_of(spec, work, index), rows, place, lap)
                 else:
                     self.drain_tile(tile_of(spec, work, index), rows, lap)

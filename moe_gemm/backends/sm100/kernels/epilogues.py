@@ -81,7 +81,7 @@ def store_hidden(
         words, scales = words + codes, scales | scale << 8 * index
     first_block = column >> (3 + ACTIVATION_INPUTS[spec.epilogue])
     wanted = (own.row < work.stored_rows) & (first_block < args.hidden_chunks * STEP_BLOCKS)
-    first_image, image_bytes = hidden_images(args, work)
+    first_image, image_bytes = hidden_images(spec, args, work)
     image, block = first_image + (first_block >> 4) * image_bytes, first_block & 15
     for at in range(0, len(words), 4):
         ptx.store_if(wanted, image + code_offset(own.row, block * 8 + at * 4), *words[at : at + 4])

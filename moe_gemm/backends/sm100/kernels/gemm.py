@@ -24,7 +24,7 @@ from moe_gemm.backends.sm100.kernels.spec import (
     WEIGHT_WARP,
     Sm100Spec,
 )
-from moe_gemm.formats.geometry import IMAGE_SCALE_BYTES
+from moe_gemm.formats.geometry import IMAGE_SCALE_BYTES, STEP_CODE_BYTES
 
 
 def synchronise(ctas: int) -> None:
@@ -55,10 +55,10 @@ def feed(
     elif const_expr(spec.is_fc1):
         if warp == HELPER_WARP:
             clear_output(args, own)
-            announce_tiles(args, shared.queue, shared.epilogue)
+            announce_tiles(args, shared.queue, shared.epilogue, shared.verdicts)
         elif warp < FIRST_SCALE_WARP:
             codes = replace(shared.stages, data=shared.stages.data + IMAGE_SCALE_BYTES)
-            gather_tokens(spec, args, own, shared.queue, codes)
+            gather_tokens(spec, args, own, shared.queue, codes, STEP_CODE_BYTES)
         else:
             loaders.gather_scales(spec, args, own, shared)
     elif warp == HELPER_WARP:

@@ -4,6 +4,7 @@ from cutlass import Int32, Int64
 
 from moe_gemm.backends.cutedsl.kernels.scheduler import Work
 from moe_gemm.backends.cutedsl.kernels.specs import GemmArgs
+from moe_gemm.backends.sm100.kernels.spec import Sm100Spec
 from moe_gemm.formats.geometry import (
     CHUNK_ROW_BYTES,
     IMAGE_SCALE_BYTES,
@@ -27,8 +28,10 @@ def code_offset(row: Int32, byte: Int32) -> Int32:
     return IMAGE_SCALE_BYTES + row * CHUNK_ROW_BYTES + (byte ^ (row & 7) << 4)
 
 
-def hidden_images(args: GemmArgs, work: Work) -> tuple[Int64, Int32]:
+def hidden_images(spec: Sm100Spec, args: GemmArgs, work: Work) -> tuple[Int64, Int32]:
     """The first of a part's images, one per stage of FC2, and the size of each."""
-    before = Int64(work.part) * IMAGE_SCALE_BYTES + Int64(work.first_row) * CHUNK_ROW_BYTES
+    # Where K is split, one CTA has all of a tile's rows, and `work.part` is a part of K.
+    part = work.tile if spec.splits_k else work.part
+    before = Int64(part) * IMAGE_SCALE_BYTES + Int64(work.first_row) * CHUNK_ROW_BYTES
     size = IMAGE_SCALE_BYTES + work.padded_rows * CHUNK_ROW_BYTES
     return args.hidden + before * stage_count(args.hidden_chunks), size

@@ -5,6 +5,7 @@ from cutlass import Constexpr, Int32, Int64, const_expr, cute
 
 from moe_gemm.backends.cutedsl.kernels import cluster, ptx
 from moe_gemm.backends.cutedsl.kernels.handover import await_tile
+from moe_gemm.backends.cutedsl.kernels.parts import chunk_count, chunk_range
 from moe_gemm.backends.cutedsl.kernels.ring import Cursor, Ring, first_cursor
 from moe_gemm.backends.cutedsl.kernels.scheduler import Work, divide, next_work, receive_work
 from moe_gemm.backends.cutedsl.kernels.specs import GATHER_THREADS, Fc1Args, Fc2Args, GemmArgs
@@ -26,9 +27,10 @@ CODE_BYTES_PER_SCALE = 8
 
 
 def panel_addresses(spec: Sm100Spec, args: GemmArgs, work: Work) -> list[Int64]:
-    """Of a tile's panels. One that overhangs the matrix repeats the last."""
+    """Where the work begins in a tile's panels. One that overhangs the matrix repeats the last."""
     own = (cutlass.min(work.block * spec.panels + i, args.panels - 1) for i in range(spec.panels))
-    steps = (Int64(work.expert * args.panels + panel) * args.k_chunks for panel in own)
+    begin = chunk_range(spec, args, work)[0]
+    steps = (Int64(work.expert * args.panels + panel) * args.k_chunks + begin for panel in own)
     return [args.weights + before * PANEL_STEP_BYTES for before in steps]
 
 
@@ -64,16 +66,16 @@ def start_copies(
 @cute.jit
 def load_weights(spec: Constexpr[Sm100Spec], args: GemmArgs, shared: Shared, rank: Int32) -> None:
     """A warp's role. It asks for the next ticket a ring's length early, to hide the round trips."""
-    stages, count, half = shared.stages, stage_count(args.k_chunks), rank & (spec.tile_ctas - 1)
+    stages, half = shared.stages, rank & (spec.tile_ctas - 1)
     place, cursor = first_cursor(), first_cursor()
     work = receive_work(shared.queue, place)
     while work.rows > 0:
-        tiles = run_tiles(spec, shared, place)
-        until_due = cutlass.max(tiles * count - spec.stages, 0)
+        tiles, chunks = run_tiles(spec, shared, place), chunk_count(spec, args, work)
+        until_due = cutlass.max(tiles * stage_count(chunks) - spec.stages, 0)
         policy = ptx.l2_policy(work.expert_tiles == 1)
         for index in cutlass.range(tiles, unroll=1):
             images = panel_addresses(spec, args, tile_of(spec, work, index))
-            for chunks_left in cutlass.range(args.k_chunks, 0, -STAGE_STEPS, unroll=1):
+            for chunks_left in cutlass.range(chunks, 0, -STAGE_STEPS, unroll=1):
                 copies = weight_copies(spec, images, cutlass.min(chunks_left, STAGE_STEPS), half)
                 stages.acquire(cursor)
                 with cute.arch.elect_one():
@@ -105,8 +107,9 @@ def gather_scales(spec: Constexpr[Sm100Spec], args: GemmArgs, fc1: Fc1Args, shar
     stages, place, cursor = shared.stages, first_cursor(), first_cursor()
     work = receive_work(shared.queue, place)
     while work.rows > 0:
-        sources = scale_sources(spec, args, fc1, work, row, step)
-        for chunks_left in cutlass.range(args.k_chunks, 0, -STAGE_STEPS, unroll=1):
+        begin, end = chunk_range(spec, args, work)
+        sources = scale_sources(spec, args, fc1, work, row, begin + step)
+        for chunks_left in cutlass.range(end - begin, 0, -STAGE_STEPS, unroll=1):
             stages.acquire(cursor)
             target = stages.slot(cursor) + scale_offset(row, step)
             for index in cutlass.range_constexpr(len(sources)):
@@ -141,10 +144,11 @@ def load_hidden(
     stages, place, cursor = shared.stages, first_cursor(), first_cursor()
     work = receive_work(shared.queue, place)
     while work.rows > 0:
-        first, size = hidden_images(args, work)
+        first, size = hidden_images(spec, args, work)
+        begin, end = chunk_range(spec, args, work)
         await_tile(args, fc2, work)
         for _ in cutlass.range(run_tiles(spec, shared, place), unroll=1):
-            for stage in cutlass.range(stage_count(args.k_chunks), unroll=1):
+            for stage in cutlass.range(stage_count(begin), stage_count(end), unroll=1):
                 stages.acquire(cursor)
                 with cute.arch.elect_one():
                     copy_image(spec, stages, cursor, first + stage * size, size, rank)

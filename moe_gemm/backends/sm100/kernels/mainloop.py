@@ -4,6 +4,7 @@ import cutlass
 from cutlass import Boolean, Constexpr, Int32, const_expr, cute
 
 from moe_gemm.backends.cutedsl.kernels import cluster, ptx
+from moe_gemm.backends.cutedsl.kernels.parts import chunk_count
 from moe_gemm.backends.cutedsl.kernels.ring import Cursor, first_cursor
 from moe_gemm.backends.cutedsl.kernels.scheduler import divide, next_work, receive_work
 from moe_gemm.backends.cutedsl.kernels.specs import GemmArgs
@@ -119,7 +120,7 @@ def multiply_tiles(
         for _ in cutlass.range(run_tiles(spec, shared, place), unroll=1):
             shared.sums.acquire(lap)
             sums = tmem + accumulator(spec, lap) * spec.second_sum_column
-            cursor = multiply_tile(spec, shared, cursor, tmem, sums, args.k_chunks)
+            cursor = multiply_tile(spec, shared, cursor, tmem, sums, chunk_count(spec, args, work))
             with cute.arch.elect_one():
                 tcgen05.commit(shared.sums.full.address(lap), pair, spec.tile_ctas)
             lap = shared.sums.after(lap)

@@ -1,19 +1,21 @@
 """The scheduler's role: a cluster draws one ticket, and each CTA queues its own part of it.
 
 With a short K, a tile takes less time than drawing a ticket and looking its rows up. So one of
-FC2's tickets stands for a run: several consecutive N tiles of the same token tile.
+FC2's tickets stands for a run: several consecutive N tiles of the same token tile. Where K is
+split, a ticket stands for one tile or a part of one.
 """
 
 import cutlass
 from cutlass import Constexpr, Int32, const_expr, cute
 
 from moe_gemm.backends.cutedsl.kernels import cluster, ptx, specs
+from moe_gemm.backends.cutedsl.kernels.parts import find_part
 from moe_gemm.backends.cutedsl.kernels.ring import Cursor, first_cursor
 from moe_gemm.backends.cutedsl.kernels.scheduler import Work, divide, find_work, send_work
 from moe_gemm.backends.cutedsl.kernels.specs import GemmArgs
 from moe_gemm.backends.sm100.kernels.shared import Shared
 from moe_gemm.backends.sm100.kernels.spec import Sm100Spec
-from moe_gemm.formats.geometry import ROW_GROUP
+from moe_gemm.formats.geometry import ROW_GROUP, STAGE_STEPS
 
 
 @cute.jit
@@ -51,6 +53,9 @@ def own_run(
 ) -> tuple[Work, Int32]:
     """The first tile, and how many there are. One may lie beyond the matrix, in a cluster."""
     blocks = cluster_blocks(spec, args)
+    if spec.splits_k:
+        # Parts start with a stage, so only the last can end in a short image.
+        return find_part(spec, args, ticket, blocks, STAGE_STEPS), Int32(1)
     in_runs = args._replace(slab_blocks=divide_up(args.slab_blocks, run))
     work = find_work(in_runs, ticket, divide_up(blocks, run), spec.token_tile)
     first = work.block * run
@@ -61,7 +66,7 @@ def own_run(
 
 def send_run(spec: Sm100Spec, shared: Shared, place: Cursor, work: Work, tiles: Int32) -> None:
     """Queues it for the other warps."""
-    if not spec.is_fc1:
+    if spec.has_runs:
         shared.queue.acquire(place)
         ptx.store(shared.runs + 4 * place.slot, tiles)
     send_work(shared.queue, place, work)
@@ -69,7 +74,7 @@ def send_run(spec: Sm100Spec, shared: Shared, place: Cursor, work: Work, tiles: 
 
 def run_tiles(spec: Sm100Spec, shared: Shared, place: Cursor) -> Int32 | int:
     """How many tiles the work that a warp has received stands for."""
-    if spec.is_fc1:
+    if not spec.has_runs:
         return 1
     return Int32(cute.arch.make_warp_uniform(ptx.load(shared.runs + 4 * place.slot)[0]))
 
@@ -105,7 +110,8 @@ def schedule(spec: Constexpr[Sm100Spec], args: GemmArgs, shared: Shared, rank: I
     else:
         token_tiles = ptx.load(args.counters + specs.TILE_COUNT)[0]
         ticket, letter = draw_ticket(spec, args, shared, letter, rank)
-        dealt, run = 0, choose_run(spec, args, token_tiles, clusters)
+        dealt = 0
+        run = choose_run(spec, args, token_tiles, clusters) if const_expr(spec.has_runs) else 1
     work, tiles = own_run(spec, args, ticket, rank, run)
     send_run(spec, shared, place, work, tiles)
     while work.rows > 0:

@@ -7,13 +7,13 @@ from cutlass import Constexpr, Int32, const_expr, cute
 from moe_gemm.backends.cutedsl.kernels import ptx
 from moe_gemm.backends.cutedsl.kernels.cluster import MAIL_DEPTH, MAIL_SLOT_BYTES, across_ctas
 from moe_gemm.backends.cutedsl.kernels.ring import BARRIER_BYTES, Barriers, Ring
-from moe_gemm.backends.cutedsl.kernels.specs import GATHER_THREADS
+from moe_gemm.backends.cutedsl.kernels.specs import GATHER_THREADS, VERDICT_BYTES
 from moe_gemm.backends.sm100.kernels.spec import EPILOGUE_WARPS, Sm100Spec
 
 
 @dataclass(frozen=True)
 class Shared:
-    """`epilogue` and `due` have a barrier per queue slot, and `runs` has a word.
+    """`epilogue` and `due` have a barrier per queue slot, and `runs` and `verdicts` have a word.
 
     Attributes:
         stages: The operands.
@@ -25,6 +25,7 @@ class Shared:
         runs: How many tiles FC2's work stands for.
         staging: The epilogue warps' own.
         tmem_address: Where the allocation of tensor memory leaves its result.
+        verdicts: Where K is split, for `parts.join_parts`.
     """
 
     stages: Ring
@@ -36,6 +37,7 @@ class Shared:
     runs: Int32
     staging: Int32
     tmem_address: Int32
+    verdicts: Int32 | None
 
 
 def carve_shared(spec: Sm100Spec) -> Shared:
@@ -65,6 +67,7 @@ def carve_shared(spec: Sm100Spec) -> Shared:
         take(spec.queue_depth * 4),
         staging,
         take(4),
+        take(spec.queue_depth * VERDICT_BYTES) if spec.splits_k else None,
     )
 
 

@@ -50,6 +50,7 @@ class Sm100Spec(CuteSpec):
         token_tile: 128 for one CTA, 256 for a pair. With less, the weights are the MMA's M side.
         cluster_n: Tiles side by side in a cluster, which share the load of their tokens.
         biased: Whether each weight row has a bias.
+        splits_k: Whether CTAs share the K of the last wave's tiles. Only for a token tile of 16.
     """
 
     epilogue: str
@@ -58,9 +59,9 @@ class Sm100Spec(CuteSpec):
     token_tile: int
     cluster_n: int = 1
     biased: bool = False
+    splits_k: bool = False
 
     module: ClassVar[str] = "moe_gemm.backends.sm100.kernels.gemm"
-    splits_k: ClassVar[bool] = False
     has_ragged_x: ClassVar[bool] = True
     chunk_k: ClassVar[int] = CHUNK_K
     weight_scale: ClassVar[float] = 1.0
@@ -73,6 +74,7 @@ class Sm100Spec(CuteSpec):
         return (
             f"{'fc1' if self.is_fc1 else 'fc2'}_{self.epilogue}_{self.dtype}"
             f"_n{self.n_tile}_t{self.token_tile}_x{self.cluster_n}{'_bias' * self.biased}"
+            f"{'_split' * self.splits_k}"
         )
 
     @property
@@ -88,6 +90,11 @@ class Sm100Spec(CuteSpec):
     def is_fc1(self) -> bool:
         """Whether tokens are gathered from x, rather than taken from FC1."""
         return self.epilogue not in ("atomic", "ordered")
+
+    @property
+    def has_runs(self) -> bool:
+        """Whether a ticket may stand for several tiles."""
+        return not (self.is_fc1 or self.splits_k)
 
     @property
     def swapped(self) -> bool:
