@@ -25,7 +25,7 @@ from autotune.worker import Setup
 
 
 def _tune(runner: Runner[Any], tuner: Tuner, judge: Judge) -> None:
-    """Tunes in a worker. Each row is saved as it is found, so a run can be resumed."""
+    """Tunes in a worker. A shape's rows are saved when it is done, so a run can be resumed."""
     with tuning():
         choice = tuner.choose(runner)
     if choice.needs_tuning:

@@ -58,6 +58,7 @@ class Table:
         self._unsaved: dict[Key, Row] = {}
         self._version: object = None
         self._lock = threading.Lock()
+        self._is_deferring = self._has_warned = False
 
     def get(self, key: Key) -> Row | None:
         """Touches no file."""
@@ -96,18 +97,36 @@ class Table:
     def save(self, row: Row) -> None:
         """Merges a row into the file. If that fails, this process still has the row."""
         with self._lock:
-            has_warned = bool(self._unsaved)
             self._unsaved[row.key] = row
-            try:
-                with locked(self.path) as file:
-                    self._merge(file)
-            except OSError as error:
-                if not has_warned:
-                    warnings.warn(
-                        f"cannot write {self.path} ({describe_error(error)}), so tuning results "
-                        "are kept for this process only.",
-                        stacklevel=2,
-                    )
+            if not self._is_deferring:
+                self._write()
+
+    @contextmanager
+    def saving_once(self) -> Iterator[None]:
+        """Writes the block's rows at its end. A long file is as slow to write as a row to tune."""
+        self._is_deferring = True
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._is_deferring = False
+                if self._unsaved:
+                    self._write()
+
+    def _write(self) -> None:
+        try:
+            with locked(self.path) as file:
+                self._merge(file)
+        except OSError as error:
+            had_warned, self._has_warned = self._has_warned, True
+            if not had_warned:
+                warnings.warn(
+                    f"cannot write {self.path} ({describe_error(error)}), so tuning results "
+                    "are kept for this process only.",
+                    stacklevel=3,
+                )
+        else:
+            self._has_warned = False
 
     def _merge(self, file: LockedFile) -> None:
         rows, faults = file.contents.rows, file.contents.faults

@@ -20,6 +20,7 @@ from autotune.decision import MAX_FINAL_ROUNDS
 from autotune.judge import Entry, Judge
 from autotune.keys import Key
 from autotune.runner import MismatchError, Runner, T, Tactic, Trial
+from autotune.table import open_table
 from autotune.tuner import Tuner
 
 Candidate = tuple[Key, str]
@@ -122,9 +123,10 @@ def main_module_of(catalog: Catalog) -> dict[str, Any]:
 def _do(setup: Setup, job: Job, pipe: Connection) -> object:
     pipe.send(("running", None))
     with warnings.catch_warnings(action="ignore"):  # the command has reported the table's faults
-        tuner = Tuner(setup.table)
+        tuner, table = Tuner(setup.table), open_table(setup.table)
     judge = tuner._judge = WatchedJudge(setup, job, pipe)
-    return setup.task(setup.catalog.rebuild(job.key, tuner), tuner, judge)
+    with table.saving_once():
+        return setup.task(setup.catalog.rebuild(job.key, tuner), tuner, judge)
 
 
 def serve(pipe: Connection) -> None:

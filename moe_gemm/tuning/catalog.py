@@ -20,7 +20,7 @@ from moe_gemm.backends.registry import build_launcher
 from moe_gemm.formats.base import WeightFormat
 from moe_gemm.formats.precisions import PRECISIONS
 from moe_gemm.formats.registry import FORMATS
-from moe_gemm.formats.storage import Weights
+from moe_gemm.formats.storage import PackedWeights, RowMajorWeights, Weights
 from moe_gemm.jit.cache import KernelCache
 from moe_gemm.jit.spec import KernelSpec
 from moe_gemm.ops.activations import from_key_text
@@ -103,10 +103,16 @@ def _rule(key: Key, op: str) -> TileRule:
 
 
 @lru_cache(maxsize=1)
-def _weights(problem: Problem, device: torch.device, backend: str) -> Weights:
-    """Kept for the next shape, which is most often another bucket of the same layer."""
+def _weights(problem: Problem, device: torch.device, backend: str) -> tuple[Weights, Weights]:
+    """The kernels' and the reference's. The next shape is most often another bucket of these."""
     matrices, biases = random_experts(problem, torch.Generator(device).manual_seed(SEED))
-    return registry.place_weights(matrices, biases, device, problem, backend)
+    # Unpacking every expert for every bucket takes longer than the reference itself. But a
+    # reference for quantised inputs needs the weights as the kernels have them.
+    original = RowMajorWeights(matrices, device, biases)
+    del matrices
+    placed = registry.place_weights(original.row_major(), biases, device, problem, backend)
+    keeps_both = isinstance(placed, PackedWeights) and not problem.inputs.is_quantized
+    return placed, original if keeps_both else placed
 
 
 class _RandomWorkbench:
@@ -121,8 +127,8 @@ class _RandomWorkbench:
     def _bench(self) -> LayerWorkbench:
         problem, sm_count = self._context.problem, self._context.device.sm_count
         device = torch.empty(0, device="cuda" if sm_count else "cpu").device
-        weights = _weights(problem, device, self._context.only_backend)
-        build = partial(build_launcher, problem, weights, self._cache, sm_count)
+        placed, weights = _weights(problem, device, self._context.only_backend)
+        build = partial(build_launcher, problem, placed, self._cache, sm_count)
         return LayerWorkbench(problem, weights, self._tokens, build, self._recorded)
 
     def trial(self, fc1: GemmTactic, fc2: GemmTactic) -> Trial:

@@ -5,6 +5,7 @@ import pytest
 
 from autotune import Tuner, tuning
 from autotune.csv_text import MAX_BYTES, MAX_LINES
+from autotune.table import open_table
 from autotune.table_format import parse_table, render_table
 from tests.support.cases import run_python
 from tests.support.toy import FORMAT_1, ToyRunner, tune
@@ -230,3 +231,17 @@ def test_many_writers_lose_no_completed_save(path):
     for writer in range(16):
         sources = [tuner.lookup(ToyRunner(writer=writer, number=key)).source for key in range(15)]
         assert sources.count("cache") == (6 if writer == 3 else 15)
+
+
+def test_rows_saved_together_hit_at_once_and_reach_the_file_despite_an_error(path):
+    def tune_two():
+        with open_table(path).saving_once():
+            for width in (64, 128):
+                tune(path, ToyRunner(width=width))
+                assert source(path, width=width) == "cache"
+            assert not path.exists()
+            raise KeyError
+
+    with pytest.raises(KeyError):
+        tune_two()
+    assert len(parse_table(path.read_bytes()).rows) == 2
