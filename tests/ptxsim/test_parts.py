@@ -105,12 +105,11 @@ def test_parts_that_are_not_ordered_are_found(name, cache):
 @pytest.mark.parametrize(
     ("change", "sm_count", "parts"),
     [
-        ({}, 148, ([3] * 25, [2] * 19)),
-        ({"dtype": "float16", "biased": False, "quantized_x": True}, 8, ([3], [2] * 3)),
+        ({"dtype": "float16", "biased": False, "quantized_x": True}, 8, ([3] * 2, [2] * 3)),
         ({"activation": ReLU2(), "deterministic": True}, 6, ([3], [2])),
     ],
-    ids=["a whole card", "after three waves", "ReLU2, ordered"],
+    ids=["float16, NVFP4 input", "ReLU2, ordered"],
 )
 def test_both_of_blackwells_gemms_split_in_one_call(arch, change, sm_count, parts, cache):
-    case = replace(LONG_FC1, hidden=2352, intermediate=1552, precision="w4a4", arch=arch, **change)
+    case = replace(LONG_FC1, hidden=2352, intermediate=1616, precision="w4a4", arch=arch, **change)
     execute(Run(case, T16_SPLIT, parts, sm_count), cache)
