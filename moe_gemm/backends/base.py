@@ -1,5 +1,6 @@
 """What a kernel family provides: tactics for each op, and the launches that carry them out."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
@@ -54,6 +55,11 @@ class GemmTactic(Tactic, Protocol):
 class Tiling(Tactic, Protocol):
     """The layer's tactic: a dataclass of what FC1 and FC2 must agree on, their backend included."""
 
+    @property
+    def max_tokens(self) -> float:
+        """The largest call that it can run."""
+        return math.inf
+
     def tactics(self, problem: Problem, op: str) -> Sequence[GemmTactic]:
         """A GEMM's candidates under this tiling, eligible or not."""
 
@@ -91,7 +97,11 @@ class Launcher(ABC):
     """A layer's weights with one FC1 and one FC2 tactic."""
 
     reads_maps: ClassVar[bool] = False
-    """Whether `launch` takes a call's expert map and padding. If not, torch applies them."""
+    """Whether `launch` takes a call's expert map and padding."""
+
+    def takes(self, call: Call) -> bool:
+        """Whether it runs a call as it is. If not, torch first applies its map or its padding."""
+        return self.reads_maps or (call.expert_map is None and call.padding is None)
 
     @abstractmethod
     def launch(self, call: Call, device_index: int) -> None:

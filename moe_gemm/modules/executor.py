@@ -151,7 +151,7 @@ class Executor:
             scratch = out.new_empty(self.workspace_bytes(tokens, top_k) // 2)
         ids = ids.contiguous()
         call = Call(x, ids, weights, result, scratch, offset, self.scales, expert_map, padding)
-        if chosen.reads_maps or (expert_map is None and padding is None):
+        if chosen.takes(call):
             chosen.launch(call, self._device_index)
         else:
             whole = torch.empty_like(result)

@@ -9,9 +9,13 @@ import torch
 from moe_gemm._checks import FLOAT_DTYPES, ID_DTYPES, check_int, check_tensor
 from moe_gemm.backends.launch import Padding
 from moe_gemm.formats.base import Matrix, parts_of
+from moe_gemm.formats.geometry import ROW_GROUP
 from moe_gemm.formats.storage import Weights
 from moe_gemm.modules import arguments
 from moe_gemm.settings import Settings
+
+LEAST_LIKE_TOKENS = ROW_GROUP + 1
+"""A tactic for fewer tokens may have no room for the padding."""
 
 
 def without_token_count(settings: Settings) -> Settings:
@@ -67,5 +71,5 @@ def check_padding(
     if expected_rows is not None:
         routed = max(check_int("expected_rows", expected_rows, 0), 1) * experts // local
         # No larger call has been warmed up.
-        tokens = min(routed, tokens)
+        tokens = min(max(routed, LEAST_LIKE_TOKENS), tokens)
     return Padding(capacity, tokens, zero_unused)

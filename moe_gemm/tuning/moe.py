@@ -104,6 +104,10 @@ def _rule_identity(op: str, rule: TileRule) -> dict[str, Field]:
     return identity
 
 
+def _too_many_tokens(tiling: Tiling, tokens: int) -> str | None:
+    return f"takes {tiling.max_tokens} tokens at most" if tokens > tiling.max_tokens else None
+
+
 class GemmRunner(KernelRunner[GemmTactic]):
     """`fc1` or `fc2` under one tiling. It knows nothing of the other's pin."""
 
@@ -132,6 +136,7 @@ class GemmRunner(KernelRunner[GemmTactic]):
         rule = self.rule if self.device.sm_count else TileRule()
         return (
             family.rejection(self.device, context.problem)
+            or _too_many_tokens(self.tiling, self.tokens)
             or rule.rejection(tactic.n_tile)
             or tactic.rejection(context.problem, self.op)
             or context.faults.get((self.op, str(tactic)))
@@ -196,7 +201,7 @@ class LayerRunner(KernelRunner[Tiling]):
 
     def rejection(self, tactic: Tiling) -> str | None:
         """A tiling is eligible if both GEMMs have an eligible tactic under it."""
-        if reason := self.context.tilings[tactic]:
+        if reason := self.context.tilings[tactic] or _too_many_tokens(tactic, self.tokens):
             return reason
         for gemm in self.gemms[tactic]:
             if not gemm.eligible:

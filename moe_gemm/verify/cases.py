@@ -1,5 +1,6 @@
 """The small layers that put every tactic to the test, and whom to blame when one fails."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import product
@@ -29,11 +30,12 @@ Faults = dict[tuple[str, str], str]
 
 
 class Case(NamedTuple):
-    """A layer, and a pair of tactics."""
+    """A layer, and a pair of tactics with the largest call that they take."""
 
     problem: Problem
     fc1: GemmTactic
     fc2: GemmTactic
+    max_tokens: float = math.inf
 
     @property
     def names(self) -> list[tuple[str, str]]:
@@ -42,7 +44,7 @@ class Case(NamedTuple):
 
     def kernels(self) -> list[KernelSpec]:
         """All that it launches."""
-        return layer_kernels(*self)
+        return layer_kernels(self.problem, self.fc1, self.fc2)
 
 
 AnyCase = Case | LinearCase | RouteCase
@@ -73,7 +75,7 @@ def _every_pair(problem: Problem, arch: str, sizes: Iterable[tuple[int, int]]) -
             for op in GEMMS
         ]
         for pair in product(*eligible):
-            cases.setdefault(pair, Case(sized, *pair))
+            cases.setdefault(pair, Case(sized, pair[0], pair[1], tiling.max_tokens))
     return list(cases.values())
 
 

@@ -54,7 +54,10 @@ class Bench:
             self._benches = [
                 LayerWorkbench(problem, weights, count, build) for count in TOKEN_COUNTS
             ]
-        return [bench.trial(case.fc1, case.fc2) for bench in self._benches]
+        sized = zip(TOKEN_COUNTS, self._benches, strict=True)
+        return [
+            bench.trial(case.fc1, case.fc2) for count, bench in sized if count <= case.max_tokens
+        ]
 
     def forget(self) -> None:
         """A kernel that gave a wrong result may have written over the weights or the reference."""

@@ -19,6 +19,7 @@ from moe_gemm.backends.cutedsl.kernels.specs import (
 from moe_gemm.backends.launch import Call, Launch
 from moe_gemm.backends.registry import home_family, layer_kernels
 from moe_gemm.backends.scratch import ALIGNMENT, aligned
+from moe_gemm.backends.sm90.direct import DirectLauncher
 from moe_gemm.backends.sm90.kernels.a8_spec import A8QuantizeSpec
 from moe_gemm.backends.sm90.kernels.spec import Sm90Spec
 from moe_gemm.formats.nvfp4 import InputScales
@@ -100,7 +101,7 @@ def simulate(
 
 def make_call(case: LayerCase, layer: pipeline.CutePipeline) -> Call:
     x, ids, factors = case.inputs
-    size = layer.flow.scratch(case.tokens).size
+    size = home_family(case.arch, case.problem).scratch_bytes(case.arch, case.problem, case.tokens)
     return Call(
         x if isinstance(x, torch.Tensor) else layer.accept(x),
         ids,
@@ -126,6 +127,8 @@ def _allocate_inputs(memory: GlobalMemory, weights: PackedWeights, call: Call) -
 def _scratch_parts(layer: pipeline.CutePipeline, call: Call) -> dict[str, tuple[int, int]]:
     """Host addresses and sizes. Each part gets bounds of its own."""
     base = aligned(call.scratch.data_ptr())
+    if isinstance(layer, DirectLauncher):
+        return {"hidden": (base, len(call.scratch) - ALIGNMENT)}
     at = layer.flow.scratch(len(call.out))
     starts = {"counters": 0, **at._replace(size=at.size - ALIGNMENT)._asdict()}
     spans = pairwise(starts.items())

@@ -8,7 +8,7 @@ from typing_extensions import override
 
 from autotune import Device
 from moe_gemm._checks import alternatives
-from moe_gemm.backends.base import Family, GemmTactic, Tiling
+from moe_gemm.backends.base import Family, GemmTactic, Launcher, Tiling
 from moe_gemm.backends.cutedsl.kernels.specs import ACTIVATION_INPUTS, CuteGemm, SortSpec
 from moe_gemm.backends.cutedsl.pipeline import CutePipeline, Dataflow
 from moe_gemm.backends.cutedsl.route import CuteRoute
@@ -80,7 +80,7 @@ class CuteFamily(Family):
         tactics: tuple[CuteTactic, CuteTactic],
         kernels: Sequence[Kernel],
         sm_count: int,
-    ) -> CutePipeline:
+    ) -> Launcher:
         assert isinstance(weights, PackedWeights)
         gemms = gemm_specs(problem, *tactics)
         return CutePipeline(self.dataflow(problem), weights, gemms, kernels, sm_count)

@@ -10,7 +10,7 @@ from moe_gemm.backends.cutedsl.family import CuteTactic
 from moe_gemm.backends.sm90.cost import a8_gemm_us
 from moe_gemm.backends.sm90.kernels.a8_spec import HALF_K, A8QuantizeSpec, A8Spec
 from moe_gemm.backends.sm90.kernels.decoders import A8_DECODERS
-from moe_gemm.backends.sm90.tactics import with_splits
+from moe_gemm.backends.sm90.tactics import with_variants
 from moe_gemm.formats.geometry import FP8_CHUNK_K, cdiv
 from moe_gemm.ops.moe import Problem
 from moe_gemm.settings import N_TILES
@@ -35,13 +35,15 @@ class A8Tactic(CuteTactic):
     ctas_per_sm: int
     scale_k: int
     splits_k: bool = False
+    sends_rows: bool = False
 
     backend: ClassVar[str] = "cutedsl"
     family: ClassVar[str] = "sm90"
 
     def __str__(self) -> str:
         tiling = A8Tiling(self.token_tile, self.ctas_per_sm, self.scale_k)
-        return f"n{self.n_tile}_s{self.sum_k}_{tiling}" + "_split" * self.splits_k
+        variant = "_split" * self.splits_k + "_bulk" * self.sends_rows
+        return f"n{self.n_tile}_s{self.sum_k}_{tiling}{variant}"
 
     @override
     def kernel(self, problem: Problem, op: str) -> A8Spec:
@@ -51,6 +53,7 @@ class A8Tactic(CuteTactic):
             biased=problem.biased,
             decoder=A8_DECODERS[problem.weights],
             splits_k=self.splits_k,
+            sends_rows=self.sends_rows,
             scale_k=self.scale_k,
             sum_k=self.sum_k,
         )
@@ -95,7 +98,7 @@ class A8Tiling(Tiling):
     @override
     def tactics(self, problem: Problem, op: str) -> list[A8Tactic]:
         whole = [self._longest_sum(problem, op, n_tile) for n_tile in N_TILES]
-        return with_splits(whole, problem, op, self.token_tile)
+        return with_variants(whole, problem, op)
 
     def _longest_sum(self, problem: Problem, op: str, n_tile: int) -> A8Tactic:
         """A sum ends where a scale changes, and FP8 weights fill the registers with a chunk."""

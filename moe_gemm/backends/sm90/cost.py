@@ -8,8 +8,9 @@ from typing import TypeVar
 from moe_gemm.backends.cost import soft_max, steady_us
 from moe_gemm.backends.cutedsl.kernels.specs import LEAST_PART_K, MAX_PARTS
 from moe_gemm.backends.sm90.kernels.a8_spec import HALF_K, A8Spec
+from moe_gemm.backends.sm90.kernels.direct_spec import DirectSpec
 from moe_gemm.backends.sm90.kernels.spec import STEP_K, Sm90Spec
-from moe_gemm.formats.geometry import CHUNK_K, CHUNK_ROW_BYTES, cdiv
+from moe_gemm.formats.geometry import CHUNK_K, CHUNK_ROW_BYTES, UNIT_ROWS, cdiv
 from moe_gemm.ops.moe import Problem
 
 S = TypeVar("S", bound=Sm90Spec)
@@ -42,6 +43,21 @@ START_US = {1: 3.5, 2: 2.3}
 """By CTAs per SM: a kernel that shares its SMs starts up while the one before still runs."""
 SLOWDOWN = {1: 1.0, 2: 1.05}
 """By CTAs per SM: with half an SM, a kernel has fewer registers and fewer loads in flight."""
+DIRECT_STEP_US = {1: 0.0245, 2: 0.033}
+"""By a warp's units: an SM's time for one step of one warp."""
+DIRECT_START_US = 2.0
+DIRECT_EXPERT_US = 0.08
+"""Many small experts make short groups, whose warps meet more often to add up."""
+BULK_EPILOGUE_SHARE = 0.8
+BULK_LEAST_K = 512
+"""With a shorter K, L2 sets the pace, and bulk copies only take room from the loads."""
+
+
+def _epilogue_cycles(spec: Sm90Spec, width: int, k: int) -> float:
+    cycles = TILE_CYCLES + EPILOGUE_CYCLES_PER_SUM * spec.warp_units * width / 2
+    if not spec.sends_rows:
+        return cycles
+    return cycles * (BULK_EPILOGUE_SHARE if k >= BULK_LEAST_K else 1 / BULK_EPILOGUE_SHARE)
 
 
 def _tile_us(spec: Sm90Spec, rows: int, k: int) -> float:
@@ -50,7 +66,7 @@ def _tile_us(spec: Sm90Spec, rows: int, k: int) -> float:
     loads = (
         STEP_K * (spec.panels * spec.panel_chunk_bytes / CHUNK_K + 2 * width) / L2_BYTES_PER_CYCLE
     )
-    epilogue = TILE_CYCLES + EPILOGUE_CYCLES_PER_SUM * spec.warp_units * width / 2
+    epilogue = _epilogue_cycles(spec, width, k)
     loop = k / STEP_K * soft_max(tensor, loads) + k / spec.stage_k * STAGE_CYCLES
     return (loop + epilogue) / CYCLES_PER_US
 
@@ -84,7 +100,7 @@ def _a8_tile_us(spec: A8Spec, rows: int, k: int) -> float:
     run = soft_max(2 * multiplying, decoding + RUN_CYCLES + adds * ADD_CYCLES)
     tensor = spec.warp_units * spec.chunk_k / spec.sum_k * run + CHUNK_CYCLES
     loads = (spec.stage_bytes + width * CHUNK_ROW_BYTES) / L2_BYTES_PER_CYCLE
-    epilogue = TILE_CYCLES + EPILOGUE_CYCLES_PER_SUM * spec.warp_units * width / 2
+    epilogue = _epilogue_cycles(spec, width, k)
     return (cdiv(k, spec.chunk_k) * soft_max(tensor, loads) + epilogue) / CYCLES_PER_US
 
 
@@ -106,3 +122,17 @@ def linear_us(n: int, k: int, spec: Sm90Spec, splits: int, tokens: int, sm_count
     cta_us = busy_us * min(spec.ctas_per_sm, math.ceil(ctas / sms)) + CTA_START_US
     memory_us = blocks * spec.panels * spec.panel_chunk_bytes * k / CHUNK_K / MEMORY_BYTES_PER_US
     return START_US[1] + soft_max(memory_us + CTA_START_US, waves * cta_us)
+
+
+def direct_us(problem: Problem, op: str, spec: DirectSpec, tokens: int, sm_count: int) -> float:
+    """The expected time of a direct kernel. Its busiest SM may decode slower than memory reads."""
+    n, k = problem.matrix(op)
+    unused = (1 - problem.top_k / problem.num_experts) ** tokens
+    active = max(problem.local_experts * (1 - unused), 1.0)
+    strips, steps = cdiv(n, spec.warp_units * UNIT_ROWS), cdiv(k, CHUNK_K)
+    if spec.is_fc1:
+        steps_us = (active * strips / sm_count + 0.5) * steps * DIRECT_STEP_US[spec.warp_units]
+    else:
+        steps_us = cdiv(strips, sm_count) * active * steps * DIRECT_STEP_US[spec.warp_units]
+    memory_us = active * n * k * problem.format.bytes_per_weight / MEMORY_BYTES_PER_US
+    return soft_max(memory_us, steps_us) + DIRECT_START_US + active * DIRECT_EXPERT_US

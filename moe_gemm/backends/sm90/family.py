@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from types import MappingProxyType
+from typing import Any
 
 from typing_extensions import override
 
 from autotune import Device
-from moe_gemm.backends.base import LinearTactic, Tiling
+from moe_gemm.backends.base import Launcher, LinearTactic, Tiling
 from moe_gemm.backends.cutedsl.family import CuteFamily
 from moe_gemm.backends.cutedsl.intake import Intake
 from moe_gemm.backends.cutedsl.pipeline import Dataflow
@@ -14,6 +15,7 @@ from moe_gemm.backends.cutedsl.splitting import parts_bytes
 from moe_gemm.backends.sm90.a8_dataflow import A8Intake, ScaledChunks
 from moe_gemm.backends.sm90.a8_tactics import A8_TILINGS
 from moe_gemm.backends.sm90.dataflow import CoreMatrices, ExpandingIntake
+from moe_gemm.backends.sm90.direct import DirectLauncher, DirectTactic, direct_tilings
 from moe_gemm.backends.sm90.linear import sm90_linears
 from moe_gemm.backends.sm90.tactics import TILINGS
 from moe_gemm.formats.bf16 import BF16_ROWS
@@ -26,6 +28,8 @@ from moe_gemm.formats.fp8_fragments import (
 from moe_gemm.formats.mxfp4_fragments import MXFP4_FRAGMENTS
 from moe_gemm.formats.nvfp4_fragments import NVFP4_FRAGMENTS
 from moe_gemm.formats.precisions import FP8Inputs
+from moe_gemm.formats.storage import PackedWeights, Weights
+from moe_gemm.jit.spec import Kernel, KernelSpec
 from moe_gemm.ops.moe import Problem
 
 
@@ -33,7 +37,7 @@ class Sm90Family(CuteFamily):
     """Weights are decoded in registers, and multiplied by wgmma."""
 
     name, title, archs = "sm90", "Hopper", ("sm_90",)
-    build, has_run, linear_search = "sm90-r1", True, 5
+    build, has_run, linear_search = "sm90-r2", True, 5
     packings = MappingProxyType(
         {
             ("nvfp4", "w4a16"): NVFP4_FRAGMENTS,
@@ -62,6 +66,31 @@ class Sm90Family(CuteFamily):
     @override
     def all_tilings(self, problem: Problem) -> Sequence[Tiling]:
         return A8_TILINGS if isinstance(problem.inputs, FP8Inputs) else TILINGS
+
+    @override
+    def tilings(self, device: Device, problem: Problem) -> Sequence[Tiling]:
+        sorting = super().tilings(device, problem)
+        return [*sorting, *direct_tilings(problem)] if sorting else ()
+
+    @override
+    def kernels(self, problem: Problem, fc1: Any, fc2: Any) -> list[KernelSpec]:
+        if isinstance(fc1, DirectTactic):
+            return [fc1.kernel(problem, "fc1"), fc2.kernel(problem, "fc2")]
+        return super().kernels(problem, fc1, fc2)
+
+    @override
+    def launcher(
+        self,
+        problem: Problem,
+        weights: Weights,
+        tactics: tuple[Any, Any],
+        kernels: Sequence[Kernel],
+        sm_count: int,
+    ) -> Launcher:
+        if isinstance(tactics[0], DirectTactic):
+            assert isinstance(weights, PackedWeights)
+            return DirectLauncher(problem, weights, kernels, sm_count)
+        return super().launcher(problem, weights, tactics, kernels, sm_count)
 
     @override
     def linear_tactics(self, device: Device) -> Sequence[LinearTactic]:

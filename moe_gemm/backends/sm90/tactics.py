@@ -1,7 +1,7 @@
 """Hopper's tactics, and which of them its registers and shared memory allow."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from typing_extensions import override
@@ -23,11 +23,22 @@ MAX_ROUNDING_ACCUMULATORS = 128
 MAX_SHARING_ACCUMULATORS = 16
 """The same when two CTAs share an SM's registers."""
 MIN_STAGES = 4
+LEAST_BULK_TILE = 64
 
 
-def with_splits(whole: list[Any], problem: Problem, op: str, token_tile: int) -> list[Any]:
-    """Only the smallest batches have too few tiles, and their sums are few."""
-    return whole + split_tactics(whole, problem, op) if token_tile == ROW_GROUP else whole
+def with_variants(plain: list[Any], problem: Problem, op: str) -> list[Any]:
+    """Adds to one tiling's tactics, which go from the narrowest N tile to the widest.
+
+    Only the smallest batches have too few tiles, so only they split K. Only a large tile of FC2
+    has an epilogue that is worth handing to bulk copies, and its ring must stay deep enough.
+    """
+    widest = plain[-1]
+    if widest.token_tile == ROW_GROUP:
+        return plain + split_tactics(plain, problem, op)
+    if op == "fc1" or widest.token_tile < LEAST_BULK_TILE:
+        return plain
+    bulk = replace(widest, sends_rows=True)
+    return [*plain, bulk] if bulk.kernel(problem, op).stages >= MIN_STAGES else plain
 
 
 def longest_stage(k: int, kernel: Callable[[int], Sm90Spec]) -> int:
@@ -48,13 +59,14 @@ class Sm90Tactic(CuteTactic):
     token_tile: int
     ctas_per_sm: int
     splits_k: bool = False
+    sends_rows: bool = False
 
     backend: ClassVar[str] = "cutedsl"
     family: ClassVar[str] = "sm90"
 
     def __str__(self) -> str:
         tile = f"n{self.n_tile}_k{self.stage_k}_t{self.token_tile}_c{self.ctas_per_sm}"
-        return tile + "_split" * self.splits_k
+        return tile + "_split" * self.splits_k + "_bulk" * self.sends_rows
 
     def kernel(self, problem: Problem, op: str) -> Sm90Spec:
         """W4A4's tokens reach FC1 in bfloat16, and FC2 is the same for both precisions."""
@@ -65,7 +77,8 @@ class Sm90Tactic(CuteTactic):
             epilogue, dtype = problem.finalize
         tile = self.n_tile, self.token_tile, self.stage_k, self.ctas_per_sm
         decoder = DECODERS[problem.weights]
-        return Sm90Spec(epilogue, dtype, *tile, problem.biased, rounds, decoder, self.splits_k)
+        variant = self.splits_k, self.sends_rows
+        return Sm90Spec(epilogue, dtype, *tile, problem.biased, rounds, decoder, *variant)
 
     def rejection(self, problem: Problem, op: str) -> str | None:
         """Whether the kernel fits an SM."""
@@ -100,9 +113,9 @@ class Sm90Tiling(Tiling):
         return f"t{self.token_tile}_c{self.ctas_per_sm}"
 
     def tactics(self, problem: Problem, op: str) -> list[Sm90Tactic]:
-        """One per N tile, and each again with K split."""
+        """One per N tile, and the variants of those."""
         whole = [self._longest_stage(problem, op, n_tile) for n_tile in N_TILES]
-        return with_splits(whole, problem, op, self.token_tile)
+        return with_variants(whole, problem, op)
 
     def _longest_stage(self, problem: Problem, op: str, n_tile: int) -> Sm90Tactic:
         def with_stage(stage_k: int) -> Sm90Tactic:

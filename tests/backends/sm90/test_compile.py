@@ -7,8 +7,9 @@ import pytest
 from moe_gemm import GeGLU, ReLU2, SwiGLU
 from moe_gemm.backends.cutedsl.family import gemm_specs
 from moe_gemm.backends.cutedsl.kernels.specs import CombineSpec
-from moe_gemm.ops.moe import Problem
-from tests.ptxsim import test_formats, test_hopper
+from moe_gemm.backends.sm90.direct import direct_tilings
+from moe_gemm.ops.moe import GEMMS, Problem
+from tests.ptxsim import test_direct, test_formats, test_hopper
 from tests.ptxsim.ptx_cache import compile_files
 from tests.support import sass
 from tests.support.tactics import tactic_pairs
@@ -24,9 +25,12 @@ def specs_of(problem):
 
 
 def scarce_specs(problem):
-    specs = [s for s in specs_of(problem) if (s.n_tile, s.token_tile, s.ctas_per_sm) in SCARCE]
-    assert len(specs) == 2 * len(SCARCE) - problem.w4a4
-    return specs
+    specs = {s for s in specs_of(problem) if (s.n_tile, s.token_tile, s.ctas_per_sm) in SCARCE}
+    assert len(specs) == 2 * len(SCARCE) - problem.w4a4 + any(s.sends_rows for s in specs)
+    direct = [
+        (t, op) for d in direct_tilings(problem) for op in GEMMS for t in d.tactics(problem, op)
+    ]
+    return [*specs, *(tactic.kernel(problem, op) for tactic, op in direct)]
 
 
 def compile_and_read(specs, kernel_folder):
@@ -40,7 +44,7 @@ def compile_and_read(specs, kernel_folder):
 @pytest.mark.every_compiler
 def test_the_checkers_kernels_and_the_tightest_compile_to_sound_code(kernel_folder):
     specs = [CombineSpec("float16"), *test_hopper.kernels(), *scarce_specs(PLAIN)]
-    specs += test_formats.kernels()
+    specs += test_formats.kernels() + test_direct.kernels()
     assert compile_and_read(specs, kernel_folder) == {}
 
 

@@ -129,11 +129,13 @@ def store(decoder: Decoder, space: str | None, kind: str) -> Action:
 def add_atomically(
     region: Region, offsets: np.ndarray, addends: Bytes, kind: str, access: Access
 ) -> Bytes:
-    """Adds elements of type `kind` at distinct offsets, and returns what was there."""
+    """Adds elements of type `kind`, or sets bits, at distinct offsets. Returns the old ones."""
     size = size_of(kind)
     old, old_garbage = region.read(offsets, addends[0].shape[1], access, Use.POLL)
     before, addend = old.view(UNSIGNED[size]), addends[0].view(UNSIGNED[size])
-    if kind[0] in "su":
+    if kind == "b32":
+        total = before | addend
+    elif kind[0] in "su":
         total = before + addend
     else:
         total = from_float(to_float(before, kind).astype(np.float64) + to_float(addend, kind), kind)
@@ -150,6 +152,7 @@ def add_atomically(
     r"(atom|red)(?:\.(relaxed|acquire|release|acq_rel))?(?:\.(?:gpu|sys))?"
     rf"{SPACE}\.add(?:\.noftz)?{VECTOR}\.([su]32|u64|f32|f16|bf16)(x2)?"
 )
+@form(rf"(red)(?:\.(relaxed))?{SPACE}\.or\.(b32)()")
 def atomic_add(decoder: Decoder, name: str, *modifiers: str | None) -> Action:
     order, space, element, pair = modifiers
     kind = element + (pair or "")

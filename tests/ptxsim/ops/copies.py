@@ -45,9 +45,9 @@ Planner = Callable[[Warp, int], Transfer]
 """Takes the copy's shared address."""
 
 
-@form(r"cp\.async\.c[ag]\.shared(?:::cta)?\.global(?:\.L2::(?:64|128|256)B)?")
-def copy_piece(decoder: Decoder) -> Action:
-    to, source, size, *rest = decoder.operands(3, 4)
+@form(rf"cp\.async\.c[ag]\.shared(?:::cta)?\.global{HINT}(?:\.L2::(?:64|128|256)B)?")
+def copy_piece(decoder: Decoder, hint: str | None) -> Action:
+    to, source, size, *rest = decoder.operands(4, 5)[:-1] if hint else decoder.operands(3, 4)
     target, origin, width = decoder.pointer(to), decoder.pointer(source), decoder.literal(size)
     require(width in (4, 8, 16), Kind.ILLEGAL, f"a copy of {width} bytes")
     amount = decoder.source(rest[0] if rest else size, "u32")

@@ -1,4 +1,4 @@
-"""Hopper's warpgroup MMA with A in registers. Each warp computes its own 16 rows."""
+"""Hopper's MMAs with A in registers. In a warpgroup's, each warp computes its own 16 rows."""
 
 from functools import cache
 
@@ -37,6 +37,58 @@ def _b_matrix(elements: np.ndarray, depth: int, transposed: int) -> np.ndarray:
     return elements.reshape(depth, -1) if transposed else elements.reshape(-1, depth).T
 
 
+def _accumulate(
+    warp: Warp,
+    targets: list[int],
+    addends: list[int],
+    fragment: list[int],
+    kind: str,
+    b_operand: tuple[np.ndarray, np.ndarray | None],
+) -> None:
+    """B comes as its values, and which of them are garbage. There may be no addends."""
+    (b_values, b_garbage), element, width = b_operand, UNSIGNED[size_of(kind)], 2 * len(targets)
+    a_bytes, a_garbage = register_bytes(warp, fragment, 4)
+    a_values, places = _a_matrix(to_float(a_bytes.view(element), kind)), _sum_places(width)
+    # einsum, because a BLAS would start threads for this tiny product.
+    total = np.einsum("mk,kn->mn", a_values, b_values).take(places)
+
+    taints = [0] * len(targets)
+    if addends:
+        total += np.array([warp.values[addend] for addend in addends]).view(np.float32)
+        taints = [warp.taints[addend] for addend in addends]
+    if a_garbage is not None or b_garbage is not None:
+        spoiled = np.zeros((ROWS, width), bool)
+        if a_garbage is not None:
+            spoiled |= _a_matrix(a_garbage.view(element)).any(axis=1)[:, None]
+        if b_garbage is not None:
+            spoiled |= b_garbage.any(axis=0)
+        by_register = zip(taints, spoiled.take(places), strict=True)
+        taints = [taint | mask_of(lanes) * PLANES[4] for taint, lanes in by_register]
+    for target, value, taint in zip(targets, total.view(np.uint32), taints, strict=True):
+        warp.values[target], warp.taints[target] = value, taint
+
+
+@form(r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.(f16|bf16)\.\1\.f32")
+def multiply_in_warp(decoder: Decoder, kind: str) -> Action:
+    decoder.whole_warp()
+    results, *operands = decoder.operands(4)
+    targets = [decoder.target(name) for name in vector(results)]
+    a, b, c = ([decoder.source(name, "b32") for name in vector(each)] for each in operands)
+    require([*map(len, (targets, a, b, c))] == [4, 4, 2, 4], Kind.ILLEGAL, "these operands")
+
+    def matrix(by_lane: np.ndarray) -> np.ndarray:
+        # The axes are column, lane of the quad, row half, and row in the register.
+        return by_lane.view(np.uint16).reshape(8, 4, 2, 2).transpose(2, 1, 3, 0).reshape(-1, 8)
+
+    def run(warp: Warp) -> None:
+        require(warp.live == ALL, Kind.ILLEGAL, "some lanes have exited")
+        data, garbage = register_bytes(warp, b, 4)
+        b_operand = to_float(matrix(data), kind), None if garbage is None else matrix(garbage)
+        _accumulate(warp, targets, c, a, kind, b_operand)
+
+    return run
+
+
 @form(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k16\.f32\.(f16|bf16)\.\2")
 @form(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k32\.f32\.(e4m3)\.e4m3")
 def multiply(decoder: Decoder, columns: str, kind: str) -> Action:
@@ -52,7 +104,6 @@ def multiply(decoder: Decoder, columns: str, kind: str) -> Action:
     legal = width in range(8, 257, 8) and (len(targets), len(fragment)) == (width // 2, 4)
     legal &= abs(scale_a) == abs(scale_b) == 1 and transposed in (0, 1)
     require(legal, Kind.ILLEGAL, "this shape or these operands")
-    places = _sum_places(width)
 
     def run(warp: Warp) -> None:
         require(warp.live == ALL, Kind.ILLEGAL, "some lanes have exited")
@@ -61,27 +112,13 @@ def multiply(decoder: Decoder, columns: str, kind: str) -> Action:
         warp.machine.forms.add(f"wgmma B: swizzle {matrix.swizzle}, transposed {transposed}")
         offsets = mn_major(matrix, depth, width // 8) if transposed else k_major(matrix, width, 2)
         access = warp.async_access("wgmma", Proxy.ASYNC, in_order=True)
-        a_bytes, a_garbage = register_bytes(warp, fragment, 4)
         b_bytes, b_garbage = warp.cta.shared.read(offsets, PIECE, access)
-        a_values = _a_matrix(to_float(a_bytes.view(element), kind))
         b_values = _b_matrix(to_float(b_bytes.view(element), kind), depth, transposed)
-        # einsum, because a BLAS would start threads for this tiny product.
-        total = np.einsum("mk,kn->mn", a_values * (scale_a * scale_b), b_values).take(places)
-
-        taints = [0] * len(targets)
-        if warp.uniform(keeps_sums, "whether to accumulate"):
-            total += np.array([warp.values[target] for target in targets]).view(np.float32)
-            taints = [warp.taints[target] for target in targets]
-        if a_garbage is not None or b_garbage is not None:
-            spoiled = np.zeros((ROWS, width), bool)
-            if a_garbage is not None:
-                spoiled |= _a_matrix(a_garbage.view(element)).any(axis=1)[:, None]
-            if b_garbage is not None:
-                spoiled |= _b_matrix(b_garbage.view(element), depth, transposed).any(axis=0)
-            by_register = zip(taints, spoiled.take(places), strict=True)
-            taints = [taint | mask_of(lanes) * PLANES[4] for taint, lanes in by_register]
-        for target, value, taint in zip(targets, total.view(np.uint32), taints, strict=True):
-            warp.values[target], warp.taints[target] = value, taint
+        if b_garbage is not None:
+            b_garbage = _b_matrix(b_garbage.view(element), depth, transposed)
+        addends = targets if warp.uniform(keeps_sums, "whether to accumulate") else []
+        b_operand = b_values * (scale_a * scale_b), b_garbage
+        _accumulate(warp, targets, addends, fragment, kind, b_operand)
         warp.in_flight |= dict.fromkeys(targets, ("wgmma", access.time))
 
     return run

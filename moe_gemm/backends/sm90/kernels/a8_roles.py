@@ -9,7 +9,7 @@ from moe_gemm.backends.cutedsl.kernels.parts import chunk_count, verdict_at
 from moe_gemm.backends.cutedsl.kernels.ring import Cursor, first_cursor
 from moe_gemm.backends.cutedsl.kernels.scheduler import Work, next_work, receive_work
 from moe_gemm.backends.cutedsl.kernels.specs import WARP, Fc1Args, Fc2Args, GemmArgs
-from moe_gemm.backends.sm90.kernels import a8_hidden, epilogues
+from moe_gemm.backends.sm90.kernels import a8_hidden, epilogues, outflow
 from moe_gemm.backends.sm90.kernels.a8_mainloop import multiply_tile
 from moe_gemm.backends.sm90.kernels.a8_spec import A8Spec
 from moe_gemm.backends.sm90.kernels.shared import Shared, init_barriers
@@ -139,5 +139,8 @@ def compute_tile(
         slot = shared.queue.slot(place)
         factors = own_factors(spec, fc2_factors(spec, slot), warp)
         staging = shared.staging + warp * (spec.result_bytes // spec.math_warps)
-        epilogues.add_to_output(spec, args, own, work, sums, factors, slot, staging, warp)
+        if spec.sends_rows:
+            outflow.stage_rows(spec, args, shared, work, place, sums, factors, warp)
+        else:
+            epilogues.add_to_output(spec, args, own, work, sums, factors, slot, staging, warp)
     return cursor

@@ -25,6 +25,7 @@ from moe_gemm.backends.cutedsl.kernels.scheduler import (
     send_work,
 )
 from moe_gemm.backends.cutedsl.kernels.specs import Fc1Args, Fc2Args, GemmArgs
+from moe_gemm.backends.sm90.kernels.outflow import send_rows
 from moe_gemm.backends.sm90.kernels.shared import Shared, carve_shared
 from moe_gemm.backends.sm90.kernels.spec import Sm90Spec
 from moe_gemm.backends.sm90.kernels.weights import (
@@ -87,6 +88,8 @@ def feed(
         gather_tokens(spec, args, own, shared.queue, shared.tokens)
     elif warp == FIRST_TOKEN_WARP:
         load_hidden(spec, args, own, shared.queue, shared.tokens, *spec.hidden_chunk)
+    elif const_expr(spec.sends_rows):
+        send_rows(spec, own, shared)
 
 
 @cute.jit

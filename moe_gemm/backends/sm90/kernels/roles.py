@@ -9,7 +9,7 @@ from moe_gemm.backends.cutedsl.kernels.parts import chunk_count
 from moe_gemm.backends.cutedsl.kernels.ring import Cursor
 from moe_gemm.backends.cutedsl.kernels.scheduler import Work
 from moe_gemm.backends.cutedsl.kernels.specs import Fc1Args, Fc2Args, GemmArgs
-from moe_gemm.backends.sm90.kernels import epilogues
+from moe_gemm.backends.sm90.kernels import epilogues, outflow
 from moe_gemm.backends.sm90.kernels.mainloop import multiply_tile
 from moe_gemm.backends.sm90.kernels.shared import Shared, init_barriers
 from moe_gemm.backends.sm90.kernels.spec import Sm90Spec
@@ -55,5 +55,8 @@ def compute_tile(
         shared.epilogue.wait(place)
         slot = shared.queue.slot(place)
         alphas = [fc2_alpha(args, own, work)] if const_expr(spec.biased) else []
-        epilogues.add_to_output(spec, args, own, work, sums, alphas, slot, staging, warp)
+        if const_expr(spec.sends_rows):
+            outflow.stage_rows(spec, args, shared, work, place, sums, alphas, warp)
+        else:
+            epilogues.add_to_output(spec, args, own, work, sums, alphas, slot, staging, warp)
     return cursor

@@ -15,8 +15,9 @@ class Shared:
     """`stages` and `tokens` are one ring, as the weights and as the tokens see it.
 
     `epilogue` has a barrier per queue slot: in FC1 "the tile is stored", in FC2 "its rows are
-    routed". `prepared` is for an FC1 whose epilogue also waits for the helper warp. Where K is
-    split, `verdicts` has a word per queue slot, for `parts.join_parts`.
+    routed". `prepared` is for an FC1 whose epilogue also waits for the helper warp, and for an FC2
+    whose rows wait to be sent. Where K is split, `verdicts` has a word per queue slot, for
+    `parts.join_parts`.
     """
 
     stages: Ring
@@ -57,7 +58,10 @@ def init_barriers(spec: Constexpr[Sm90Spec], shared: Shared) -> None:
         shared.stages.empty.init(slot, spec.math_warps)
     if slot < QUEUE_DEPTH:
         shared.queue.full.init(slot, 1)
-        shared.queue.empty.init(slot, spec.math_warps + 1 + token_warps)
-        shared.epilogue.init(slot, spec.math_warps if const_expr(spec.is_fc1) else 1)
+        shared.queue.empty.init(slot, spec.math_warps + 1 + token_warps + spec.sends_rows)
+        arrivals = spec.math_warps if const_expr(spec.is_fc1) else 1 + spec.sends_rows
+        shared.epilogue.init(slot, arrivals)
+        if const_expr(spec.sends_rows):
+            shared.prepared.init(slot, spec.math_warps)
     cute.arch.mbarrier_init_fence()
     cute.arch.sync_threads()

@@ -65,7 +65,8 @@ class Sm90Spec(CuteSpec):
 
     `epilogue` is FC1's activation, or FC2's `atomic` or `ordered`. `dtype` is that of x for FC1
     and that of the stored rows for FC2; between the two, values are always bfloat16. A `w4a4`
-    FC1 takes and gives NVFP4 codes times their block scales.
+    FC1 takes and gives NVFP4 codes times their block scales. An FC2 that `sends_rows` ends as
+    `outflow` describes.
     """
 
     epilogue: str
@@ -78,6 +79,7 @@ class Sm90Spec(CuteSpec):
     w4a4: bool = False
     decoder: Decoder = DECODERS["nvfp4"]
     splits_k: bool = False
+    sends_rows: bool = False
 
     tile_ctas: ClassVar[int] = 1
     cluster_ctas: ClassVar[int] = 1
@@ -95,7 +97,7 @@ class Sm90Spec(CuteSpec):
             f"{'fc1' if self.is_fc1 else 'fc2'}_{self.epilogue}_{self.dtype}"
             f"_n{self.n_tile}_k{self.stage_k}_t{self.token_tile}_c{self.ctas_per_sm}"
             f"{'_bias' * self.biased}{'_w4a4' * self.w4a4}{self.decoder.suffix}"
-            f"{'_split' * self.splits_k}"
+            f"{'_split' * self.splits_k}{'_bulk' * self.sends_rows}"
         )
 
     @property
@@ -239,7 +241,14 @@ class Sm90Spec(CuteSpec):
         """Where FC2's math warps transpose their results, or FC1's share a block's maximum."""
         if self.is_fc1:
             return self.math_warps * ROW_GROUP * 4 if self.w4a4 else 0
+        if self.sends_rows:
+            return self.token_tile * self.staged_row_bytes
         return STAGED_GROUPS * ROW_GROUP * self.n_tile * 2
+
+    @property
+    def staged_row_bytes(self) -> int:
+        """A token's results in a tile, padded so that eight rows fall into different banks."""
+        return 2 * self.n_tile + 16
 
     @property
     def fixed_shared_bytes(self) -> int:
