@@ -35,6 +35,11 @@ def n_tiles(part):
     return {tactic["n_tile"] for tactic in part["candidates"]}
 
 
+def unpinned(tokens):
+    """The direct kernels have no N tile."""
+    return {128, 256, None} if tokens <= 8 else {128, 256}
+
+
 @pytest.mark.parametrize("name", FC2_PINS)
 @pytest.mark.parametrize("text", [None, "", "0", " 0 ", "  "])
 def test_no_pin_means_both_tiles(monkeypatch, name, text):
@@ -42,7 +47,7 @@ def test_no_pin_means_both_tiles(monkeypatch, name, text):
         monkeypatch.setenv(name, text)
     for tokens in (1, 64, 16384):
         report = explain(tokens)
-        assert n_tiles(report["fc1"]) == n_tiles(report["fc2"]) == {128, 256}
+        assert n_tiles(report["fc1"]) == n_tiles(report["fc2"]) == unpinned(tokens)
     assert report["fc2"]["choice"]["n_tile"] == 256
 
 
@@ -55,7 +60,7 @@ def test_a_pin_binds_its_gemm_and_no_other(monkeypatch, name, n_tile):
         report = explain(tokens)
         assert n_tiles(report[pinned]) == {report[pinned]["choice"]["n_tile"]} == {n_tile}
         assert any(name in tactic["reason"] for tactic in report[pinned]["rejected"])
-        assert n_tiles(report[other]) == {128, 256}
+        assert n_tiles(report[other]) == unpinned(tokens)
         assert f"{pinned}_pin" not in report[other]["key"]
 
 

@@ -21,11 +21,11 @@ from moe_gemm.ops.moe import Problem
 
 @dataclass(frozen=True)
 class DirectTactic(GemmTactic):
-    """The weight rows that each warp multiplies."""
+    """The weight rows that each warp multiplies. The kernel sizes its tiles by the routing."""
 
     warp_rows: int
+    n_tile: None = None
 
-    n_tile: ClassVar[None] = None
     backend: ClassVar[str] = "cutedsl"
     family: ClassVar[str] = "sm90"
 

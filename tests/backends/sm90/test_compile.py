@@ -62,6 +62,7 @@ def test_every_tactic_compiles_to_sound_code(kernel_folder):
         {"activation": GeGLU(), "deterministic": True},
         {"activation": ReLU2(), "dtype": "float16", "hidden": 320, "intermediate": 64},
         {"biased": True},
+        {"biased": True, "weights": "mxfp4", "dtype": "float16"},
         {"precision": "w4a4"},
         {"precision": "w4a4", "activation": GeGLU(), "biased": True},
         {"precision": "bf16", "biased": True},

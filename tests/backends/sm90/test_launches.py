@@ -9,11 +9,13 @@ import autotune
 from tests.support.cases import Random, uniform, uniform_inputs
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
-def test_every_kernel_gets_its_arguments_and_the_stream(launched, deterministic):
-    uniform("cpu", deterministic=deterministic)(*uniform_inputs("cpu", 5))
-    names = [spec.name.split("_")[0] for spec, _ in launched]
-    assert names == ["sort", "fc1", "fc2", "combine"][: 3 + deterministic]
+@pytest.mark.parametrize(
+    ("tokens", "deterministic", "names"),
+    [(9, False, "sort fc1 fc2"), (9, True, "sort fc1 fc2 combine"), (5, True, "fc1 fc2")],
+)
+def test_every_kernel_gets_its_arguments_and_the_stream(launched, tokens, deterministic, names):
+    uniform("cpu", deterministic=deterministic)(*uniform_inputs("cpu", tokens))
+    assert [spec.name.split("_")[0] for spec, _ in launched] == names.split()
     for spec, (*groups, grid, stream) in launched:
         assert [len(group) for group in groups] == [len(kind._fields) for kind in spec.arguments]
         assert (grid > 0, stream) == (True, 77)
@@ -30,9 +32,9 @@ def test_a_fallback_from_our_kernels_is_announced(launched):
 
 def test_a_warm_call_plans_nothing(launched):
     layer = uniform("cpu")
-    layer(*uniform_inputs("cpu", 8))
+    layer(*uniform_inputs("cpu", 16))
     stats = autotune.stats()
-    layer(*uniform_inputs("cpu", 5))
+    layer(*uniform_inputs("cpu", 9))
     assert (autotune.stats(), len(launched)) == (stats, 6)
 
 

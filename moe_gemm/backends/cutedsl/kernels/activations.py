@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
@@ -35,6 +36,22 @@ The tail that it gives has a relative error under 5e-5 up to x = 4, and under 2e
 """
 
 
+class Constants(Protocol):
+    """The part of a kernel's arguments that an activation reads."""
+
+    @property
+    def limit(self) -> float:
+        """A bound on the values."""
+
+    @property
+    def alpha(self) -> float:
+        """The slope of the gate's sigmoid."""
+
+    @property
+    def beta(self) -> float:
+        """An offset, or a second bound."""
+
+
 def _exp2(exponent: Float32) -> Float32:
     return ptx.asm("ex2.approx.ftz.f32 $0, $1;", [exponent], [Float32])[0]
 
@@ -53,18 +70,18 @@ def _soft_cap(value: Float32, cap: Float32) -> Float32:
     return cap * ptx.asm("tanh.approx.f32 $0, $1;", [ratio], [Float32])[0]
 
 
-def relu2(value: Float32, _: Fc1Args) -> Float32:
+def relu2(value: Float32, _: Constants) -> Float32:
     """The square of the positive part."""
     positive = cute.arch.fmax(value, Float32(0.0), nan=True)
     return positive * positive
 
 
-def silu(value: Float32, _: Fc1Args) -> Float32:
+def silu(value: Float32, _: Constants) -> Float32:
     """The value times its sigmoid."""
     return value * _sigmoid_of_minus_log2(value * -LOG2_E)
 
 
-def gelu(value: Float32, _: Fc1Args) -> Float32:
+def gelu(value: Float32, _: Constants) -> Float32:
     """The exact form, from the normal tail, which keeps small values that `1 + erf` would lose."""
     size = ptx.asm("abs.f32 $0, $1;", [value], [Float32])[0]
     exponent = Float32(LOG2_NORMAL_TAIL[0])
@@ -74,36 +91,36 @@ def gelu(value: Float32, _: Fc1Args) -> Float32:
     return value * Float32(cutlass.select_(value < 0.0, tail, 1.0 - tail))
 
 
-def gelu_tanh(value: Float32, _: Fc1Args) -> Float32:
+def gelu_tanh(value: Float32, _: Constants) -> Float32:
     """The tanh form, written with (1 + tanh(z)) / 2 = sigmoid(2z)."""
     slope = value * value * (-LOG2_E * GELU_SLOPE * GELU_CUBIC) - LOG2_E * GELU_SLOPE
     return value * _sigmoid_of_minus_log2(value * slope)
 
 
-def swiglu(gate: Float32, up: Float32, args: Fc1Args) -> Float32:
+def swiglu(gate: Float32, up: Float32, args: Constants) -> Float32:
     """No limit is an infinite one. NaN passes through the clamps."""
     gate = cute.arch.fmin(gate, args.limit, nan=True)
     up = _clamp(up, args.limit)
     return gate * _sigmoid_of_minus_log2(gate * (args.alpha * -LOG2_E)) * (up + args.beta)
 
 
-def step_swiglu(gate: Float32, up: Float32, args: Fc1Args) -> Float32:
+def step_swiglu(gate: Float32, up: Float32, args: Constants) -> Float32:
     """The gate is capped after its SiLU."""
     return cute.arch.fmin(silu(gate, args), args.limit, nan=True) * _clamp(up, args.limit)
 
 
-def situ(gate: Float32, up: Float32, args: Fc1Args) -> Float32:
+def situ(gate: Float32, up: Float32, args: Constants) -> Float32:
     """The gate's soft cap is `beta`, and up's is `limit`."""
     opened = _soft_cap(gate, args.beta) * _sigmoid_of_minus_log2(gate * -LOG2_E)
     return opened * _soft_cap(up, args.limit)
 
 
-def geglu(gate: Float32, up: Float32, args: Fc1Args) -> Float32:
+def geglu(gate: Float32, up: Float32, args: Constants) -> Float32:
     """The gate passes through GELU's tanh form."""
     return gelu_tanh(gate, args) * up
 
 
-def geglu_erf(gate: Float32, up: Float32, args: Fc1Args) -> Float32:
+def geglu_erf(gate: Float32, up: Float32, args: Constants) -> Float32:
     """The gate passes through GELU's exact form."""
     return gelu(gate, args) * up
 
@@ -112,7 +129,7 @@ FUNCTIONS: dict[str, Callable[..., Float32]] = {name: globals()[name] for name i
 
 
 def activate(
-    activation: str, runs: Sequence[Sequence[Float32]], args: Fc1Args
+    activation: str, runs: Sequence[Sequence[Float32]], args: Constants
 ) -> list[list[Float32]]:
     """From runs of sums, which alternate between gate and up if there is a gate."""
     function, count = FUNCTIONS[activation], ACTIVATION_INPUTS[activation]

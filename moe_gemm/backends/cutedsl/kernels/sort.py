@@ -13,7 +13,7 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32, cute
 from moe_gemm.backends.cutedsl.kernels import ptx, specs
 from moe_gemm.backends.cutedsl.kernels.padding import clear_used_rows, used_rows
 from moe_gemm.backends.cutedsl.kernels.scheduler import divide
-from moe_gemm.backends.cutedsl.kernels.specs import WARP, Fc1Args, SortArgs, SortSpec
+from moe_gemm.backends.cutedsl.kernels.specs import WARP, SortArgs, SortSpec
 from moe_gemm.formats.geometry import COUNTER_BYTES, ROW_GROUP, TILE_ENTRY_BYTES
 
 THREADS = SortSpec.threads
@@ -32,8 +32,8 @@ def load_id(args: SortArgs, route: Int32, end: Int32, words: int) -> list[Int32]
     return ptx.load_if(route < end, args.ids + Int64(route) * (4 * words), [Int32(-1)] * words)
 
 
-def local_expert(args: SortArgs | Fc1Args, id_words: list[Int32]) -> tuple[Int32, Boolean]:
-    """The local index of an id, and whether it is one of this rank's."""
+def local_expert(args: Any, id_words: list[Int32]) -> tuple[Int32, Boolean]:
+    """The local index of an id, and whether it is this rank's. `args` is like `SortArgs`."""
     low = id_words[0]
     is_mapped = Uint32(low) < Uint32(args.mapped_ids)
     expert = ptx.load_if(is_mapped, args.expert_map + Int64(low) * 4, [low - args.expert_offset])[0]

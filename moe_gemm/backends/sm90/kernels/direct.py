@@ -100,7 +100,7 @@ def start_sums(
     sums.fill(0.0)
     if const_expr(spec.biased and not spec.is_fc1):
         first_unit = strip_of(plan, group, warp) * spec.warp_units
-        seats = Int32(cutlass.select_(group < plan.groups, plan.chunks // args.k_chunks, Int32(0)))
+        seats = Int32(cutlass.select_(group < plan.groups, plan.seats, Int32(0)))
         for seat in cutlass.range(warp >> plan.shift, seats, WARPS >> plan.shift, unroll=1):
             expert, weights = read_entry(roster, seat)[0], read_weights(roster, seat)
             biases = [load_biases(args, expert, first_unit + u) for u in range(spec.warp_units)]

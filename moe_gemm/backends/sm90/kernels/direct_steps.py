@@ -22,11 +22,11 @@ from moe_gemm.formats.geometry import CHUNK_ROW_BYTES
 
 @dataclass(frozen=True)
 class Plan:
-    """There are `groups` of `1 << shift` strips. Each has `chunks` of K, and takes `steps`."""
+    """There are `groups` of `1 << shift` strips. Each takes `steps`."""
 
+    seats: Int32
     groups: Int32
     shift: Int32
-    chunks: Int32
     steps: Int32
 
 
@@ -46,7 +46,7 @@ def make_plan(spec: DirectSpec, args: DirectArgs, seats: Int32) -> Plan:
         shift = Int32(cutlass.select_(cost <= least_cost, Int32(its_shift), shift))
         steps = Int32(cutlass.select_(cost <= least_cost, its_steps, steps))
         least_cost = cutlass.min(cost, least_cost)
-    return Plan(strips >> shift, shift, chunks, steps)
+    return Plan(seats, strips >> shift, shift, steps)
 
 
 def strip_of(plan: Plan, group: Int32, warp: Int32) -> Int32:
@@ -86,10 +86,10 @@ def look_ahead(
     turn, step = divide(first + cute.arch.lane_idx(), plan.steps)
     group = cute.arch.block_idx()[0] + turn * cute.arch.grid_dim()[0]
     chunk = step * (WARPS >> plan.shift) + (warp >> plan.shift)
-    exists = (group < plan.groups) & (chunk < plan.chunks)
     seat, strip = seat_and_strip(spec, args, strip_of(plan, group, warp))
     if not spec.is_fc1:
         seat, chunk = divide(chunk, args.k_chunks)
+    exists = (group < plan.groups) & (seat < plan.seats) & (chunk < args.k_chunks)
     expert, routed = read_entry(roster, Int32(cutlass.select_(exists, seat, Int32(0))))
     panel, strip = divide(strip, spec.panel_strips)
     weights = ((expert * args.panels + panel) * args.k_chunks + chunk) * spec.panel_strips + strip
