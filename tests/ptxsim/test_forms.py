@@ -21,8 +21,6 @@ pytestmark = test_flashinfer.pytestmark
 # Which integer instructions the compiler picks changes with any edit, so only `slow` minds them.
 INTEGER = re.compile(r"[\w.]+\.([bsu](16|32|64)|pred)$")
 MEMORY = ("ld", "st", "red", "atom", "mbarrier", "cp", "tcgen05")
-# The float16 run of `test_hopper` adds by bulk copies. With a small tile it adds as Blackwell does.
-FLOAT16_ATOMICS = test_hopper.RUNS["GeGLU, float16"][0], test_hopper.NARROW
 
 
 def listed():
@@ -40,8 +38,6 @@ def test_no_unlisted_opcode_is_ours_alone(kernel_folder):
     flashinfer = flashinfer_cases.compile_variants(test_flashinfer.VARIANTS, cache).values()
     proven = opcodes(kernel.ptx for kernel in flashinfer)
     hopper = test_hopper.kernels() + test_parts.kernels(test_parts.HOPPER)
-    case, layout = FLOAT16_ATOMICS
-    hopper += layer.kernels(case, test_hopper.tactics_for(case, *layout))
     proven |= opcodes(compile_ptx(hopper, "sm_90", cache).values())
     blackwell = test_blackwell.kernels() + test_parts.kernels(test_parts.BLACKWELL)
     ours = opcodes(compile_ptx(blackwell, "sm_100", cache).values())
@@ -54,7 +50,7 @@ def test_the_list_is_exactly_what_only_our_runs_execute(kernel_folder):
     cache, proven, ours = kernel_folder / "ptxsim", set(), set()
     for variant in test_flashinfer.VARIANTS:
         proven |= test_flashinfer.run(variant, kernel_folder)[1]
-    for case, layout in (*test_hopper.RUNS.values(), FLOAT16_ATOMICS):
+    for case, layout in test_hopper.RUNS.values():
         proven |= test_hopper.run(case, layout, cache)[1]
     for run in test_parts.HOPPER.values():
         proven |= test_parts.execute(run, cache)[1]

@@ -44,10 +44,11 @@ RUNS = {
 
 
 def tactics_for(case, n_tile, token_tile, ctas_per_sm):
-    """FC1 has this N tile, and FC2 the other one if there are two."""
+    """FC1 has this N tile, and FC2 the other one if there are two. Its math warps add the rows."""
     wanted = (n_tile, token_tile, ctas_per_sm)
     pairs = layer.all_tactics(case)
-    return next(p for p in pairs if (p[0].n_tile, p[0].token_tile, p[0].ctas_per_sm) == wanted)
+    fc1, fc2 = next(p for p in pairs if (p[0].n_tile, p[0].token_tile, p[0].ctas_per_sm) == wanted)
+    return fc1, replace(fc2, sends_rows=False)
 
 
 def run(case, layout, cache_dir, sm_count=2, kernel=SORT, edit=str):

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import TypeVar
 
 from moe_gemm.backends.cost import soft_max, steady_us
-from moe_gemm.backends.cutedsl.kernels.specs import LEAST_PART_K, MAX_PARTS
+from moe_gemm.backends.cutedsl.splitting import most_parts
 from moe_gemm.backends.sm90.kernels.a8_spec import HALF_K, A8Spec
 from moe_gemm.backends.sm90.kernels.direct_spec import DirectSpec
 from moe_gemm.backends.sm90.kernels.spec import STEP_K, Sm90Spec
@@ -79,7 +79,7 @@ def _running_us(
     sm_count: int,
     tile_us: Callable[[S, int, int], float],
 ) -> float:
-    parts = min(problem.matrix(op)[1] // LEAST_PART_K, MAX_PARTS) if spec.splits_k else 1
+    parts = most_parts(problem, op) if spec.splits_k else 1
     steady = steady_us(problem, op, spec, tokens, sm_count, tile_us, MEMORY_BYTES_PER_US, parts)
     return steady * SLOWDOWN[spec.ctas_per_sm] + JOIN_US * spec.splits_k
 
