@@ -11,8 +11,6 @@ from tools.make_tables import DEPLOYMENTS, prune
 
 pytest.importorskip("triton", reason="some rows name its kernels")
 CARDS = {"h100_80gb_hbm3.csv": "NVIDIA H100 80GB HBM3", "h200.csv": "NVIDIA H200"}
-# The tables have yet to be remade with the others.
-TUNED = DEPLOYMENTS[:7]
 
 
 @pytest.mark.parametrize("name", CARDS)
@@ -26,7 +24,7 @@ def test_the_audit_passes(name, capsys):
 @pytest.mark.parametrize("card", CARDS.values())
 def test_every_bucket_of_every_model_hits(card):
     planner = Planner(read_settings(), Device("sm_90", card, 132))
-    for deployment in TUNED:
+    for deployment in DEPLOYMENTS:
         for runner in deployment.runners(planner.device):
             found = {(choice.source, choice.stale) for choice in planner.lookup(runner)}
             assert found == {("shipped", False)}, runner.key

@@ -37,7 +37,7 @@ class Sm90Family(CuteFamily):
     """Weights are decoded in registers, and multiplied by wgmma."""
 
     name, title, archs = "sm90", "Hopper", ("sm_90",)
-    build, has_run, linear_search = "sm90-r1", True, 5
+    build, has_run, linear_search = "sm90-r2", True, 5
     packings = MappingProxyType(
         {
             ("nvfp4", "w4a16"): NVFP4_FRAGMENTS,
