@@ -43,11 +43,9 @@ START_US = {1: 3.5, 2: 2.3}
 """By CTAs per SM: a kernel that shares its SMs starts up while the one before still runs."""
 SLOWDOWN = {1: 1.0, 2: 1.05}
 """By CTAs per SM: with half an SM, a kernel has fewer registers and fewer loads in flight."""
-DIRECT_STEP_US = {1: 0.0245, 2: 0.033}
-"""By a warp's units: an SM's time for one step of one warp."""
+DIRECT_STEP_US = {1: 0.031, 2: 0.05}
+"""By a warp's units: an SM's time for one warp's step, with its share of adding up and waiting."""
 DIRECT_START_US = 2.0
-DIRECT_EXPERT_US = 0.08
-"""Many small experts make short groups, whose warps meet more often to add up."""
 BULK_EPILOGUE_SHARE = 0.8
 BULK_LEAST_K = 512
 """With a shorter K, L2 sets the pace, and bulk copies only take room from the loads."""
@@ -135,4 +133,4 @@ def direct_us(problem: Problem, op: str, spec: DirectSpec, tokens: int, sm_count
     else:
         steps_us = cdiv(strips, sm_count) * active * steps * DIRECT_STEP_US[spec.warp_units]
     memory_us = active * n * k * problem.format.bytes_per_weight / MEMORY_BYTES_PER_US
-    return soft_max(memory_us, steps_us) + DIRECT_START_US + active * DIRECT_EXPERT_US
+    return soft_max(memory_us, steps_us) + DIRECT_START_US
