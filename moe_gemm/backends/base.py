@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import torch
+from typing_extensions import override
 
 from autotune import Device, Tactic
-from moe_gemm.backends.launch import Call, Launch
+from moe_gemm.backends.launch import Call, Launch, Step, run
 from moe_gemm.formats.base import Matrix, QuantizedTensor
 from moe_gemm.formats.packing import Packing
 from moe_gemm.formats.storage import Weights
@@ -121,6 +122,21 @@ class Launcher(ABC):
         It comes without the calibrated global scale, where there is one.
         """
         return None
+
+
+class KernelLauncher(Launcher):
+    """One whose call is a list of kernel launches."""
+
+    @abstractmethod
+    def _steps(self, call: Call, device_index: int) -> list[Step]: ...
+
+    @override
+    def launch(self, call: Call, device_index: int) -> None:
+        run(self._steps(call, device_index), device_index)
+
+    @override
+    def launches(self, call: Call) -> list[Launch]:
+        return [Launch(*step) for step in self._steps(call, call.out.device.index)]
 
 
 class Family(ABC):

@@ -149,6 +149,11 @@ class PackedGemm(NamedTuple):
     scales: torch.Tensor
     biases: torch.Tensor | None
 
+    def addresses(self) -> tuple[int, int, int]:
+        """Of the data, the scales and the biases, which is 0 if there are none."""
+        biases = 0 if self.biases is None else self.biases.data_ptr()
+        return self.data.data_ptr(), self.scales.data_ptr(), biases
+
 
 class PackedWeights(Weights):
     """The matrices in a `Packing`."""

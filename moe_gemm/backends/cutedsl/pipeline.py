@@ -8,15 +8,15 @@ import torch
 from typing_extensions import override
 
 from autotune import MismatchError
-from moe_gemm.backends.base import Launcher
+from moe_gemm.backends.base import KernelLauncher
 from moe_gemm.backends.cutedsl.intake import Intake, Sizes
 from moe_gemm.backends.cutedsl.kernels.specs import UNIT_WEIGHT, CombineSpec, CuteGemm, SortSpec
 from moe_gemm.backends.cutedsl.placement import HiddenLayout, place_rows
-from moe_gemm.backends.launch import Call, Launch, Step, run
+from moe_gemm.backends.launch import Call, Step
 from moe_gemm.backends.scratch import ScratchMap, aligned, max_tiles, plan_scratch
 from moe_gemm.formats.base import Matrix, QuantizedTensor
 from moe_gemm.formats.geometry import ROW_GROUP, cdiv
-from moe_gemm.formats.storage import PackedGemm, PackedWeights
+from moe_gemm.formats.storage import PackedWeights
 from moe_gemm.jit.spec import Kernel, KernelSpec
 from moe_gemm.ops.moe import Problem
 from moe_gemm.ops.reference import ROWS_AT_ONCE
@@ -73,11 +73,6 @@ def _sizes_for(flow: Dataflow, fc2: CuteGemm, sm_count: int, tokens: int) -> Siz
     )
 
 
-def _addresses(gemm: PackedGemm) -> tuple[int, int, int]:
-    biases = 0 if gemm.biases is None else gemm.biases.data_ptr()
-    return gemm.data.data_ptr(), gemm.scales.data_ptr(), biases
-
-
 class _Placed(NamedTuple):
     """The arguments that follow from the token count and the scratch's address alone."""
 
@@ -89,7 +84,7 @@ class _Placed(NamedTuple):
     fc2: tuple[int, ...]
 
 
-class CutePipeline(Launcher):
+class CutePipeline(KernelLauncher):
     """One FC1 and one FC2 kernel. `kernels` are those of `flow.specs`, loaded."""
 
     reads_maps = True
@@ -109,7 +104,7 @@ class CutePipeline(Launcher):
             raise ValueError(f"{fc1.name} and {fc2.name} disagree on the layout between them")
         self._kernels = dict(zip(flow.specs(*gemms), kernels, strict=True))
         self._intake_steps, self._activation = flow.intake.steps, problem.activation.constants
-        self._fc1_weights, self._fc2_weights = _addresses(weights.fc1), _addresses(weights.fc2)
+        self._fc1_weights, self._fc2_weights = weights.fc1.addresses(), weights.fc2.addresses()
         x_chunks, hidden_chunks = (
             cdiv(k, fc1.chunk_k) for k in (problem.hidden, problem.intermediate)
         )
@@ -139,7 +134,8 @@ class CutePipeline(Launcher):
         placed = self._placed[tokens, address] = _Placed(sizes, base, tables_of_sort, fc1, fc2)
         return placed
 
-    def _steps(self, call: Call) -> list[Step]:
+    @override
+    def _steps(self, call: Call, device_index: int) -> list[Step]:
         _, ids, route_weights, out_tensor, scratch, offset, scales, expert_map, padding = call
         problem, kernels = self.problem, self._kernels
         tokens, width = out_tensor.shape
@@ -174,14 +170,6 @@ class CutePipeline(Launcher):
             combine = rows, tables[5], out, tokens, top_k, width
             steps.append(("fc2", kernels["combine"], (combine, sizes.combine_ctas)))
         return steps
-
-    @override
-    def launch(self, call: Call, device_index: int) -> None:
-        run(self._steps(call), device_index)
-
-    @override
-    def launches(self, call: Call) -> list[Launch]:
-        return [Launch(*step) for step in self._steps(call)]
 
     @override
     def accept(self, x: QuantizedTensor) -> Matrix:

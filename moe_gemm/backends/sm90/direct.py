@@ -7,8 +7,8 @@ from typing import ClassVar
 import torch
 from typing_extensions import override
 
-from moe_gemm.backends.base import GemmTactic, Launcher, Tiling
-from moe_gemm.backends.launch import Call, Launch, Step, run
+from moe_gemm.backends.base import GemmTactic, KernelLauncher, Tiling
+from moe_gemm.backends.launch import Call, Step
 from moe_gemm.backends.scratch import aligned
 from moe_gemm.backends.sm90.cost import direct_us
 from moe_gemm.backends.sm90.kernels.decoders import DECODERS
@@ -74,13 +74,12 @@ def direct_tilings(problem: Problem) -> list[DirectTiling]:
 
 def _constants(problem: Problem, gemm: PackedGemm) -> tuple[float, ...]:
     """`DirectArgs`, up to the first that changes from call to call."""
-    biases = 0 if gemm.biases is None else gemm.biases.data_ptr()
-    addresses = gemm.data.data_ptr(), gemm.scales.data_ptr(), biases
     shape = gemm.panels, cdiv(gemm.width, CHUNK_K), 2 * gemm.width, gemm.rows
-    return *addresses, *shape, *problem.activation.constants, problem.top_k, problem.local_experts
+    routing = problem.top_k, problem.local_experts
+    return *gemm.addresses(), *shape, *problem.activation.constants, *routing
 
 
-class DirectLauncher(Launcher):
+class DirectLauncher(KernelLauncher):
     """FC1 and FC2. FC1's output is all that it keeps in the scratch."""
 
     def __init__(
@@ -90,7 +89,8 @@ class DirectLauncher(Launcher):
         self._fc1_kernel, self._fc2_kernel = kernels
         self._fc1, self._fc2 = _constants(problem, weights.fc1), _constants(problem, weights.fc2)
 
-    def _steps(self, call: Call) -> list[Step]:
+    @override
+    def _steps(self, call: Call, device_index: int) -> list[Step]:
         x, ids, route_weights, out, scratch, offset, _, expert_map, _ = call
         assert isinstance(x, torch.Tensor) and route_weights is not None
         assert len(out) <= MAX_TOKENS
@@ -109,11 +109,3 @@ class DirectLauncher(Launcher):
     @override
     def takes(self, call: Call) -> bool:
         return call.padding is None
-
-    @override
-    def launch(self, call: Call, device_index: int) -> None:
-        run(self._steps(call), device_index)
-
-    @override
-    def launches(self, call: Call) -> list[Launch]:
-        return [Launch(*step) for step in self._steps(call)]

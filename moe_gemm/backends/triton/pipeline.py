@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from typing_extensions import override
 
-from moe_gemm.backends.base import Launcher
-from moe_gemm.backends.launch import Call, Launch, Step, dense_copy, is_dense, run
+from moe_gemm.backends.base import KernelLauncher
+from moe_gemm.backends.launch import Call, Step, dense_copy, is_dense
 from moe_gemm.backends.scratch import (
     ScratchMap,
     aligned,
@@ -86,9 +86,8 @@ def scratch_for(problem: Problem, tokens: int, arch: str) -> ScratchMap:
 
 def _matrix_arguments(gemm: PackedGemm) -> tuple[int, ...]:
     """Those that both GEMMs' arguments start with."""
-    biases = (0, 0) if gemm.biases is None else (gemm.biases.data_ptr(), 1)
     shape = len(gemm.names) * gemm.rows, gemm.width
-    return gemm.data.data_ptr(), gemm.scales.data_ptr(), *biases, *shape
+    return *gemm.addresses(), int(gemm.biases is not None), *shape
 
 
 def kernel_specs(problem: Problem, fc1: TritonTactic, fc2: TritonTactic) -> dict[str, KernelSpec]:
@@ -108,7 +107,7 @@ def kernel_specs(problem: Problem, fc1: TritonTactic, fc2: TritonTactic) -> dict
     return found
 
 
-class TritonPipeline(Launcher):
+class TritonPipeline(KernelLauncher):
     """One FC1 and one FC2 kernel. `kernels` are those of `kernel_specs`, loaded."""
 
     reads_maps = True
@@ -165,41 +164,36 @@ class TritonPipeline(Launcher):
         launch = (x.data_ptr(), *rounded, *rows), tokens or sizes.expected_rows, device
         return [("sort", self._kernels["quantize_x"], launch)], (*rounded, width)
 
-    def _steps(self, call: Call, device: int) -> list[Step]:
+    @override
+    def _steps(self, call: Call, device_index: int) -> list[Step]:
         problem, kernels, top_k = self.problem, self._kernels, self.problem.top_k
         (tokens, width), padding = call.out.shape, call.padding
         sizes = self._sizes(tokens, padding.like_tokens if padding else tokens)
         at, base, out = sizes.scratch, aligned(call.scratch.data_ptr()), call.out.data_ptr()
         tables, hidden = (base, base + at.tiles, base + at.row_routes), base + at.hidden
 
-        rounding, (x, x_scales, x_stride) = self._fc1_input(call, sizes, base, device)
+        rounding, (x, x_scales, x_stride) = self._fc1_input(call, sizes, base, device_index)
         fc1 = *self._matrices[0], *tables, x, x_scales, hidden, x_stride, top_k, *self._gate
-        steps = [self._sort(call, sizes, tables, device), *rounding]
-        steps.append(("fc1", kernels["fc1"], (fc1, sizes.fc1_ctas, device)))
+        steps = [self._sort(call, sizes, tables, device_index), *rounding]
+        steps.append(("fc1", kernels["fc1"], (fc1, sizes.fc1_ctas, device_index)))
         fc2_input = hidden, 0
         if problem.inputs.is_quantized:
             fc2_input = base + sizes.fp8_hidden[0], base + sizes.fp8_hidden[1]
             groups = hidden, *fc2_input, base + ROW_COUNT, problem.intermediate
-            steps.append(("fc1", kernels["quantize_hidden"], (groups, sizes.expected_rows, device)))
+            steps.append(
+                ("fc1", kernels["quantize_hidden"], (groups, sizes.expected_rows, device_index))
+            )
 
         rows = base + at.rows if self._ordered else out
         factors = (0, 0) if call.weights is None else (call.weights.data_ptr(), 1)
         fc2 = *self._matrices[1], *tables, *fc2_input, rows, *factors, top_k
-        steps.append(("fc2", kernels["fc2"], (fc2, sizes.fc2_ctas, device)))
+        steps.append(("fc2", kernels["fc2"], (fc2, sizes.fc2_ctas, device_index)))
         if self._ordered:
             zero_unused = int(padding is None or padding.zero_unused)
             combine = *self._routing(call), rows, out, zero_unused, top_k, width
             ctas = tokens * cdiv(width, specs.COMBINE_BLOCK)
-            steps.append(("fc2", kernels["combine"], (combine, ctas, device)))
+            steps.append(("fc2", kernels["combine"], (combine, ctas, device_index)))
         return steps
-
-    @override
-    def launch(self, call: Call, device_index: int) -> None:
-        run(self._steps(call, device_index), device_index)
-
-    @override
-    def launches(self, call: Call) -> list[Launch]:
-        return [Launch(*step) for step in self._steps(call, call.out.device.index)]
 
     @override
     def accept(self, x: QuantizedTensor) -> Matrix:
