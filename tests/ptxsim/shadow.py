@@ -48,7 +48,7 @@ class Access(NamedTuple):
     owner: Hashable
     """A later access by the same owner replaces this one in the history."""
     sees: Proxy = Proxy.GENERIC
-    """Writes through later proxies than this need a fence."""
+    """Accesses through later proxies than this need a fence."""
 
 
 class History:
@@ -100,8 +100,8 @@ class Shadow:
         agents, times = stamps >> _AGENT_SHIFT, stamps & _TIME_MASK
         kind, problem = Kind.RACE, "is not ordered after"
         bad = (times > _known(access, agents, self.space)) & (agents != access.follows)
-        crosses_proxies = access.sees is not Proxy.GENERIC and earlier in (Use.WRITE, Use.ATOMIC)
-        if crosses_proxies and self.fenced is not None and not bad.any():
+        # An earlier load needs the fence as a store does, since an arrival can overtake it.
+        if access.sees is not Proxy.GENERIC and self.fenced is not None and not bad.any():
             kind, problem = Kind.PROXY_FENCE, "is in the async proxy, with no fence after"
             bad = self.agents.proxies[agents] > access.sees
             bad &= times > _known(access, agents, self.fenced)

@@ -6,7 +6,7 @@ import pytest
 
 from moe_gemm import GeGLU, ReLU2
 from tests.ptxsim import layer, planting
-from tests.ptxsim.faults import Kind
+from tests.ptxsim.faults import KernelError, Kind
 from tests.ptxsim.layer_case import LayerCase
 from tests.ptxsim.machine import Machine
 from tests.ptxsim.planting import finds, remove
@@ -15,6 +15,7 @@ from tests.ptxsim.ptx_cache import compile_ptx
 pytest.importorskip("cutlass")
 FP8 = LayerCase(0, 24, 432, 144, experts=3, top_k=2, precision="w8a8", weights="fp8")
 MXFP4 = replace(FP8, seed=1, hidden=480, intermediate=160, precision="w4a8", weights="mxfp4")
+FENCE_BEFORE_BULK_COPY = r"fence\.proxy\.async\.shared::cta;(?=((?!try_wait)[\s\S])*?expect_tx)"
 RUNS = {
     "FP8 blocks": (FP8, "n256_s128_t16_c1_g128"),
     "FP8 blocks and an FP8 x": (replace(FP8, tokens=5, quantized_x=True), "n256_s128_t16_c1_g128"),
@@ -76,3 +77,13 @@ def test_a_run_is_awaited_before_it_is_added(ptx):
     spec = tactics_for(case, fc1)[0].kernel(case.problem, "fc1")
     with finds(Kind.RACE):
         run("FP8 blocks", ptx | {spec: remove("wgmma.wait_group.sync.aligned 0")(ptx[spec])})
+
+
+@pytest.mark.parametrize("op", ["fc1", "fc2"])
+def test_a_stage_is_not_refilled_while_a_load_of_it_may_be_in_flight(op, ptx):
+    """Without these fences, FP8 is wrong on an H100 whenever another kernel shares its SMs."""
+    case, fc1 = RUNS["FP8 blocks"]
+    spec = tactics_for(case, fc1)[op == "fc2"].kernel(case.problem, op)
+    unfenced = planting.replace(FENCE_BEFORE_BULK_COPY, "")
+    with pytest.raises(KernelError, match=r"this write .* with no fence after the read"):
+        run("FP8 blocks", ptx | {spec: unfenced(ptx[spec])}, sm_count=1)

@@ -101,6 +101,8 @@ def _receive(mail: Ring, cursor: Cursor) -> Int32:
     mail.full.arrive_expecting(cursor, Int32(_WORD_BYTES))
     mail.full.wait(cursor)
     word = ptx.load(mail.slot(cursor))[0]
+    # Like a bulk copy, another SM's `st.async` does not queue behind this SM's loads.
+    cute.arch.fence_view_async_shared()
     release_shared()
     arrive_in(Int32(0), mail.empty.address(cursor))
     return word

@@ -77,7 +77,7 @@ def load_hidden(
         source = hidden_tile(args, work, row_pitch) + begin * chunk_pitch
         await_tile(args, fc2, work)
         for _ in cutlass.range(begin, end, spec.stage_chunks, unroll=1):
-            stages.acquire(cursor)
+            stages.acquire_for_bulk_copy(cursor)
             with cute.arch.elect_one():
                 stages.full.arrive_expecting(cursor, chunk_bytes * spec.stage_chunks)
                 for chunk in cutlass.range_constexpr(spec.stage_chunks):

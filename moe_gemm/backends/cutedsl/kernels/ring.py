@@ -88,6 +88,15 @@ class Ring:
         """Waits until the previous lap's readers are done; on the first lap, not at all."""
         self.empty.wait(Cursor(cursor.slot, cursor.phase ^ 1))
 
+    def acquire_for_bulk_copy(self, cursor: Cursor) -> None:
+        """`acquire`, for a slot that warps read with loads and the copy engine overwrites.
+
+        A reader's arrival can pass its own loads, which other kernels on the SM may hold up for
+        long. Stores queue behind those loads, but a bulk copy does so only after a proxy fence.
+        """
+        self.acquire(cursor)
+        cute.arch.fence_view_async_shared()
+
     def after(self, cursor: Cursor) -> Cursor:
         """The next position."""
         wraps = cursor.slot == self.depth - 1

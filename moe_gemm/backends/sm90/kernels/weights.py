@@ -62,7 +62,7 @@ def load_weight_chunks(
     ]
     policy = ptx.l2_policy(work.expert_tiles == 1)
     for chunk in cutlass.range(begin, end, spec.stage_chunks, unroll=1):
-        stages.acquire(cursor)
+        stages.acquire_for_bulk_copy(cursor)
         stages.full.arrive_expecting(cursor, Int32(spec.panels * spec.stage_panel_bytes))
         for index in cutlass.range_constexpr(spec.panels):
             target = stages.slot(cursor) + (spec.stage_token_bytes + index * spec.stage_panel_bytes)
