@@ -1,8 +1,8 @@
 """A cached autotuner for any op: describe the op as a `Runner`, and ask a `Tuner` to choose."""
 
 from autotune.catalog import Catalog
-from autotune.commands import main
 from autotune.keys import Device, Key, bucket
+from autotune.offline.commands import main
 from autotune.runner import MismatchError, Runner, Tactic, Trial, check_close
 from autotune.state import is_tuning, stats, tuning
 from autotune.tuner import Choice, Tuner

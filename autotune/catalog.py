@@ -7,7 +7,7 @@ from typing import Any
 
 from autotune.keys import Key, field_text
 from autotune.runner import Runner
-from autotune.shapes import read_shapes, recorded_files
+from autotune.tables.shapes import read_shapes, recorded_files
 from autotune.timing import Timer
 from autotune.tuner import Choice, Tuner
 

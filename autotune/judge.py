@@ -8,7 +8,7 @@ from typing import Any, Generic
 
 from autotune.decision import pick_winner
 from autotune.runner import MismatchError, Runner, T, Trial
-from autotune.table_format import Row
+from autotune.tables.table_format import Row
 from autotune.timing import Timer, time_on_gpu, time_on_host
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import torch
 
 from autotune.keys import LEADING_FIELDS, Device, Field, Key, bucket, is_ambiguous
-from autotune.table_format import OWN_COLUMNS, Row
+from autotune.tables.table_format import OWN_COLUMNS, Row
 
 
 class Tactic(Protocol):

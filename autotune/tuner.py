@@ -9,12 +9,12 @@ from typing import Generic
 
 import torch
 
-from autotune import recorder
 from autotune.judge import Judge
 from autotune.keys import Key
 from autotune.runner import Runner, T, eligible_tactic
 from autotune.state import counts, is_tuning
-from autotune.table import open_table
+from autotune.tables import recorder
+from autotune.tables.table import open_table
 from autotune.timing import Timer
 
 

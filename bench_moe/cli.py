@@ -17,8 +17,8 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 import autotune
 import moe_gemm
-from autotune.command_line import run_command
-from autotune.progress import showing_progress
+from autotune.support.command_line import run_command
+from autotune.support.progress import showing_progress
 from bench_moe import processes, report
 from bench_moe.measure import recorded_batch
 from bench_moe.peers import PEERS, peers_for

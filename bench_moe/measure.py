@@ -22,7 +22,7 @@ from moe_gemm.ops.reference import count_local
 from moe_gemm.ops.synthetic import route
 from moe_gemm.tuning.accuracy import check_output
 from moe_gemm.tuning.expert_counts import Batch, ExpertCounts
-from moe_gemm.tuning.workbench import POISON
+from moe_gemm.tuning.trial_inputs import POISON
 
 Inputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 

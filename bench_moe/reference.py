@@ -12,7 +12,7 @@ from moe_gemm.backends.launch import Call
 from moe_gemm.ops.presets import RankShare
 from moe_gemm.ops.reference import run_experts
 from moe_gemm.tuning.accuracy import TwoStepReference, two_step_reference
-from moe_gemm.tuning.workbench import POISON
+from moe_gemm.tuning.trial_inputs import POISON
 
 
 def _in_two_steps(

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 import autotune
-from autotune.progress import track
+from autotune.support.progress import track
 from bench_moe import processes
 from bench_moe.block import BlockParts, measure_block
 from bench_moe.measure import Measurement, is_captured, make_inputs, measure_rank

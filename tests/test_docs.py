@@ -6,10 +6,12 @@ import autotune
 import moe_gemm
 from tests.support.cases import ROOT, run_python
 
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/tuner.md", "docs/block.md", "docs/linear.md"])
+@pytest.mark.parametrize(
+    "name", ["README.md", "docs/internals/tuner.md", "docs/guide/block.md", "docs/guide/linear.md"]
+)
 def test_the_complete_example_runs(name, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(), re.DOTALL)
     (example,) = (block for block in blocks if "import torch" in block)
@@ -28,5 +30,5 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.parametrize("package", [moe_gemm, autotune], ids=lambda package: package.__name__)
 def test_the_reference_has_every_public_name(package):
-    named = re.findall(r"`(?:autotune\.)?(\w+)", (ROOT / "docs/api.md").read_text())
+    named = re.findall(r"`(?:autotune\.)?(\w+)", (ROOT / "docs/guide/api.md").read_text())
     assert set(package.__all__) - set(named) == set()

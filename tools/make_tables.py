@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 
 from autotune import Device, Key, Runner, Tuner
-from autotune.commands import tune_table
-from autotune.progress import counted, say, showing_progress
-from autotune.table import locked
+from autotune.offline.commands import tune_table
+from autotune.support.progress import counted, say, showing_progress
+from autotune.tables.table import locked
 from moe_gemm.backends.registry import auto_precision
 from moe_gemm.cli.deployment import block_runners
 from moe_gemm.formats.registry import FORMATS

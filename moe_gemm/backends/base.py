@@ -11,7 +11,7 @@ from typing_extensions import override
 from autotune import Device, Tactic
 from moe_gemm.backends.launch import Call, Launch, Step, run
 from moe_gemm.formats.base import Matrix, QuantizedTensor
-from moe_gemm.formats.packing import Packing
+from moe_gemm.formats.packings.base import Packing
 from moe_gemm.formats.storage import Weights
 from moe_gemm.jit.spec import Kernel, KernelSpec, Toolchain
 from moe_gemm.ops.linear import LinearProblem, Multiply

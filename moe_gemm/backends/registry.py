@@ -14,7 +14,7 @@ from moe_gemm.backends.torch.family import TorchFamily
 from moe_gemm.backends.torch.moe import LOOP
 from moe_gemm.backends.triton.family import TritonFamily
 from moe_gemm.formats.base import Biases, Matrices, WeightFormat
-from moe_gemm.formats.packing import Packing
+from moe_gemm.formats.packings.base import Packing
 from moe_gemm.formats.precisions import PRECISIONS
 from moe_gemm.formats.storage import PackedWeights, RowMajorWeights, Weights
 from moe_gemm.jit.cache import KernelCache

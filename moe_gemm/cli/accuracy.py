@@ -9,8 +9,8 @@ import torch
 import webencodings
 from tabulate import tabulate
 
-from autotune.command_line import add_command
-from autotune.progress import Progress, say
+from autotune.support.command_line import add_command
+from autotune.support.progress import Progress, say
 from moe_gemm._checks import expand_home
 from moe_gemm.checkpoint.files import CheckpointError
 from moe_gemm.checkpoint.loading import reading_modes, resolve_device

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from autotune.command_line import add_command
+from autotune.support.command_line import add_command
 from moe_gemm.backends.registry import FAMILIES, auto_precision
 from moe_gemm.checkpoint.loading import reading_modes
 from moe_gemm.checkpoint.shares import Rank
@@ -18,7 +18,7 @@ from moe_gemm.checkpoint.survey import LayerSummary, Survey
 from moe_gemm.cli.flags import add_flag, positive_int
 from moe_gemm.formats.base import parts_of
 from moe_gemm.formats.bf16 import BF16
-from moe_gemm.formats.packing import Packing
+from moe_gemm.formats.packings.base import Packing
 from moe_gemm.formats.precisions import PRECISIONS
 from moe_gemm.formats.registry import FORMATS
 from moe_gemm.integrations.transformers import library

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autotune import Device, command_line
-from autotune.files import describe_error
-from autotune.progress import counted, say
-from autotune.provenance import driver_version
+from autotune import Device
+from autotune.offline.provenance import driver_version
+from autotune.support import command_line
+from autotune.support.files import describe_error
+from autotune.support.progress import counted, say
 from moe_gemm import __version__
 from moe_gemm.backends.cutedsl.kernels.specs import SortSpec
 from moe_gemm.backends.cutedsl.kernels.toolchain import compiler_versions
@@ -33,7 +34,7 @@ from moe_gemm.ops.presets import MODELS
 from moe_gemm.ops.route import RouteProblem
 from moe_gemm.settings import Settings, read_settings
 from moe_gemm.verify.cases import checked_tilings
-from moe_gemm.verify.first_contact import build_id, record_path, save_record
+from moe_gemm.verify.first_use import build_id, record_path, save_record
 from moe_gemm.verify.rounds import Report, verify
 from moe_gemm.verify.subjects import AnyProblem, subject_of
 

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from autotune import Device, Key, Runner, Tuner, commands
+from autotune import Device, Key, Runner, Tuner
 from autotune.catalog import recorded_runners
-from autotune.command_line import Command, add_command, run_command
+from autotune.offline import commands
+from autotune.support.command_line import Command, add_command, run_command
 from moe_gemm import __version__
 from moe_gemm.backends import registry
 from moe_gemm.cli import accuracy, check, deployment, doctor, resources

@@ -1,12 +1,11 @@
 """Plain bfloat16 weights."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import torch
 from typing_extensions import override
 
-from moe_gemm.formats.base import Allocator, Matrix, WeightFormat
-from moe_gemm.formats.packing import Packed, Packing
+from moe_gemm.formats.base import Allocator, WeightFormat
 
 
 class BF16Format(WeightFormat):
@@ -41,23 +40,4 @@ class BF16Format(WeightFormat):
         return values.normal_(0, shape[2] ** -0.5, generator=generator)
 
 
-class BF16Rows(Packing[torch.Tensor]):
-    """The rows stay as they are, so that every family can read them. All scales are one."""
-
-    dtype = torch.bfloat16
-
-    @override
-    def shapes(self, count: int, rows: int, width: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        return (count * rows, width), (count,)
-
-    @override
-    def pack(self, matrices: Sequence[torch.Tensor]) -> Packed:
-        data = self.interleave(matrices)
-        return Packed(data, data.new_ones((len(data), len(matrices)), dtype=torch.float32))
-
-    @override
-    def unpack(self, packed: Packed, count: int, rows: int, width: int) -> list[Matrix]:
-        return [*self.deinterleave(packed.data, count, rows)]
-
-
-BF16, BF16_ROWS = BF16Format(), BF16Rows()
+BF16 = BF16Format()

@@ -16,7 +16,7 @@ SCALE_BLOCK = 16
 PANEL_ROWS = 128
 """Weight rows are padded to, and packed in, panels of this many."""
 
-# The packed weights, described in docs/hopper.md.
+# The packed weights, described in docs/internals/hopper.md.
 UNIT_ROWS = 16
 UNIT_CODE_BYTES = UNIT_ROWS * CHUNK_K // 2
 UNIT_BYTES = UNIT_CODE_BYTES + UNIT_ROWS * CHUNK_K // 16
@@ -31,7 +31,7 @@ BLOCK_SCALE_BYTES = 128
 MATRIX_SCALE_SLOTS = 4
 FOLDED_UNIT_CODE_BYTES = UNIT_ROWS * FP8_CHUNK_K // 2
 
-# An image is what one stage holds of up to 128 rows, as docs/blackwell.md describes.
+# An image is what one stage holds of up to 128 rows, as docs/internals/blackwell.md describes.
 STAGE_STEPS = 4
 """MMAs per stage, each over one chunk of K."""
 STEP_CODE_BYTES = CHUNK_ROW_BYTES // STAGE_STEPS

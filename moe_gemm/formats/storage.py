@@ -17,7 +17,7 @@ from moe_gemm.formats.base import (
     parts_of,
 )
 from moe_gemm.formats.geometry import PANEL_ROWS
-from moe_gemm.formats.packing import Packed, Packing
+from moe_gemm.formats.packings.base import Packed, Packing
 from moe_gemm.formats.registry import format_of
 
 NO_BIASES: Biases = MappingProxyType({})

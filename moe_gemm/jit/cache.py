@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
-from autotune.files import make_subfolder, write_whole
+from autotune.support.files import make_subfolder, write_whole
 from moe_gemm.jit.compilers import compile_all
 from moe_gemm.jit.naming import file_name
 from moe_gemm.jit.spec import Kernel, KernelSpec

@@ -9,9 +9,9 @@ from contextlib import ExitStack
 from multiprocessing.connection import wait
 from typing import cast
 
-from autotune.files import describe_error
-from autotune.progress import Progress
-from autotune.supervisor import Worker, WorkerEndedError, WorkerError
+from autotune.support.files import describe_error
+from autotune.support.progress import Progress
+from autotune.support.supervisor import Worker, WorkerEndedError, WorkerError
 from moe_gemm.jit.spec import KernelSpec
 from moe_gemm.jit.worker import Built
 

@@ -21,8 +21,8 @@ from moe_gemm.ops.moe import Problem
 from moe_gemm.settings import Settings
 from moe_gemm.tuning.dispatcher import Dispatcher
 from moe_gemm.tuning.moe import NO_FAULTS
-from moe_gemm.tuning.workbench import LayerWorkbench
-from moe_gemm.verify.first_contact import known_faults
+from moe_gemm.tuning.trial_inputs import LayerTrialInputs
+from moe_gemm.verify.first_use import known_faults
 
 MAX_ROUTES = 1 << 30
 ProblemMaker = Callable[[int, torch.dtype], Problem]
@@ -168,7 +168,7 @@ class Executor:
 
     def _plan(self, key: tuple[object, ...], problem: Problem, tokens: int) -> Launcher:
         build = partial(self._build, problem)
-        bench = LayerWorkbench(problem, self.weights, tokens, build)
+        bench = LayerTrialInputs(problem, self.weights, tokens, build)
         runner = self._dispatcher.runner(problem, tokens, bench)
         return self._dispatcher.make(key, runner, lambda _, fc1, fc2: build(fc1, fc2))
 

@@ -17,7 +17,7 @@ from moe_gemm.ops.moe import dtype_name
 from moe_gemm.settings import Settings
 from moe_gemm.tuning.dispatcher import Dispatcher
 from moe_gemm.tuning.linear import LinearRunner
-from moe_gemm.verify.first_contact import known_faults
+from moe_gemm.verify.first_use import known_faults
 from moe_gemm.verify.subjects import is_checked
 
 

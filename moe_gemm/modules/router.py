@@ -17,7 +17,7 @@ from moe_gemm.ops.linear import Operands
 from moe_gemm.ops.route import RouteProblem, Routing
 from moe_gemm.settings import read_settings
 from moe_gemm.tuning.dispatcher import Dispatcher
-from moe_gemm.verify.first_contact import known_faults
+from moe_gemm.verify.first_use import known_faults
 
 _BIASES = ("bias", "selection_bias")
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from moe_gemm.formats.base import Matrix, WeightFormat, parts_of
-from moe_gemm.formats.fp8_rows import FP8_ROWS
-from moe_gemm.formats.mxfp4_fragments import MXFP4_FRAGMENTS
-from moe_gemm.formats.nvfp4_fragments import NVFP4_FRAGMENTS
-from moe_gemm.formats.packing import Packed, Packing
+from moe_gemm.formats.packings.base import Packed, Packing
+from moe_gemm.formats.packings.fp8_rows import FP8_ROWS
+from moe_gemm.formats.packings.mxfp4_fragments import MXFP4_FRAGMENTS
+from moe_gemm.formats.packings.nvfp4_fragments import NVFP4_FRAGMENTS
 from moe_gemm.formats.precisions import PRECISIONS, InputFormat
 from moe_gemm.formats.registry import FORMATS
 

@@ -1,4 +1,4 @@
-"""Judges a call of the kernels against plain torch, by the bounds of docs/layer.md."""
+"""Judges a call of the kernels against plain torch, by the bounds of docs/guide/layer.md."""
 
 from abc import ABC, abstractmethod
 

@@ -31,7 +31,7 @@ from moe_gemm.settings import N_TILES, Pin, TileRule, read_settings
 from moe_gemm.tuning.expert_counts import Batch, ExpertCounts, holds_counts
 from moe_gemm.tuning.linear import LinearRunner
 from moe_gemm.tuning.moe import Context, GemmRunner, KernelRunner, LayerRunner, tiling_name
-from moe_gemm.tuning.workbench import SEED, LayerWorkbench
+from moe_gemm.tuning.trial_inputs import SEED, LayerTrialInputs
 
 _DTYPES = ("bfloat16", "float16")
 _PACKAGES = ("nvidia-cutlass-dsl", "triton")
@@ -124,12 +124,12 @@ class _RandomWorkbench:
         self._context, self._tokens, self._cache, self._recorded = context, tokens, cache, recorded
 
     @cached_property
-    def _bench(self) -> LayerWorkbench:
+    def _bench(self) -> LayerTrialInputs:
         problem, sm_count = self._context.problem, self._context.device.sm_count
         device = torch.empty(0, device="cuda" if sm_count else "cpu").device
         placed, weights = _weights(problem, device, self._context.only_backend)
         build = partial(build_launcher, problem, placed, self._cache, sm_count)
-        return LayerWorkbench(problem, weights, self._tokens, build, self._recorded)
+        return LayerTrialInputs(problem, weights, self._tokens, build, self._recorded)
 
     def trial(self, fc1: GemmTactic, fc2: GemmTactic) -> Trial:
         return self._bench.trial(fc1, fc2)
@@ -182,7 +182,7 @@ class MoECatalog(Catalog):
         context = Context(problem, device, tuner, only_backend=backend)
         recorded = self._counts.typical(problem.num_experts, problem.top_k, tokens)
         bench = _RandomWorkbench(context, tokens, self._cache(device.arch), recorded)
-        return replace(context, workbench=bench)
+        return replace(context, trial_inputs=bench)
 
     def prepare(self, runners: Sequence[Runner[Any]]) -> None:
         """Compiles on every core."""

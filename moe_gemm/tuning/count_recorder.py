@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 import torch
 
-from autotune import bucket, recorder
+from autotune import bucket
+from autotune.tables import recorder
 from moe_gemm._checks import ID_DTYPES, check_int, check_tensor
 from moe_gemm.settings import read_record_dir
 from moe_gemm.tuning.expert_counts import FORMAT, count_columns

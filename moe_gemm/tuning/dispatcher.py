@@ -9,8 +9,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 
 import autotune
-from autotune import Device, recorder
+from autotune import Device
 from autotune.state import counts as tuner_counts
+from autotune.tables import recorder
 from moe_gemm.jit.spec import Kernel, KernelSpec
 from moe_gemm.settings import Settings
 from moe_gemm.tuning.moe import NO_FAULTS, Faults, KernelRunner

@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 
 from autotune import bucket
-from autotune.csv_text import Parser, describe_faults, read_file, read_sheet
 from autotune.keys import whole_number
-from autotune.shapes import has_columns, recorded_files
-from autotune.table_format import format_version
+from autotune.tables.csv_text import Parser, describe_faults, read_file, read_sheet
+from autotune.tables.shapes import has_columns, recorded_files
+from autotune.tables.table_format import format_version
 
 FORMAT = 1
 _SIZES = ("num_experts", "top_k", "tokens")

@@ -18,7 +18,7 @@ from moe_gemm.jit.spec import KernelSpec
 from moe_gemm.ops.linear import LinearProblem, Multiply, Operands, pack_operands
 from moe_gemm.tuning.accuracy import check_output
 from moe_gemm.tuning.moe import IDENTITY_DEFAULTS, NO_FAULTS, Faults, KernelRunner
-from moe_gemm.tuning.workbench import SEED
+from moe_gemm.tuning.trial_inputs import SEED
 
 BUILD = "linear-r1"
 SEARCH_WITHIN = 2.5

@@ -36,7 +36,7 @@ class KernelRunner(Runner[T]):
         """Those that a call will launch, and when tuning, those that will be tried."""
 
 
-class Workbench(Protocol):
+class TrialInputs(Protocol):
     """Has the weights and the GPU that trials need."""
 
     def trial(self, fc1: GemmTactic, fc2: GemmTactic) -> Trial:
@@ -45,12 +45,12 @@ class Workbench(Protocol):
 
 @dataclass(frozen=True)
 class Context:
-    """What the three runners of a call share. With no workbench they cannot be tuned."""
+    """What the three runners of a call share. With no trial_inputs they cannot be tuned."""
 
     problem: Problem
     device: Device
     tuner: Tuner
-    workbench: Workbench | None = None
+    trial_inputs: TrialInputs | None = None
     faults: Faults = field(default_factory=dict)
     only_backend: str = "auto"
 
@@ -70,9 +70,9 @@ class Context:
 
     def trial(self, tactics: Mapping[str, GemmTactic]) -> Trial:
         """Sets the whole layer up with these tactics."""
-        if self.workbench is None:
+        if self.trial_inputs is None:
             raise RuntimeError("nothing can be tuned without a layer's weights")
-        return self.workbench.trial(tactics["fc1"], tactics["fc2"])
+        return self.trial_inputs.trial(tactics["fc1"], tactics["fc2"])
 
 
 def _problem_identity(problem: Problem) -> dict[str, Field]:

@@ -12,7 +12,7 @@ from moe_gemm.ops.linear import LinearProblem
 from moe_gemm.ops.moe import GEMMS, Problem
 from moe_gemm.settings import Settings
 from moe_gemm.tuning.linear import LinearRunner
-from moe_gemm.tuning.moe import NO_FAULTS, Context, Faults, LayerRunner, Workbench
+from moe_gemm.tuning.moe import NO_FAULTS, Context, Faults, LayerRunner, TrialInputs
 
 
 class Planner:
@@ -30,7 +30,9 @@ class Planner:
             record_dir=settings.record_dir,
         )
 
-    def runner(self, problem: Problem, tokens: int, bench: Workbench | None = None) -> LayerRunner:
+    def runner(
+        self, problem: Problem, tokens: int, bench: TrialInputs | None = None
+    ) -> LayerRunner:
         """The layer's runner for a call."""
         context = Context(problem, self.device, self.tuner, bench, self.faults, self.backend)
         return LayerRunner(context, self.settings.rules(tokens), tokens)

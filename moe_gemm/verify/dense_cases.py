@@ -14,7 +14,7 @@ from moe_gemm.ops.linear import LinearProblem
 from moe_gemm.ops.route import RouteProblem, route_in_torch
 from moe_gemm.settings import read_settings
 from moe_gemm.tuning.linear import LinearRunner
-from moe_gemm.tuning.workbench import SEED
+from moe_gemm.tuning.trial_inputs import SEED
 
 TOKEN_COUNTS = (301, 3)
 """Several CTAs, of which the last is not full; then part of one."""

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from autotune.progress import Progress
-from autotune.supervisor import Worker, WorkerEndedError
+from autotune.support.progress import Progress
+from autotune.support.supervisor import Worker, WorkerEndedError
 from moe_gemm.jit.cache import KernelCache
 from moe_gemm.verify.cases import AnyCase, Faults, Outcome, blame, kernels_of
 

@@ -14,7 +14,7 @@ from moe_gemm.formats.storage import PackedWeights
 from moe_gemm.jit.cache import KernelCache
 from moe_gemm.ops.moe import Problem
 from moe_gemm.ops.synthetic import random_experts
-from moe_gemm.tuning.workbench import SEED, LayerWorkbench
+from moe_gemm.tuning.trial_inputs import SEED, LayerTrialInputs
 from moe_gemm.verify.cases import AnyCase, Case
 from moe_gemm.verify.rounds import Answer
 
@@ -37,7 +37,7 @@ class Bench:
     def __init__(self, device: torch.device, cache: KernelCache) -> None:
         self._device, self._cache = device, cache
         self._problem: Problem | None = None
-        self._benches: list[LayerWorkbench] = []
+        self._benches: list[LayerTrialInputs] = []
 
     def _build(self, problem: Problem, weights: PackedWeights, *tactics: GemmTactic) -> Launcher:
         sm_count = Device.of(self._device).sm_count
@@ -52,7 +52,7 @@ class Bench:
             weights = random_weights(problem, self._device, self._cache.arch)
             build = partial(self._build, problem, weights)
             self._benches = [
-                LayerWorkbench(problem, weights, count, build) for count in TOKEN_COUNTS
+                LayerTrialInputs(problem, weights, count, build) for count in TOKEN_COUNTS
             ]
         sized = zip(TOKEN_COUNTS, self._benches, strict=True)
         return [

@@ -11,7 +11,7 @@ import pytest
 from filelock import FileLock
 
 from autotune import Tuner
-from autotune.files import make_subfolder, write_whole
+from autotune.support.files import make_subfolder, write_whole
 from tests.support.disks import file_size_limit
 from tests.support.scripted import command, row, shape, write_csv
 from tests.support.toy import ToyRunner, tune
@@ -91,7 +91,7 @@ def test_the_copy_of_a_private_table_is_as_private(tmp_path):
     table = write_csv(tmp_path / "table.csv", [row(), row(n=1, tactic="gone")])
     table.chmod(0o600)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("autotune.commands.visible_places", lambda cpu: {})
+        patch.setattr("autotune.offline.commands.visible_places", lambda cpu: {})
         assert command("audit", table, "--fix") == 0
     assert [access(path)[0] for path in tmp_path.glob("table.csv*")] == [0o600, 0o600]
 

@@ -1,7 +1,7 @@
 import io
 import sys
 
-from autotune.progress import Progress, showing_progress, track
+from autotune.support.progress import Progress, showing_progress, track
 
 
 class Terminal(io.StringIO):

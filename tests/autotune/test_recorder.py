@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import autotune
-from autotune import Tuner, recorder
-from autotune.shapes import read_shapes, recorded_files
+from autotune import Tuner
+from autotune.tables import recorder
+from autotune.tables.shapes import read_shapes, recorded_files
 from tests.support.cases import run_python
 from tests.support.toy import B_WINS, ToyRunner
 

@@ -4,9 +4,9 @@ import time
 import pytest
 
 from autotune import Tuner, tuning
-from autotune.csv_text import MAX_BYTES, MAX_LINES
-from autotune.table import open_table
-from autotune.table_format import parse_table, render_table
+from autotune.tables.csv_text import MAX_BYTES, MAX_LINES
+from autotune.tables.table import open_table
+from autotune.tables.table_format import parse_table, render_table
 from tests.support.cases import run_python
 from tests.support.toy import FORMAT_1, ToyRunner, tune
 
@@ -200,7 +200,7 @@ def test_a_table_past_the_limit_is_refused_quickly_and_left_alone(path, measure)
 
 
 def test_a_save_never_grows_a_table_past_the_limit(path, monkeypatch):
-    monkeypatch.setattr("autotune.csv_text.MAX_LINES", 2)
+    monkeypatch.setattr("autotune.tables.csv_text.MAX_LINES", 2)
     path.write_text(TABLE)
     with pytest.warns(UserWarning, match="cannot write .*over the limit"):
         tune(path, ToyRunner(tokens=16))

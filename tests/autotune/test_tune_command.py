@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from autotune import Device
-from autotune.offline import Campaign
+from autotune.offline.tune import Campaign
 from tests.support.cases import ROOT, run_python
 from tests.support.disks import file_size_limit
 from tests.support.scripted import CPU, Scripted, Whole, command, read_csv, row, shape, write_csv
@@ -106,7 +106,7 @@ def test_backends_limit_who_competes_with_the_default(tune, table, script, backe
 
 def test_shapes_are_spread_over_the_devices_of_their_kind(tune, table, monkeypatch):
     places = {torch.device("cpu", 0): CPU, torch.device("cpu", 1): CPU, torch.device("cpu"): CARD}
-    monkeypatch.setattr("autotune.commands.visible_places", lambda cpu: places)
+    monkeypatch.setattr("autotune.offline.commands.visible_places", lambda cpu: places)
     status, text = tune([*(shape(n=n) for n in range(4)), shape(Scripted(device=CARD))])
     assert (status, len(read_csv(table))) == (0, 5)
     assert min(text.count("] cpu:0:"), text.count("] cpu:1:")) >= 1
@@ -192,7 +192,9 @@ def test_merge_refuses_a_damaged_table_and_writes_nothing(tmp_path, table, capsy
 
 
 def test_the_manuals_own_op_goes_round_the_loop(tmp_path, monkeypatch, capsys):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tuner.md").read_text(), re.DOTALL)
+    blocks = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/internals/tuner.md").read_text(), re.DOTALL
+    )
     for name, block in zip(("row_sums.py", "tool.py"), blocks[-2:], strict=True):
         (tmp_path / name).write_text(block)
     monkeypatch.chdir(tmp_path)

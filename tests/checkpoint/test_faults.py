@@ -9,8 +9,8 @@ import torch
 
 from autotune import Device
 from moe_gemm import ReLU2
-from moe_gemm.formats.nvfp4_fragments import NVFP4_FRAGMENTS
-from moe_gemm.formats.nvfp4_images import NVFP4_IMAGES
+from moe_gemm.formats.packings.nvfp4_fragments import NVFP4_FRAGMENTS
+from moe_gemm.formats.packings.nvfp4_images import NVFP4_IMAGES
 from moe_gemm.formats.storage import PackedWeights
 from tests.checkpoint.folders import (
     EXPORTS,

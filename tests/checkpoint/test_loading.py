@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 
 from autotune import Device
 from moe_gemm import FusedMoE, NVFP4Tensor, SwiGLU, quantize_nvfp4
-from moe_gemm.formats.nvfp4_fragments import NVFP4_FRAGMENTS
-from moe_gemm.formats.nvfp4_images import NVFP4_IMAGES
+from moe_gemm.formats.packings.nvfp4_fragments import NVFP4_FRAGMENTS
+from moe_gemm.formats.packings.nvfp4_images import NVFP4_IMAGES
 from moe_gemm.formats.storage import PackedWeights
 from tests.checkpoint.folders import (
     EXPORTS,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from autotune.table_format import RESULT_COLUMNS
+from autotune.tables.table_format import RESULT_COLUMNS
 from moe_gemm.backends.cutedsl.kernels.route_spec import RouteSpec
 from moe_gemm.cli import main as cli
 from moe_gemm.jit.cache import KernelCache

@@ -10,7 +10,7 @@ from moe_gemm import GELU, FusedMoE, GeGLU, ReLU2, SiTU, StepSwiGLU, SwiGLU
 from moe_gemm.backends.cutedsl.kernels.specs import ACTIVATION_INPUTS
 from moe_gemm.backends.launch import Call
 from moe_gemm.backends.triton.activations import FORMULAS
-from moe_gemm.formats.nvfp4_fragments import NVFP4_FRAGMENTS
+from moe_gemm.formats.packings.nvfp4_fragments import NVFP4_FRAGMENTS
 from moe_gemm.formats.storage import PackedWeights
 from moe_gemm.ops.activations import ACTIVATIONS, from_key_text
 from tests.support.activation_probe import EVERY, EXPERTS, WIDTH, Probe

@@ -1,1 +1,1 @@
-"""Runs the PTX that the compiler emits on the CPU, to test it. See docs/checker.md."""
+"""Runs the PTX that the compiler emits on the CPU, to test it. See docs/internals/checker.md."""

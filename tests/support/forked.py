@@ -5,7 +5,7 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
-from autotune import supervisor
+from autotune.support import supervisor
 
 
 class ForkedProcess:

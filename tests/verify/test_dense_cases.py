@@ -14,9 +14,9 @@ from moe_gemm.modules import router as router_module
 from moe_gemm.ops.linear import LinearProblem
 from moe_gemm.ops.presets import MODELS
 from moe_gemm.ops.route import RouteProblem, Routing, route_in_torch
-from moe_gemm.verify import first_contact, subjects
+from moe_gemm.verify import first_use, subjects
 from moe_gemm.verify.dense_cases import LinearCase, RouteCase, small_product
-from tests.verify.test_first_contact import B200, blackwell, plant  # noqa: F401
+from tests.verify.test_first_use import B200, blackwell, plant  # noqa: F401
 
 CPU = torch.device("cpu")
 PRODUCT = LinearProblem(200, 4352, "nvfp4", "bfloat16", "bfloat16")
@@ -37,7 +37,7 @@ def linear(**options):
 
 def test_a_router_is_checked_once_for_each_rule(started):
     for _ in range(2):
-        first_contact._known.clear()
+        first_use._known.clear()
         assert Router(torch.zeros(8, 16), 2).backend == "cutedsl"
     Router(torch.zeros(8, 16), 2, scoring="sigmoid", backend="torch")
     assert len(started()) == 1

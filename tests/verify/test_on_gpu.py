@@ -9,7 +9,7 @@ from moe_gemm.backends.registry import FAMILIES
 from moe_gemm.backends.sm90.tactics import TILINGS
 from moe_gemm.cli import main as cli
 from moe_gemm.ops.moe import Problem
-from moe_gemm.verify import cases, first_contact, rounds
+from moe_gemm.verify import cases, first_use, rounds
 from tests.support.cases import Random
 from tests.support.planted_worker import plant
 
@@ -48,19 +48,19 @@ def test_doctor_describes_the_gpu_and_verifies_its_tactics(capsys, monkeypatch):
     assert report.count("ok, error 0.00") == 6 and "error 0.0000" not in report
 
     # Its record spares the first layer the check.
-    monkeypatch.setattr(first_contact, "verify", None)
-    monkeypatch.setattr(first_contact, "_known", {})
+    monkeypatch.setattr(first_use, "verify", None)
+    monkeypatch.setattr(first_use, "_known", {})
     assert build(precision="w4a4", input_scales=SCALES)[1].backend == "cutedsl"
 
 
-def test_first_contact_passes_sound_kernels(cache_dir):
+def test_first_use_passes_sound_kernels(cache_dir):
     case, layer = build()
     case.check(layer, case.inputs(20))
     (record,) = (cache_dir / "verified").glob("sm_90-*.json")
     assert '"faults": []' in record.read_text()
 
 
-def test_first_contact_checks_triton_where_we_have_no_kernels(cache_dir, monkeypatch):
+def test_first_use_checks_triton_where_we_have_no_kernels(cache_dir, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setattr(FAMILIES["sm90"], "archs", ())
     every_pair, tried = cases._every_pair, []
@@ -77,7 +77,7 @@ def test_first_contact_checks_triton_where_we_have_no_kernels(cache_dir, monkeyp
     assert '"faults": []' in record.read_text()
 
 
-def test_first_contact_retires_a_tactic_with_a_wrong_result(monkeypatch, tmp_path):
+def test_first_use_retires_a_tactic_with_a_wrong_result(monkeypatch, tmp_path):
     names = fc2_tactics()
     plant(monkeypatch, {f"fc2 {names[128]}": "wrong"}, tmp_path / "log", on_gpu=True)
     with pytest.warns(UserWarning, match=rf"not used: fc2 {names[128]} \(wrong result[^()]*\)\. "):

@@ -16,7 +16,7 @@ from moe_gemm.backends.scratch import max_rows, max_tiles
 from moe_gemm.backends.sm100.tactics import TILINGS
 from moe_gemm.formats.geometry import CHUNK_ROW_BYTES, IMAGE_SCALE_BYTES, MMA_ROWS, cdiv
 from moe_gemm.formats.nvfp4 import BLOCK, NVFP4Tensor
-from moe_gemm.formats.nvfp4_images import NVFP4_IMAGES, STAGE_K, image_offsets
+from moe_gemm.formats.packings.nvfp4_images import NVFP4_IMAGES, STAGE_K, image_offsets
 from moe_gemm.ops.moe import Problem
 
 

@@ -18,15 +18,15 @@ from moe_gemm.backends.sm90.dataflow import CoreMatrices, ExpandingIntake
 from moe_gemm.backends.sm90.direct import DirectLauncher, DirectTactic, direct_tilings
 from moe_gemm.backends.sm90.linear import sm90_linears
 from moe_gemm.backends.sm90.tactics import TILINGS
-from moe_gemm.formats.bf16 import BF16_ROWS
-from moe_gemm.formats.folded_fragments import FOLDED_MXFP4, FOLDED_NVFP4
-from moe_gemm.formats.fp8_fragments import (
+from moe_gemm.formats.packings.bf16_rows import BF16_ROWS
+from moe_gemm.formats.packings.folded_fragments import FOLDED_MXFP4, FOLDED_NVFP4
+from moe_gemm.formats.packings.fp8_fragments import (
     FP8_BLOCK_FRAGMENTS,
     FP8_CHANNEL_FRAGMENTS,
     FP8_TENSOR_FRAGMENTS,
 )
-from moe_gemm.formats.mxfp4_fragments import MXFP4_FRAGMENTS
-from moe_gemm.formats.nvfp4_fragments import NVFP4_FRAGMENTS
+from moe_gemm.formats.packings.mxfp4_fragments import MXFP4_FRAGMENTS
+from moe_gemm.formats.packings.nvfp4_fragments import NVFP4_FRAGMENTS
 from moe_gemm.formats.precisions import FP8Inputs
 from moe_gemm.formats.storage import PackedWeights, Weights
 from moe_gemm.jit.spec import Kernel, KernelSpec

@@ -10,7 +10,7 @@ from moe_gemm.backends.base import Family, Launcher, LinearTactic, Route, RouteT
 from moe_gemm.backends.torch.linear import TorchLinear
 from moe_gemm.backends.torch.moe import GROUPED, GROUPED_ARCHS, LOOP, Grouped, Loop, TorchTactic
 from moe_gemm.backends.torch.scaled import ScaledLinear
-from moe_gemm.formats.bf16 import BF16_ROWS
+from moe_gemm.formats.packings.bf16_rows import BF16_ROWS
 from moe_gemm.formats.storage import PackedWeights, Weights
 from moe_gemm.jit.spec import Kernel, KernelSpec
 from moe_gemm.ops.moe import Problem

@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 from typing_extensions import override
 
-from autotune.recorder import is_capturing
+from autotune.tables.recorder import is_capturing
 from moe_gemm.backends.base import GemmTactic, Launcher, Tiling
 from moe_gemm.backends.launch import Call
 from moe_gemm.formats.base import Matrix, QuantizedTensor

@@ -13,10 +13,10 @@ from moe_gemm.backends.triton.kernels.specs import TritonSpec
 from moe_gemm.backends.triton.linear import triton_linears
 from moe_gemm.backends.triton.pipeline import TritonPipeline, kernel_specs, scratch_for
 from moe_gemm.backends.triton.tactics import TOKEN_TILES, TritonTactic, TritonTiling
-from moe_gemm.formats.bf16 import BF16_ROWS
-from moe_gemm.formats.fp8_rows import FP8_ROWS
-from moe_gemm.formats.mxfp4_fragments import MXFP4_FRAGMENTS
-from moe_gemm.formats.nvfp4_fragments import NVFP4_FRAGMENTS
+from moe_gemm.formats.packings.bf16_rows import BF16_ROWS
+from moe_gemm.formats.packings.fp8_rows import FP8_ROWS
+from moe_gemm.formats.packings.mxfp4_fragments import MXFP4_FRAGMENTS
+from moe_gemm.formats.packings.nvfp4_fragments import NVFP4_FRAGMENTS
 from moe_gemm.formats.storage import PackedWeights, Weights
 from moe_gemm.jit.spec import Kernel, KernelSpec
 from moe_gemm.ops.moe import Problem

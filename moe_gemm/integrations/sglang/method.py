@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from moe_gemm import FusedMoE
-from moe_gemm.integrations.serving.ledger import Calls, Ledger, UnsupportedError
+from moe_gemm.integrations.serving.startup_report import Calls, StartupReport, UnsupportedError
 from moe_gemm.integrations.sglang import internals
+from moe_gemm.integrations.sglang.layer_config import read_layer_config
 from moe_gemm.integrations.sglang.parameters import LoadedParameters
-from moe_gemm.integrations.sglang.reading import read_blueprint
 
 
 class MoeGemmMethod(internals.RestoredForEveryUpdate, internals.FusedMoEMethodBase):  # type: ignore[misc]
@@ -20,28 +20,30 @@ class MoeGemmMethod(internals.RestoredForEveryUpdate, internals.FusedMoEMethodBa
 
     experts: FusedMoE
 
-    def __init__(self, ledger: Ledger, models: set[str], models_own: Any) -> None:
-        self._ledger, self._models, self._models_own = ledger, models, models_own
+    def __init__(self, startup_report: StartupReport, models: set[str], models_own: Any) -> None:
+        self._startup_report, self._models, self._models_own = startup_report, models, models_own
 
     def create_weights(self, layer: Any, **sizes: Any) -> None:
         """Leaves `layer.quant_method` as whichever method will run the layer."""
         stock = self._stock_method(layer)
         stock.create_weights(layer=layer, **sizes)
         if self._accepts(layer, stock):
-            self._parameters = LoadedParameters(layer, self._blueprint)
-            self._ledger.expect()
+            self._parameters = LoadedParameters(layer, self._layer_config)
+            self._startup_report.expect()
         else:
             layer.quant_method = stock
 
     def _accepts(self, layer: Any, stock: Any) -> bool:
         try:
             if ("draft" if layer.is_draft else "target") in self._models:
-                self._blueprint, self._calls = read_blueprint(layer, stock), _calls(layer)
+                self._layer_config, self._calls = read_layer_config(layer, stock), _calls(layer)
                 return True
         except UnsupportedError as reason:
-            self._ledger.decline(layer.layer_name or f"layer {layer.layer_id}", reason)
+            self._startup_report.decline(layer.layer_name or f"layer {layer.layer_id}", reason)
         except internals.MOVED as cause:
-            self._ledger.hooks_moved(version("sglang"), internals.TESTED_VERSION, repr(cause))
+            self._startup_report.hooks_moved(
+                version("sglang"), internals.TESTED_VERSION, repr(cause)
+            )
         return False
 
     def _stock_method(self, layer: Any) -> Any:
@@ -65,7 +67,7 @@ class MoeGemmMethod(internals.RestoredForEveryUpdate, internals.FusedMoEMethodBa
         self.experts = self._parameters.build()
         if isinstance(layer, internals.DeepEPMoE):
             internals.route_to_method(layer)
-        self._ledger.warm_up(self.experts, self._blueprint.scheme.weights, *self._calls)
+        self._startup_report.warm_up(self.experts, self._layer_config.scheme.weights, *self._calls)
 
     def restore_weights_before_loading(self, layer: Any) -> None:
         """Readies the parameters for an update."""

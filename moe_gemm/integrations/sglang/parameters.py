@@ -7,8 +7,8 @@ import torch
 
 from moe_gemm import FusedMoE
 from moe_gemm.integrations.serving import schemes
-from moe_gemm.integrations.serving.blueprint import (
-    Blueprint,
+from moe_gemm.integrations.serving.layer_config import (
+    LayerConfig,
     expert_parameters,
     expose_storage,
     make_scales_valid,
@@ -21,16 +21,16 @@ _ALIGNMENT = 256
 class LoadedParameters:
     """The parameters that a checkpoint is loaded into. Models cache them, so each stays itself."""
 
-    def __init__(self, layer: Any, blueprint: Blueprint) -> None:
-        self._layer, self._blueprint = layer, blueprint
-        parts = blueprint.scheme.parts
+    def __init__(self, layer: Any, layer_config: LayerConfig) -> None:
+        self._layer, self._layer_config = layer, layer_config
+        parts = layer_config.scheme.parts
         # Other parts are small and stay as loaded. SGLang's balancer moves their rows too.
-        self._bulky_parts = parts[:2] if blueprint.scheme.weights.endswith("fp4") else parts[:1]
+        self._bulky_parts = parts[:2] if layer_config.scheme.weights.endswith("fp4") else parts[:1]
         names = (f"{matrix}_{part}" for matrix in ("w13", "w2") for part in self._bulky_parts)
         self._bulky = {name: layer.get_parameter(name) for name in names}
         self._forms = {name: value.data.to("meta") for name, value in self._bulky.items()}
         self._are_freed = False
-        if blueprint.is_calibrated:
+        if layer_config.is_calibrated:
             self._load_all_input_scales()
         for name, parameter in expert_parameters(layer).items():
             # The loader tells ModelOpt's scales apart by the class of the layer's method.
@@ -40,20 +40,20 @@ class LoadedParameters:
     def _load_all_input_scales(self) -> None:
         """So that every rank rounds alike, wherever the balancer puts an expert."""
         for matrix in ("w13", "w2"):
-            scales = self._layer.get_parameter(f"{matrix}_{self._blueprint.scheme.input_scale}")
-            scales.data = scales.new_zeros(self._blueprint.num_experts, *scales.shape[1:])
+            scales = self._layer.get_parameter(f"{matrix}_{self._layer_config.scheme.input_scale}")
+            scales.data = scales.new_zeros(self._layer_config.num_experts, *scales.shape[1:])
             setattr(scales, internals.FOR_ALL_EXPERTS, True)
 
     def build(self) -> FusedMoE:
         """Moves the first weights into a new layer, whose storage the balancer then finds."""
         if internals.get_context().resolved_server_args_dict()["load_format"] == "dummy":
             make_scales_valid(self._layer)
-        elif self._blueprint.scheme is schemes.MXFP4 and not self._bulky["w2_weight"].any():
+        elif self._layer_config.scheme is schemes.MXFP4 and not self._bulky["w2_weight"].any():
             raise RuntimeError(
                 f"SGLang loaded no weights into {self._layer.layer_name}: its code for this model "
                 "skips MXFP4 experts that are stored under these names"
             )
-        experts = self._blueprint.build(self._layer)
+        experts = self._layer_config.build(self._layer)
         expose_storage(experts, self._layer)
         self._free()
         return experts
@@ -70,7 +70,7 @@ class LoadedParameters:
         spare = [t.flatten().view(torch.uint8) for t in experts.expert_tensors() if t.ndim > 2]
         for name, values in sorted(unpacked.items(), key=lambda item: -item[1].nbytes):
             self._bulky[name].data = _move_into(spare, values)
-        if self._blueprint.scheme.weights.startswith("fp8"):
+        if self._layer_config.scheme.weights.startswith("fp8"):
             # We do not use these, and the loader writes only over ones.
             for name, scales in expert_parameters(self._layer).items():
                 if name.endswith("input_scale"):
@@ -82,7 +82,7 @@ class LoadedParameters:
         self.restore(experts)
         for parameter in self._bulky.values():
             parameter.data = parameter.data.clone()
-        self._blueprint.reload(experts, self._layer)
+        self._layer_config.reload(experts, self._layer)
         self._free()
 
     def _free(self) -> None:
@@ -95,7 +95,7 @@ class LoadedParameters:
         state = experts.state_dict()
         unpacked = {n: torch.empty_like(f, device=experts.device) for n, f in self._forms.items()}
         for index, part in enumerate(self._bulky_parts):
-            gate, up = self._blueprint.rows.split(unpacked[f"w13_{part}"])
+            gate, up = self._layer_config.rows.split(unpacked[f"w13_{part}"])
             for matrix, place in ("gate", gate), ("up", up), ("down", unpacked[f"w2_{part}"]):
                 if place is not None:
                     stored = _values_under(f"{matrix}.", state.items())[index]

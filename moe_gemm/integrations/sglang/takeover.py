@@ -6,7 +6,7 @@ import logging
 from importlib.metadata import version
 from typing import Any
 
-from moe_gemm.integrations.serving.ledger import Ledger
+from moe_gemm.integrations.serving.startup_report import StartupReport
 from moe_gemm.integrations.sglang import internals
 
 _PLAIN_LOADERS = (
@@ -73,16 +73,16 @@ _MODELS_TIED_TO_KERNELS = (
 
 def take_over(models: set[str]) -> bool:
     """Whether the layers of `models`, of `target` and `draft`, will be offered to our method."""
-    ledger = Ledger("SGLang", logging.getLogger(__name__))
+    startup_report = StartupReport("SGLang", logging.getLogger(__name__))
     try:
         reason = _obstacle()
         if reason is None:
-            _attach(ledger, models)
+            _attach(startup_report, models)
     except internals.MOVED as cause:
-        ledger.hooks_moved(version("sglang"), internals.TESTED_VERSION, repr(cause))
+        startup_report.hooks_moved(version("sglang"), internals.TESTED_VERSION, repr(cause))
         return False
     if reason is not None:
-        ledger.decline("this model's experts", reason)
+        startup_report.decline("this model's experts", reason)
     return reason is None
 
 
@@ -103,7 +103,7 @@ def _obstacle() -> str | None:
     return None
 
 
-def _attach(ledger: Ledger, models: set[str]) -> None:
+def _attach(startup_report: StartupReport, models: set[str]) -> None:
     internals.import_all()
     from moe_gemm.integrations.sglang.method import MoeGemmMethod  # noqa: PLC0415
 
@@ -116,7 +116,7 @@ def _attach(ledger: Ledger, models: set[str]) -> None:
     def offering_init(*args: Any, quant_method: Any = None, **kwargs: Any) -> None:
         # A process can go on to serve under other arguments.
         if internals.get_context().server_args is server_args:
-            quant_method = MoeGemmMethod(ledger, models, quant_method)
+            quant_method = MoeGemmMethod(startup_report, models, quant_method)
         layer_init(*args, quant_method=quant_method, **kwargs)
 
     # SGLang's registry of hooks would only log a failure.

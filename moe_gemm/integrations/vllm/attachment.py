@@ -5,15 +5,15 @@ from functools import cache, partial
 from importlib import metadata
 from typing import Any
 
-from moe_gemm.integrations.serving.ledger import Ledger, UnsupportedError
+from moe_gemm.integrations.serving.startup_report import StartupReport, UnsupportedError
 
 TESTED_VERSIONS = "0.33, 0.35 and 0.36"
 # vLLM prints only the loggers below its own.
-ledger = Ledger("vLLM", logging.getLogger("vllm.moe_gemm"))
+startup_report = StartupReport("vLLM", logging.getLogger("vllm.moe_gemm"))
 
 
 def _hooks_moved(cause: object) -> None:
-    ledger.hooks_moved(metadata.version("vllm"), TESTED_VERSIONS, cause)
+    startup_report.hooks_moved(metadata.version("vllm"), TESTED_VERSIONS, cause)
 
 
 @cache
@@ -32,9 +32,9 @@ def attach() -> None:
 
 def _offer(take: Any, module: Any, stock: Any) -> Any:
     try:
-        return take(module, stock, ledger)
+        return take(module, stock, startup_report)
     except UnsupportedError as reason:
-        ledger.decline(module.layer_name, reason)
+        startup_report.decline(module.layer_name, reason)
     except AttributeError as error:
         _hooks_moved(error)
     return stock

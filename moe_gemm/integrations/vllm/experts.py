@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from moe_gemm import FusedMoE
-from moe_gemm.integrations.serving.ledger import Calls
+from moe_gemm.integrations.serving.startup_report import Calls
 from moe_gemm.integrations.vllm import internals
 
 Shape = tuple[int, ...]

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from moe_gemm.integrations.serving.blueprint import Blueprint, hand_over, make_scales_valid
-from moe_gemm.integrations.serving.ledger import Calls, Ledger
+from moe_gemm.integrations.serving.layer_config import LayerConfig, hand_over, make_scales_valid
+from moe_gemm.integrations.serving.startup_report import Calls, StartupReport
 from moe_gemm.integrations.vllm import internals
-from moe_gemm.integrations.vllm.admission import admit
 from moe_gemm.integrations.vllm.experts import BatchedRows, RoutedRows
+from moe_gemm.integrations.vllm.layer_config import admit
 
 
 class TakenMethod:
@@ -18,8 +18,8 @@ class TakenMethod:
     skip_forward_padding = has_unpadded_output = accepts_quantized_input = False
     moe: Any
     moe_kernel: Any
-    blueprint: Blueprint
-    ledger: Ledger
+    layer_config: LayerConfig
+    startup_report: StartupReport
     has_dummy_weights: bool
 
     def maybe_roundup_sizes(
@@ -30,7 +30,7 @@ class TakenMethod:
         moe_parallel_config: Any,
     ) -> tuple[int, int]:
         """Drops the padding that the stock kernel would need."""
-        return self.blueprint.hidden_size, self.blueprint.intermediate_size
+        return self.layer_config.hidden_size, self.layer_config.intermediate_size
 
     def get_fused_moe_quant_config(self, layer: Any) -> Any:
         """Our layer quantises its own inputs."""
@@ -72,24 +72,24 @@ class TakenMethod:
     def _start(self, module: Any) -> None:
         if self.has_dummy_weights:
             make_scales_valid(module)
-        layer, dispatcher = self.blueprint.build(module), internals.dispatcher(module)
+        layer, dispatcher = self.layer_config.build(module), internals.dispatcher(module)
         if dispatcher.activation_format == internals.BATCHED:
             experts = BatchedRows(layer, self.moe, dispatcher)
         else:
             experts = RoutedRows(layer, self.moe, _routed_calls(module))
-        self.ledger.warm_up(layer, self.blueprint.scheme.weights, experts.calls)
+        self.startup_report.warm_up(layer, self.layer_config.scheme.weights, experts.calls)
         # vLLM reads only the number of experts from the weights that it passes on.
         self._no_weights = torch.empty(layer.local_experts, 0, 0)
         self.moe_quant_config = experts.quant_config
         self.moe_kernel = internals.Kernel(dispatcher, experts)
 
     def _reload(self, module: Any) -> None:
-        if self.blueprint.intermediate_size != self.moe.intermediate_size_per_partition_unpadded:
+        if self.layer_config.intermediate_size != self.moe.intermediate_size_per_partition_unpadded:
             raise RuntimeError(
                 f"moe-gemm cannot reload {module.layer_name}: its tensor-parallel shards are "
                 "padded, and vLLM does not clear the padding. Use expert parallelism instead"
             )
-        self.blueprint.reload(self.moe_kernel.fused_experts.layer, module)
+        self.layer_config.reload(self.moe_kernel.fused_experts.layer, module)
 
 
 def _routed_calls(module: Any) -> Calls:
@@ -100,20 +100,20 @@ def _routed_calls(module: Any) -> Calls:
     return Calls(tokens, top_k, moe.in_dtype)
 
 
-def take(module: Any, stock: Any, ledger: Ledger) -> Any:
+def take(module: Any, stock: Any, startup_report: StartupReport) -> Any:
     """Our method in place of the module's stock one. Raises `UnsupportedError` if it must stay."""
-    blueprint = admit(module, stock)
+    layer_config = admit(module, stock)
     # The class's name stays, because vLLM's weight loaders branch on it.
     method: Any = object.__new__(type(type(stock).__name__, (TakenMethod, type(stock)), {}))
     vars(method).update(vars(stock))
     method.has_dummy_weights = internals.current_config().load_config.load_format == "dummy"
-    method.blueprint, method.ledger = blueprint, ledger
+    method.layer_config, method.startup_report = layer_config, startup_report
     # Models look here for stock kernels that they can fuse with.
     method.experts_cls = RoutedRows
     method.supports_pre_processed_weights = False
     # Then every rank reads all experts' input scales, and they agree.
-    method.use_global_sf = blueprint.scheme.weights == "nvfp4"
-    if blueprint.scheme.weights == "fp8":
+    method.use_global_sf = layer_config.scheme.weights == "nvfp4"
+    if layer_config.scheme.weights == "fp8":
         internals.load_whole_blocks(method)
-    ledger.expect()
+    startup_report.expect()
     return method

@@ -119,4 +119,7 @@ def test_loops_are_counted_without_their_waits_slow_paths():
 @pytest.mark.slow
 @pytest.mark.skipif(not flashinfer_cases.is_installed(), reason=flashinfer_cases.NEEDS)
 def test_the_docs_hold_the_comparison_with_flashinfer(kernel_folder):
-    assert compare.table(kernel_folder / "ptxsim") in (ROOT / "docs/blackwell.md").read_text()
+    assert (
+        compare.table(kernel_folder / "ptxsim")
+        in (ROOT / "docs/internals/blackwell.md").read_text()
+    )

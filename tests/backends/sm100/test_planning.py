@@ -15,7 +15,7 @@ from moe_gemm.backends.registry import FAMILIES, layer_kernels
 from moe_gemm.backends.sm100.tactics import TILINGS, Sm100Tactic
 from moe_gemm.cli import main as cli
 from moe_gemm.formats.geometry import COUNTER_BYTES
-from moe_gemm.formats.nvfp4_images import NVFP4_IMAGES
+from moe_gemm.formats.packings.nvfp4_images import NVFP4_IMAGES
 from moe_gemm.formats.storage import PackedWeights
 from moe_gemm.jit.cache import KernelCache
 from moe_gemm.ops.moe import GEMMS, Problem
@@ -132,7 +132,7 @@ def test_a_kernel_fits_its_memories(spec):
 @pytest.mark.parametrize(
     "change", [{}, {"dtype": "float16"}, {"top_k": 22}, {"biased": True, "activation": GeGLU()}]
 )
-def test_first_contact_checks_every_kernel_that_a_layer_may_launch(change):
+def test_first_use_checks_every_kernel_that_a_layer_may_launch(change):
     problem, planner = replace(PROBLEM, **change), Planner(read_settings(), B200)
     runners = [planner.runner(problem, tokens) for tokens in planner.token_counts(16384)]
     used = {spec for runner in runners for spec in runner.kernels(tuning=True)}

@@ -9,7 +9,7 @@ from moe_gemm.backends.cutedsl.family import gemm_specs
 from moe_gemm.backends.cutedsl.kernels.specs import CombineSpec
 from moe_gemm.backends.sm90.direct import direct_tilings
 from moe_gemm.ops.moe import GEMMS, Problem
-from tests.ptxsim import test_direct, test_formats, test_hopper
+from tests.checker import test_direct, test_formats, test_hopper
 from tests.ptxsim.ptx_cache import compile_files
 from tests.support import sass
 from tests.support.tactics import tactic_pairs

@@ -9,7 +9,7 @@ import torch
 from moe_gemm.backends.launch import Padding
 from moe_gemm.backends.triton.kernels import specs
 from moe_gemm.formats.base import parts_of
-from moe_gemm.tuning import workbench
+from moe_gemm.tuning import trial_inputs
 from moe_gemm.verify.worker import random_weights
 from tests.support.triton_cases import (
     EXACT,
@@ -149,11 +149,14 @@ def test_the_tuners_check_passes_sound_kernels(weights, precision, monkeypatch):
     case = LayerCase(precision, weights=weights, sizes=(320, 64), dtype="float16", arch="sm_100")
     stored = random_weights(case.problem, torch.device("cpu"), case.arch)
     size = TRITON.scratch_bytes(case.arch, case.problem, 8)
-    monkeypatch.setattr(workbench, "_scratch_bytes", lambda *_: size)
+    monkeypatch.setattr(trial_inputs, "_scratch_bytes", lambda *_: size)
 
     def build(*_):
         launch = partial(interpret, case, stored)
         reader = case.launcher(stored, [None] * len(case.specs))
         return SimpleNamespace(launch=lambda call, _: launch(call), read_hidden=reader.read_hidden)
 
-    assert workbench.LayerWorkbench(case.problem, stored, 8, build).trial(*case.tactics).check() > 0
+    assert (
+        trial_inputs.LayerTrialInputs(case.problem, stored, 8, build).trial(*case.tactics).check()
+        > 0
+    )

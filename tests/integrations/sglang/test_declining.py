@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from moe_gemm.integrations.serving.ledger import UnsupportedError
+from moe_gemm.integrations.serving.startup_report import UnsupportedError
 from moe_gemm.integrations.sglang import entry, internals
 from tests.support.sglang.server import BLACKWELL, EXPORTS, OURS, Blocks, pretend_gpu, start
 

@@ -204,7 +204,7 @@ def test_mixed_precision_layer_by_layer(tmp_path, caplog):
     for layer in range(2):
         assert_serves(blocks, folder, layer)
     assert "(1 nvfp4 as w4a16 on the torch backend, 1 bf16 as bf16 on the" in caplog.text
-    assert not blocks.experts().quant_method._blueprint.is_calibrated
+    assert not blocks.experts().quant_method._layer_config.is_calibrated
 
 
 @for_each(EVERY_FORMAT)

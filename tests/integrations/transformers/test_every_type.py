@@ -64,7 +64,10 @@ def test_it_matches_transformers_or_is_refused(folder, check, model_type):
 
 def test_the_docs_list_the_few_that_are_refused():
     section = (
-        (ROOT / "docs/transformers.md").read_text().partition("## Models")[2].split("\n## ")[0]
+        (ROOT / "docs/guide/transformers.md")
+        .read_text()
+        .partition("## Models")[2]
+        .split("\n## ")[0]
     )
     listed = re.findall(r"`([\w-]+)`", "".join(re.findall(r"^\|[^|]*", section, re.MULTILINE)))
     assert sorted(listed) == sorted(REFUSED)

@@ -317,7 +317,7 @@ def test_without_transformers_the_extra_is_named(monkeypatch):
 
 
 def test_the_documented_example_runs(tmp_path, monkeypatch, capsys):
-    page = (ROOT / "docs/transformers.md").read_text()
+    page = (ROOT / "docs/guide/transformers.md").read_text()
     (example,) = (b for b in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "torch" in b)
     monkeypatch.chdir(ROOT)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from moe_gemm.integrations.serving.ledger import UnsupportedError
+from moe_gemm.integrations.serving.startup_report import UnsupportedError
 from moe_gemm.integrations.vllm import register
 from tests.support.cases import run_python
 from tests.support.vllm.models import EXPORTS, Variant

@@ -140,7 +140,7 @@ def method_owners(folder, layer_options=None, **options):
     with (
         set_current_vllm_config(config),
         TemporaryDirectory() as store,
-        patch.object(attachment, "ledger", deepcopy(attachment.ledger)),
+        patch.object(attachment, "startup_report", deepcopy(attachment.startup_report)),
     ):
         distributed.init_distributed_environment(1, 0, f"file://{store}/ranks", 0, "gloo")
         try:

@@ -1,4 +1,4 @@
-"""What the decoders of 4-bit codes share. docs/hopper.md describes the layout.
+"""What the decoders of 4-bit codes share. docs/internals/hopper.md describes the layout.
 
 A word holds a thread's share of an MMA's A operand. The reshapes here only say so to Triton, which
 then keeps every value in the thread that loaded it.

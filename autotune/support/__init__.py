@@ -1,0 +1,1 @@
+"""What any command needs: safe saves, worker processes, progress and exit statuses."""

@@ -1,0 +1,1 @@
+"""The orders in which kernels read each format's bytes."""

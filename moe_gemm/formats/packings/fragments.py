@@ -1,0 +1,74 @@
+"""The order in which threads consume 4-bit codes that they decode to 16 bits.
+
+docs/internals/hopper.md describes the layout; Hopper's and Triton's decoders read it.
+"""
+
+from functools import cache
+
+import torch
+
+from moe_gemm.formats.geometry import CHUNK_K, PANEL_ROWS, PANEL_UNITS
+
+# Where bits 0 to 3 of a code go within a 16-bit half, for each of a word's four pairs.
+_CODE_BITS = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (14, 10, 11, 13))
+# Row-major axes: panel, unit, row half, row; then chunk, step, K half, lane of the quad.
+_CODE_ORDER = (0, 4, 1, 3, 7, 5, 6, 2)
+
+
+def split_rows(matrix: torch.Tensor, *chunk_axes: int) -> torch.Tensor:
+    """Views whole panels as panel, unit, row half, row, chunk, and the axes of a chunk."""
+    return matrix.view(len(matrix) // PANEL_ROWS, PANEL_UNITS, 2, 8, -1, *chunk_axes)
+
+
+def restore_rows(tensor: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
+    """Undoes `split_rows(...).permute(order)`."""
+    rows = tensor.shape[0] * PANEL_ROWS
+    return tensor.permute([order.index(axis) for axis in range(len(order))]).reshape(rows, -1)
+
+
+def rotate_into_words(scale_bytes: torch.Tensor, rotations: tuple[int, ...]) -> torch.Tensor:
+    """Joins the four bytes of the last axis, each rotated left by so many bits."""
+    wide = sum(scale_bytes[..., index].long() << bits for index, bits in enumerate(rotations))
+    assert isinstance(wide, torch.Tensor)
+    return (wide | wide >> 32).int()
+
+
+def rotate_out_of_words(words: torch.Tensor, rotations: tuple[int, ...]) -> torch.Tensor:
+    """The inverse, as int64."""
+    wide = words.long() & 0xFFFFFFFF
+    doubled = wide | wide << 32
+    # Shifts by numbers: a copy from the host could not be captured in a graph.
+    return torch.stack([doubled >> bits for bits in rotations], -1) & 0xFF
+
+
+@cache
+def _spread_bits(device: torch.device) -> torch.Tensor:
+    """For each of a word's pairs, from a byte of two codes to their bits in the word."""
+    byte = torch.arange(256, device="cpu")
+    spread = torch.zeros(len(_CODE_BITS), 256, dtype=torch.int64, device="cpu")
+    for pair, places in enumerate(_CODE_BITS):
+        for bit in range(8):
+            spread[pair] |= (byte >> bit & 1) << (places[bit % 4] + 16 * (bit // 4))
+    return spread.int().to(device)
+
+
+def pack_codes(codes: torch.Tensor) -> torch.Tensor:
+    """From the bytes of whole panels and chunks to int32 `[panels, chunks, units, words]`."""
+    spread = _spread_bits(codes.device)
+    pairs = split_rows(codes.contiguous(), CHUNK_K // 16, 2, 4).permute(_CODE_ORDER)
+    words = spread[0][pairs[..., 0, 0].int()]
+    for pair in range(1, 4):
+        words |= spread[pair][pairs[..., pair // 2, pair % 2].int()]
+    return words.flatten(3)
+
+
+def unpack_codes(words: torch.Tensor) -> torch.Tensor:
+    """The inverse of `pack_codes`."""
+    words = words.unflatten(-1, (8, 4, 4))
+    pairs = []
+    for places in _CODE_BITS:
+        nibbles = torch.zeros_like(words)
+        for bit, place in enumerate(places):
+            nibbles |= (words >> place & 0x10001) << bit
+        pairs.append((nibbles | nibbles >> 12).to(torch.uint8))
+    return restore_rows(torch.stack(pairs, -1).unflatten(-1, (2, 2)), _CODE_ORDER)

@@ -1,0 +1,168 @@
+"""Reads the config of a layer of SGLang's, whose own method has made its parameters."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from moe_gemm import GELU, GeGLU, ReLU2, SiLU, SiTU, StepSwiGLU, SwiGLU
+from moe_gemm.integrations.serving import schemes
+from moe_gemm.integrations.serving.layer_config import LayerConfig, Rows, expert_parameters
+from moe_gemm.integrations.serving.schemes import Scheme
+from moe_gemm.integrations.serving.startup_report import UnsupportedError
+from moe_gemm.integrations.sglang import internals
+from moe_gemm.ops.activations import Activation
+
+_UNDERSTOOD_OPTIONS = {
+    "activation",
+    "apply_router_weight_on_input",
+    "gate_up_interleaved",
+    "gemm1_alpha",
+    "gemm1_beta",
+    "gemm1_clamp_limit",
+    "hidden_size",
+    "inplace",
+    "intermediate_size_per_partition",
+    "is_gated",
+    "layer",
+    "layer_id",
+    "num_experts",
+    "num_fused_shared_experts",
+    "num_local_experts",
+    "params_dtype",
+    "routed_scaling_factor",
+    "routing_method_type",
+    "swiglu_limit",
+    "top_k",
+}
+"""Any other field of a `MoeRunnerConfig` must be at its default, a later version's included."""
+_PLAIN_ACTIVATIONS: dict[tuple[str, bool], Activation] = {
+    ("gelu", True): GeGLU(approximate="none"),
+    ("gelu_tanh", True): GeGLU(),
+    ("silu", False): SiLU(),
+    ("gelu", False): GELU(),
+    ("relu2", False): ReLU2(),
+}
+"""Those with no parameters, by their name and whether they are gated."""
+
+
+def _modelopt_nvfp4(method: Any) -> Scheme | None:
+    config = method.quant_config
+    is_stored = config.is_checkpoint_nvfp4_serialized and config.group_size == 16
+    return schemes.NVFP4_MODELOPT if is_stored else None
+
+
+def _fp8(method: Any) -> Scheme | None:
+    if not method.quant_config.is_checkpoint_fp8_serialized or method.use_mxfp8:
+        return None
+    if method.is_fp4_expert:
+        return schemes.MXFP4_UNDER_FP8_NAMES
+    if method.w2_weight_block_size is not None:
+        raise UnsupportedError("its tensor-parallel shards end inside a block of FP8 scales")
+    return schemes.fp8(method.weight_block_size)
+
+
+def _modelopt_fp8(method: Any) -> Scheme | None:
+    return schemes.FP8_TENSOR if method.quant_config.is_checkpoint_fp8_serialized else None
+
+
+_SCHEMES: dict[str, Callable[[Any], Scheme | None]] = {
+    "UnquantizedFusedMoEMethod": lambda _: schemes.BF16,
+    "ModelOptNvFp4FusedMoEMethod": _modelopt_nvfp4,
+    "CompressedTensorsW4A4Nvfp4MoE": lambda _: schemes.NVFP4_COMPRESSED,
+    "CompressedTensorsW4A16Nvfp4MoE": lambda _: schemes.NVFP4_COMPRESSED,
+    "Fp8MoEMethod": _fp8,
+    "ModelOptFp8MoEMethod": _modelopt_fp8,
+    "CompressedTensorsW8A8Fp8MoE": lambda scheme: schemes.fp8_compressed(scheme.weight_quant),
+    "Mxfp4MoEMethod": lambda _: schemes.MXFP4,
+    "CompressedTensorsW4A16Mxfp4MoE": lambda _: schemes.MXFP4_COMPRESSED,
+}
+"""By the exact class that makes the parameters, since a subclass may mean others by them."""
+
+
+def read_layer_config(layer: Any, method: Any) -> LayerConfig:
+    """Raises `UnsupportedError` for a layer that we cannot run."""
+    _check_options(layer)
+    config, scheme = layer.moe_runner_config, _scheme(layer.scheme or method)
+    _check_parameters(layer, scheme)
+    inward, down = (getattr(layer, f"{w}_{scheme.parts[0]}") for w in ("w13", "w2"))
+    # SGLang may have padded it.
+    intermediate_size = down.shape[2] * layer.hidden_size // inward.shape[2]
+    if inward.shape[1] != intermediate_size * (2 if config.is_gated else 1):
+        raise UnsupportedError(f"its weights are {list(inward.shape)} and {list(down.shape)}")
+    layer_config = LayerConfig(
+        scheme=scheme,
+        rows=_rows(config),
+        activation=_activation(config),
+        hidden_size=layer.hidden_size,
+        intermediate_size=intermediate_size,
+        local_experts=layer.num_local_experts,
+        num_experts=layer.num_experts,
+        dtype=layer.params_dtype,
+        device=down.device,
+        is_calibrated=_is_calibrated(layer, method, scheme),
+        has_biases=layer.with_bias,
+    )
+    if reason := layer_config.unsupported():
+        raise UnsupportedError(reason)
+    return layer_config
+
+
+def _check_options(layer: Any) -> None:
+    if type(layer) not in (internals.FusedMoE, internals.DeepEPMoE):
+        raise UnsupportedError(f"{type(layer).__name__} is a layer of the model's own")
+    config = layer.moe_runner_config
+    for field in dataclasses.fields(config):
+        value = getattr(config, field.name)
+        if field.name not in _UNDERSTOOD_OPTIONS and value != field.default:
+            raise UnsupportedError(f"the model sets {field.name}={value}")
+    if config.apply_router_weight_on_input and internals.get_moe_a2a_backend().is_deepep():
+        raise UnsupportedError("the model weights the experts' inputs, and DeepEP their outputs")
+
+
+def _scheme(maker: Any) -> Scheme:
+    name = type(maker).__name__
+    if name not in _SCHEMES or (scheme := _SCHEMES[name](maker)) is None:
+        raise UnsupportedError(f"it does not read the format that {name} loads here")
+    return scheme
+
+
+def _check_parameters(layer: Any, scheme: Scheme) -> None:
+    parts = (*scheme.parts, scheme.input_scale, "weight_bias")
+    known = {f"{matrix}_{part}" for matrix in ("w13", "w2") for part in parts}
+    if unknown := sorted(dict(layer.named_parameters()).keys() - known):
+        raise UnsupportedError(f"it would ignore the parameter {unknown[0]}")
+
+
+def _is_calibrated(layer: Any, method: Any, scheme: Scheme) -> bool:
+    if scheme is schemes.NVFP4_MODELOPT:
+        # Its input scales exist in any case, filled with ones.
+        return not (method.quant_config.is_w4a16 or method.quant_config.use_per_token_activation)
+    return scheme.weights == "nvfp4" and f"w2_{scheme.input_scale}" in expert_parameters(layer)
+
+
+def _rows(config: Any) -> Rows:
+    if not config.is_gated:
+        return Rows.UP_ONLY
+    # The flag is on by default, and SGLang heeds it only for GPT-OSS's kind of SwiGLU.
+    heeded = config.activation == "silu" and config.gemm1_alpha is not None
+    return Rows.ALTERNATING if heeded and config.gate_up_interleaved else Rows.GATE_THEN_UP
+
+
+def _activation(config: Any) -> Activation:
+    """As SGLang's Triton kernels read these fields."""
+    alpha, beta, limit = config.gemm1_alpha, config.gemm1_beta, config.gemm1_clamp_limit
+    match config.activation, config.is_gated, alpha, beta, limit, config.swiglu_limit:
+        case "silu", True, None, None, None, swiglu_limit:
+            return SwiGLU(swiglu_limit)
+        case "silu", True, int() | float(), None | 1, _, None:
+            return SwiGLU(limit, alpha, beta=1)
+        case "silu", True, None, None, int() | float(), None if limit > 0:
+            return StepSwiGLU(limit)
+        case "situ", True, _, None, _, None:
+            return SiTU(SiTU.beta if alpha is None else alpha, limit)
+        case name, is_gated, None, None, None, None if (name, is_gated) in _PLAIN_ACTIVATIONS:
+            return _PLAIN_ACTIVATIONS[name, is_gated]
+    raise UnsupportedError(
+        f"it lacks the {'gated' if config.is_gated else 'ungated'} activation {config.activation} "
+        f"with alpha={alpha}, beta={beta} and limit={limit or config.swiglu_limit}"
+    )
