@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -101,12 +101,36 @@ class Settings:
         }
 
 
-def _read_choice(environ: Mapping[str, str], name: str, allowed: tuple[int, ...]) -> int | None:
-    text = environ.get(name, "").strip()
-    if text and text not in map(str, allowed):
+@dataclass(frozen=True)
+class PluginSettings:
+    """The variables that only the serving engines' plug-ins read.
+
+    Attributes:
+        precision: For the layers whose format has it, or `auto`.
+        quantize: The format to which unquantised experts are rounded as they load, or None.
+        allows_triton: Whether to take a layer that only our Triton kernels serve.
+        tunes: Whether to tune at start-up what has no fresh row.
+        is_required: Whether a layer that must stay on the engine's kernel is an error.
+    """
+
+    precision: str
+    quantize: str | None
+    allows_triton: bool
+    tunes: bool
+    is_required: bool
+
+
+def _read_word(environ: Mapping[str, str], name: str, allowed: Iterable[object]) -> str | None:
+    text, words = environ.get(name, "").strip(), list(map(str, allowed))
+    if text and text not in words:
         raise ValueError(
-            f"{name} must be {alternatives(['unset', 'empty', *allowed])}, got {environ[name]!r}"
+            f"{name} must be {alternatives(['unset', 'empty', *words])}, got {environ[name]!r}"
         )
+    return text or None
+
+
+def _read_choice(environ: Mapping[str, str], name: str, allowed: tuple[int, ...]) -> int | None:
+    text = _read_word(environ, name, allowed)
     return int(text) if text else None
 
 
@@ -183,4 +207,18 @@ def read_settings(
         strict=bool(_read_choice(environ, "MOE_GEMM_STRICT", (0, 1))),
         shipped_tables=tuple(sorted(SHIPPED_TABLES.glob("*.csv"))),
         record_dir=read_record_dir(environ),
+    )
+
+
+def read_plugin_settings(
+    precisions: Iterable[str], formats: Iterable[str], environ: Mapping[str, str] = os.environ
+) -> PluginSettings:
+    """Reads and validates the plug-ins' variables, given the names of precisions and formats."""
+    demands = [_read_choice(environ, f"MOE_GEMM_{name}", (0, 1)) for name in ("REQUIRE", "STRICT")]
+    return PluginSettings(
+        precision=_read_word(environ, "MOE_GEMM_PRECISION", ("auto", *precisions)) or "auto",
+        quantize=_read_word(environ, "MOE_GEMM_QUANTIZE", formats),
+        allows_triton=_read_word(environ, "MOE_GEMM_BACKEND", ("cutedsl", "triton")) == "triton",
+        tunes=bool(_read_choice(environ, "MOE_GEMM_TUNE", (0, 1))),
+        is_required=any(demands),
     )

@@ -1,6 +1,7 @@
 """From an engine's module of expert parameters to a `FusedMoE`."""
 
-import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -8,11 +9,16 @@ from typing import Any
 import torch
 
 from moe_gemm import FusedMoE
-from moe_gemm._checks import ACTIVATION_DTYPES, check_choice
+from moe_gemm._checks import ACTIVATION_DTYPES
+from moe_gemm.formats.base import WeightFormat
 from moe_gemm.formats.precisions import PRECISIONS
 from moe_gemm.formats.registry import FORMATS
-from moe_gemm.integrations.serving.schemes import FP8_BLOCK_SIZE, Scheme
+from moe_gemm.integrations.serving.kernels import missing_kernels
+from moe_gemm.integrations.serving.options import plugin_settings
+from moe_gemm.integrations.serving.schemes import Scheme
+from moe_gemm.modules.arguments import calibrated_precisions, check_precision
 from moe_gemm.ops.activations import Activation
+from moe_gemm.ops.moe import Problem
 
 
 class Rows(Enum):
@@ -35,21 +41,27 @@ class Rows(Enum):
         return (first, second) if self is Rows.GATE_THEN_UP else (second, first)
 
 
+def rounding_for(scheme: Scheme) -> str | None:
+    """The format to which `MOE_GEMM_QUANTIZE` has a scheme's weights rounded, or None."""
+    wanted = plugin_settings().quantize
+    return None if scheme.is_quantized or wanted == scheme.weights else wanted
+
+
 def expert_parameters(module: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
-    """Those that the engine loads a checkpoint's experts into."""
+    """The parameters that the engine loads a checkpoint's experts into."""
     parameters = module.named_parameters(recurse=False)
     return {name: value for name, value in parameters if name.startswith(("w13_", "w2_"))}
 
 
 def make_scales_valid(module: torch.nn.Module) -> None:
-    """`--load-format dummy` leaves them negative or uninitialised, which a layer refuses."""
+    """`--load-format dummy` leaves scales negative or uninitialised, which a layer refuses."""
     for name, parameter in expert_parameters(module).items():
         if "scale" in name:
             parameter.data.fill_(2**-6 if parameter.is_floating_point() else 120)
 
 
 def _parameter(module: torch.nn.Module, name: str) -> torch.Tensor:
-    """With at least two dimensions."""
+    """A parameter's values, with a scalar for each expert as `[L, 1]`."""
     values = module.get_parameter(name).data
     return values[:, None] if values.ndim == 1 else values
 
@@ -59,10 +71,13 @@ class LayerConfig:
     """All that is known of one rank's experts before their weights are loaded.
 
     Attributes:
+        name: The engine's name for the layer, for messages.
         is_calibrated: Whether the checkpoint fills the scheme's input scales.
         has_biases: Whether the model has any. An engine may make the parameters regardless.
+        rounded_to: The format to which unquantised weights are rounded as they load, or None.
     """
 
+    name: str
     scheme: Scheme
     rows: Rows
     activation: Activation
@@ -74,58 +89,94 @@ class LayerConfig:
     device: torch.device
     is_calibrated: bool
     has_biases: bool
+    rounded_to: str | None = None
+
+    @property
+    def format(self) -> WeightFormat:
+        """The format in which our layer holds the weights."""
+        return FORMATS[self.rounded_to or self.scheme.weights]
 
     @property
     def precision(self) -> str:
-        """`MOE_GEMM_PRECISION` if it is one of this format's, since a checkpoint may mix them."""
-        wanted = os.environ.get("MOE_GEMM_PRECISION", "").strip() or "auto"
-        check_choice("MOE_GEMM_PRECISION", wanted, ("auto", *PRECISIONS))
-        return wanted if wanted in FORMATS[self.scheme.weights].precisions else "auto"
+        """`MOE_GEMM_PRECISION` if this format has it, since a checkpoint may mix formats."""
+        if (wanted := plugin_settings().precision) in self.format.precisions:
+            return wanted
+        return self.format.auto_precisions[-1] if self.scheme.is_weight_only else "auto"
+
+    def problem(self) -> Problem:
+        """What the layer will compute with one route for each token, in its final precision."""
+        return Problem(
+            hidden=self.hidden_size,
+            intermediate=self.intermediate_size,
+            num_experts=self.num_experts,
+            local_experts=self.local_experts,
+            top_k=1,
+            dtype="bfloat16",
+            activation=self.activation,
+            precision=check_precision(self.precision, self.format, self.device, self.is_calibrated),
+            biased=self.has_biases,
+            weights=self.format.name,
+        )
 
     def unsupported(self) -> str | None:
         """Why the layer should stay on the engine's own kernel, or None."""
+        block, precision = self.scheme.scale_rows, self.precision
         if self.dtype not in ACTIVATION_DTYPES:
             return f"the model's dtype is {self.dtype}, and not bfloat16 or float16"
-        if self.scheme.weights == "bf16" and self.dtype != torch.bfloat16:
+        if not (self.scheme.is_quantized or self.rounded_to) and self.dtype != torch.bfloat16:
             return f"unquantised experts must be bfloat16, and these are {self.dtype}"
-        if self.scheme.weights == "fp8" and self.rows is Rows.ALTERNATING:
+        if block > 1 and self.rows is Rows.ALTERNATING:
             return "gate and up rows alternate within one block of scales"
-        if self.scheme.weights == "fp8" and self.intermediate_size % FP8_BLOCK_SIZE:
-            return f"its {self.intermediate_size} channels end inside a block of FP8 scales"
-        if self.precision == "w4a4" and not self.is_calibrated:
-            return "MOE_GEMM_PRECISION=w4a4 needs input scales, and the checkpoint has none"
+        if self.intermediate_size % block:
+            return f"its {self.intermediate_size} channels end inside a block of scales"
+        if precision in calibrated_precisions(self.format) and not self.is_calibrated:
+            return f"MOE_GEMM_PRECISION={precision} needs input scales, and the checkpoint has none"
         return FusedMoE.unsupported(
             hidden_size=self.hidden_size,
             intermediate_size=self.intermediate_size,
             local_experts=self.local_experts,
-            weights=self.scheme.weights,
+            weights=self.format.name,
             activation=self.activation,
-            precision=self.precision,
+            precision=precision,
             device=self.device,
-        )
+        ) or missing_kernels(self.problem(), self.device, plugin_settings().allows_triton)
 
     def build(self, module: torch.nn.Module) -> FusedMoE:
         """A layer with its own copy of the module's loaded weights."""
-        return FusedMoE(
-            *self._matrices(module),
-            num_experts=self.num_experts,
-            activation=self.activation,
-            precision=self.precision,
-            biases=self._biases(module),
-            input_scales=self._input_scales(module),
-        )
+        with self._naming_errors():
+            return FusedMoE(
+                *self._matrices(module),
+                num_experts=self.num_experts,
+                activation=self.activation,
+                precision=self.precision,
+                biases=self._biases(module),
+                input_scales=self._input_scales(module, self.problem().precision),
+            )
 
     def reload(self, layer: FusedMoE, module: torch.nn.Module) -> None:
         """Overwrites a built layer's weights in place, so captured graphs see the new ones."""
-        scales = self._input_scales(module) if layer.precision == "w4a4" else None
-        layer.load_weights(*self._matrices(module), self._biases(module), scales)
+        with self._naming_errors():
+            scales = self._input_scales(module, layer.precision)
+            layer.load_weights(*self._matrices(module), self._biases(module), scales)
+
+    @contextmanager
+    def _naming_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"moe-gemm cannot load {self.name}: {error}") from error
 
     def _matrices(self, module: torch.nn.Module) -> tuple[Any, Any, Any]:
-        parts, matrix = self.scheme.parts, self.scheme.matrix
+        parts = self.scheme.parts
         shares = (self.rows.split(_parameter(module, f"w13_{part}")) for part in parts)
         gate, up = zip(*shares, strict=True)
         down = (_parameter(module, f"w2_{part}") for part in parts)
-        return None if self.rows is Rows.UP_ONLY else matrix(*gate), matrix(*up), matrix(*down)
+        gated = None if self.rows is Rows.UP_ONLY else self._matrix(gate)
+        return gated, self._matrix(up), self._matrix(down)
+
+    def _matrix(self, parts: Iterable[torch.Tensor]) -> Any:
+        stored = self.scheme.matrix(*parts)
+        return self.format.quantize(stored) if self.rounded_to else stored
 
     def _biases(self, module: torch.nn.Module) -> tuple[Any, Any, Any] | None:
         found = expert_parameters(module) if self.has_biases else {}
@@ -137,9 +188,9 @@ class LayerConfig:
             return None if down is None else (None, None, down)
         return *self.rows.split(inward), down
 
-    def _input_scales(self, module: torch.nn.Module) -> tuple[float, float] | None:
-        """The largest of each GEMM. An expert that calibration never reached has none to give."""
-        if not self.is_calibrated or self.precision not in ("auto", "w4a4"):
+    def _input_scales(self, module: torch.nn.Module, precision: str) -> tuple[float, float] | None:
+        """Each GEMM's largest input scale. An expert that calibration never reached has none."""
+        if not PRECISIONS[precision].inputs.is_calibrated:
             return None
         stored = (_parameter(module, f"{w}_{self.scheme.input_scale}") for w in ("w13", "w2"))
         scales = (1 / scale if self.scheme.inverts_input_scale else scale for scale in stored)

@@ -1,12 +1,15 @@
 """How engines store experts: `w13_*` parameters hold gate and up, and `w2_*` ones hold down."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from moe_gemm import FP8Tensor, MXFP4Tensor, NVFP4Tensor
+from moe_gemm.formats.base import WeightFormat
+from moe_gemm.formats.precisions import PRECISIONS
+from moe_gemm.formats.registry import FORMATS
 
 FP8_BLOCK_SIZE = 128
 
@@ -19,6 +22,9 @@ class Scheme:
         weights: The format's name, as `FusedMoE.unsupported` takes it.
         parts: The parameters of a matrix, without `w13_` or `w2_`.
         matrix: Makes our tensor from one matrix's share of each part. A scalar is `[L, 1]`.
+        bulky_count: How many of the first parts grow with a matrix's rows and its columns.
+        scale_rows: How many rows share a row of scales, unless one scale serves the whole matrix.
+        is_weight_only: Whether the checkpoint asks for 16-bit activations.
         input_scale: The parameter with the inputs' calibrated scales, which only W4A4 reads.
         inverts_input_scale: Whether that holds reciprocals.
     """
@@ -26,8 +32,31 @@ class Scheme:
     weights: str
     parts: tuple[str, ...]
     matrix: Callable[..., Any]
+    bulky_count: int = 1
+    scale_rows: int = 1
+    is_weight_only: bool = False
     input_scale: str = "input_scale"
     inverts_input_scale: bool = False
+
+    @property
+    def format(self) -> WeightFormat:
+        """The format in which the checkpoint holds the weights."""
+        return FORMATS[self.weights]
+
+    @property
+    def bulky_parts(self) -> tuple[str, ...]:
+        """The parts that take nearly all the memory."""
+        return self.parts[: self.bulky_count]
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether the weights come with scales, and not as plain floats."""
+        return len(self.parts) > 1
+
+    @property
+    def can_be_calibrated(self) -> bool:
+        """Whether the format has a precision that reads the checkpoint's input scales."""
+        return any(PRECISIONS[name].inputs.is_calibrated for name in self.format.precisions)
 
 
 def _nvfp4(codes: torch.Tensor, scales: torch.Tensor, multiplier: torch.Tensor) -> NVFP4Tensor:
@@ -47,34 +76,39 @@ def _mxfp4_signed(codes: torch.Tensor, powers_of_two: torch.Tensor) -> MXFP4Tens
 
 
 BF16 = Scheme("bf16", ("weight",), torch.Tensor.detach)
-NVFP4_MODELOPT = Scheme("nvfp4", ("weight", "weight_scale", "weight_scale_2"), _nvfp4)
+NVFP4_MODELOPT = Scheme(
+    "nvfp4", ("weight", "weight_scale", "weight_scale_2"), _nvfp4, bulky_count=2
+)
 NVFP4_COMPRESSED = Scheme(
     "nvfp4",
     ("weight_packed", "weight_scale", "weight_global_scale"),
     _nvfp4_divided,
+    bulky_count=2,
     input_scale="input_global_scale",
     inverts_input_scale=True,
 )
-FP8_BLOCK = Scheme("fp8", ("weight", "weight_scale_inv"), FP8Tensor)
-FP8_BLOCK_COMPRESSED = Scheme("fp8", ("weight", "weight_scale"), FP8Tensor)
+FP8_BLOCK = Scheme("fp8", ("weight", "weight_scale_inv"), FP8Tensor, scale_rows=FP8_BLOCK_SIZE)
+FP8_BLOCK_COMPRESSED = replace(FP8_BLOCK, parts=("weight", "weight_scale"))
 FP8_CHANNEL = Scheme("fp8_channel", ("weight", "weight_scale"), FP8Tensor)
 FP8_TENSOR = Scheme("fp8_tensor", ("weight", "weight_scale"), _fp8_tensor)
-MXFP4 = Scheme("mxfp4", ("weight", "weight_scale"), MXFP4Tensor)
-MXFP4_COMPRESSED = Scheme(
-    "mxfp4", ("weight_packed", "weight_scale"), MXFP4Tensor, input_scale="input_global_scale"
+MXFP4 = Scheme("mxfp4", ("weight", "weight_scale"), MXFP4Tensor, bulky_count=2)
+MXFP4_COMPRESSED = replace(
+    MXFP4, parts=("weight_packed", "weight_scale"), input_scale="input_global_scale"
 )
-MXFP4_UNDER_FP8_NAMES = Scheme("mxfp4", ("weight", "weight_scale_inv"), _mxfp4_signed)
+MXFP4_UNDER_FP8_NAMES = replace(MXFP4, parts=("weight", "weight_scale_inv"), matrix=_mxfp4_signed)
 
 
 def fp8(block: Sequence[int] | None) -> Scheme | None:
-    """That of a checkpoint whose `quant_method` is `fp8`. None for blocks of another size."""
+    """The scheme of a checkpoint whose `quant_method` is `fp8`, if we know its blocks' size."""
     if block is None:
         return FP8_TENSOR
     return FP8_BLOCK if list(block) == [FP8_BLOCK_SIZE] * 2 else None
 
 
-def fp8_compressed(weights: Any) -> Scheme | None:
-    """That of compressed-tensors' `QuantizationArgs` for FP8 weights."""
+def fp8_compressed(weights: Any, inputs: Any) -> Scheme | None:
+    """The scheme for compressed-tensors' `QuantizationArgs`. Weight-only FP8 has no `inputs`."""
     if weights.strategy == "block":
-        return fp8(weights.block_structure) and FP8_BLOCK_COMPRESSED
-    return FP8_CHANNEL if weights.strategy == "channel" else FP8_TENSOR
+        scheme = fp8(weights.block_structure) and FP8_BLOCK_COMPRESSED
+    else:
+        scheme = FP8_CHANNEL if weights.strategy == "channel" else FP8_TENSOR
+    return scheme and replace(scheme, is_weight_only=inputs is None)

@@ -2,13 +2,18 @@
 
 import logging
 from collections import Counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from autotune import Device
 from autotune.keys import buckets_up_to
 from moe_gemm import FusedMoE
-from moe_gemm.settings import read_settings
+from moe_gemm.integrations.serving.options import plugin_settings
+from moe_gemm.integrations.serving.tuning import tuning_alone
+
+_TIMED_ARCHS = ("sm_90",)
+"""Where our kernels have been timed against the engines' own."""
 
 
 class UnsupportedError(RuntimeError):
@@ -25,7 +30,10 @@ class Calls(NamedTuple):
 
 
 class StartupReport:
-    """One process's layers. `log` must be a logger that the engine prints."""
+    """Counts one process's layers, and warms up those that we run.
+
+    `log` must be a logger that the engine prints.
+    """
 
     def __init__(self, engine: str, log: logging.Logger) -> None:
         self._engine, self._log = engine, log
@@ -35,14 +43,14 @@ class StartupReport:
         self._sizes: dict[tuple[str, str, Calls], list[bool]] = {}
 
     def hooks_moved(self, version: str, tested: str, cause: object) -> None:
-        """For an engine that the plug-in cannot attach to. Raises under `MOE_GEMM_STRICT=1`."""
+        """Reports an engine that the plug-in cannot attach to. Raises if our layer is required."""
         self._refuse(
             f"moe-gemm cannot plug into {self._engine} {version}, whose hooks have moved "
             f"({cause}). It is tested with {tested}"
         )
 
     def decline(self, name: str, reason: object) -> None:
-        """Logs each reason once. Raises under `MOE_GEMM_STRICT=1`."""
+        """Logs each reason once. Raises if our layer is required."""
         if not self._declined[str(reason)]:
             self._refuse(f"moe-gemm cannot run {name} and the layers like it: {reason}")
         self._declined[str(reason)] += 1
@@ -54,38 +62,62 @@ class StartupReport:
     def warm_up(self, layer: FusedMoE, weights: str, *kinds: Calls) -> None:
         """Readies an expected layer, whose format is `weights`. The last logs the summary."""
         for calls in kinds:
-            layer.warmup(*calls[:3], expert_major=calls.expert_major)
-            if (key := (repr(layer), weights, calls)) not in self._sizes:
-                self._sizes[key] = _tuned_sizes(layer, calls)
+            if (key := (repr(layer), weights, calls)) in self._sizes:
+                _warm_up(layer, calls)
+            else:
+                self._sizes[key] = self._warm_up_first(layer, calls)
         self._taken[f"{weights} as {layer.precision} on the {layer.backend} backend"] += 1
         self._awaited -= 1
         if not self._awaited:
-            self._summarize()
+            self._summarize(Device.of(layer.device))
+
+    def _warm_up_first(self, layer: FusedMoE, calls: Calls) -> list[bool]:
+        """Layers of one shape share their rows, so only the first of them is tuned."""
+        if plugin_settings().tunes and any(map(_needs_tuning, _choices(layer, calls))):
+            self._log.info("moe-gemm is tuning its layer, or waiting for the rank that does.")
+            with tuning_alone():
+                _warm_up(layer, calls)
+        else:
+            _warm_up(layer, calls)
+        return [all(op["source"] != "default" for op in ops) for ops in _choices(layer, calls)]
 
     def _refuse(self, message: str) -> None:
-        if read_settings().strict:
-            raise UnsupportedError(f"{message}. MOE_GEMM_STRICT=1 makes that an error")
+        if plugin_settings().is_required:
+            raise UnsupportedError(
+                f"{message}. MOE_GEMM_REQUIRE=1 or MOE_GEMM_STRICT=1 makes that an error"
+            )
         self._log.warning("%s. %s's own kernels run instead.", message, self._engine)
 
-    def _summarize(self) -> None:
+    def _summarize(self, card: Device) -> None:
         taken = self._taken.total()
         sizes = [is_tuned for sizes in self._sizes.values() for is_tuned in sizes]
+        untimed = f" Its kernels have never been timed on {card.arch}, and may be the slower ones."
         self._log.info(
-            "moe-gemm runs %d of %d MoE layers (%s); %d of %d batch sizes are tuned.",
+            "moe-gemm runs %d of %d MoE layers (%s); %d of %d batch sizes are tuned.%s",
             taken,
             taken + self._declined.total(),
             ", ".join(f"{count} {kind}" for kind, count in self._taken.items()),
             sum(sizes),
             len(sizes),
+            untimed if card.sm_count and card.arch not in _TIMED_ARCHS else "",
         )
         # A draft model for speculative decoding gets a line of its own.
         for record in (self._declined, self._taken, self._sizes):
             record.clear()
 
 
-def _tuned_sizes(layer: FusedMoE, calls: Calls) -> list[bool]:
+def _warm_up(layer: FusedMoE, calls: Calls) -> None:
+    layer.warmup(*calls[:3], expert_major=calls.expert_major)
+
+
+def _choices(layer: FusedMoE, calls: Calls) -> list[list[dict[str, Any]]]:
+    """For each batch size, what `explain` says of the layer and of its two GEMMs."""
     reports = (
         layer.explain(tokens, calls.top_k, calls.dtype, expert_major=calls.expert_major)
         for tokens in buckets_up_to(calls.max_tokens)
     )
-    return [all(op["source"] != "default" for op in report.values()) for report in reports]
+    return [list(report.values()) for report in reports]
+
+
+def _needs_tuning(ops: list[dict[str, Any]]) -> bool:
+    return any(op["source"] == "default" or op["stale"] for op in ops)

@@ -72,7 +72,9 @@ _SCHEMES: dict[str, Callable[[Any], Scheme | None]] = {
     "CompressedTensorsW4A16Nvfp4MoE": lambda _: schemes.NVFP4_COMPRESSED,
     "Fp8MoEMethod": _fp8,
     "ModelOptFp8MoEMethod": _modelopt_fp8,
-    "CompressedTensorsW8A8Fp8MoE": lambda scheme: schemes.fp8_compressed(scheme.weight_quant),
+    "CompressedTensorsW8A8Fp8MoE": lambda scheme: schemes.fp8_compressed(
+        scheme.weight_quant, scheme.input_quant
+    ),
     "Mxfp4MoEMethod": lambda _: schemes.MXFP4,
     "CompressedTensorsW4A16Mxfp4MoE": lambda _: schemes.MXFP4_COMPRESSED,
 }
@@ -90,6 +92,7 @@ def read_layer_config(layer: Any, method: Any) -> LayerConfig:
     if inward.shape[1] != intermediate_size * (2 if config.is_gated else 1):
         raise UnsupportedError(f"its weights are {list(inward.shape)} and {list(down.shape)}")
     layer_config = LayerConfig(
+        name=layer.layer_name or f"layer {layer.layer_id}",
         scheme=scheme,
         rows=_rows(config),
         activation=_activation(config),
@@ -137,7 +140,7 @@ def _is_calibrated(layer: Any, method: Any, scheme: Scheme) -> bool:
     if scheme is schemes.NVFP4_MODELOPT:
         # Its input scales exist in any case, filled with ones.
         return not (method.quant_config.is_w4a16 or method.quant_config.use_per_token_activation)
-    return scheme.weights == "nvfp4" and f"w2_{scheme.input_scale}" in expert_parameters(layer)
+    return scheme.can_be_calibrated and f"w2_{scheme.input_scale}" in expert_parameters(layer)
 
 
 def _rows(config: Any) -> Rows:

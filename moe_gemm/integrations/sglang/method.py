@@ -67,7 +67,7 @@ class MoeGemmMethod(internals.RestoredForEveryUpdate, internals.FusedMoEMethodBa
         self.experts = self._parameters.build()
         if isinstance(layer, internals.DeepEPMoE):
             internals.route_to_method(layer)
-        self._startup_report.warm_up(self.experts, self._layer_config.scheme.weights, *self._calls)
+        self._startup_report.warm_up(self.experts, self._layer_config.format.name, *self._calls)
 
     def restore_weights_before_loading(self, layer: Any) -> None:
         """Readies the parameters for an update."""

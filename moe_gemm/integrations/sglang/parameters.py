@@ -23,9 +23,8 @@ class LoadedParameters:
 
     def __init__(self, layer: Any, layer_config: LayerConfig) -> None:
         self._layer, self._layer_config = layer, layer_config
-        parts = layer_config.scheme.parts
         # Other parts are small and stay as loaded. SGLang's balancer moves their rows too.
-        self._bulky_parts = parts[:2] if layer_config.scheme.weights.endswith("fp4") else parts[:1]
+        self._bulky_parts = layer_config.scheme.bulky_parts
         names = (f"{matrix}_{part}" for matrix in ("w13", "w2") for part in self._bulky_parts)
         self._bulky = {name: layer.get_parameter(name) for name in names}
         self._forms = {name: value.data.to("meta") for name, value in self._bulky.items()}
@@ -70,7 +69,7 @@ class LoadedParameters:
         spare = [t.flatten().view(torch.uint8) for t in experts.expert_tensors() if t.ndim > 2]
         for name, values in sorted(unpacked.items(), key=lambda item: -item[1].nbytes):
             self._bulky[name].data = _move_into(spare, values)
-        if self._layer_config.scheme.weights.startswith("fp8"):
+        if not self._layer_config.scheme.can_be_calibrated:
             # We do not use these, and the loader writes only over ones.
             for name, scales in expert_parameters(self._layer).items():
                 if name.endswith("input_scale"):

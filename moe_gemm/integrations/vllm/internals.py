@@ -81,7 +81,7 @@ def intercept_methods(offer: Callable[[Any, Any], Any]) -> None:
 
     variables = envs.environment_variables
     # These key vLLM's torch.compile cache, whose graphs hold the padding that a method asks for.
-    for name in ("MOE_GEMM_VLLM", "MOE_GEMM_PRECISION"):
+    for name in (f"MOE_GEMM_{end}" for end in ("VLLM", "PRECISION", "BACKEND", "QUANTIZE")):
         variables[name] = partial(os.environ.get, name)
     if getattr(envs, "VLLM_RELOAD_MODE", None) == "auto":
         os.environ["VLLM_RELOAD_MODE"] = "layerwise"

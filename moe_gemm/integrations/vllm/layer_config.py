@@ -6,10 +6,9 @@ from typing import Any
 import torch
 
 from moe_gemm import GELU, GeGLU, ReLU2, SiLU, SiTU, StepSwiGLU, SwiGLU
-from moe_gemm.formats.registry import FORMATS
 from moe_gemm.integrations.serving import schemes
 from moe_gemm.integrations.serving.layer_config import LayerConfig, Rows
-from moe_gemm.integrations.serving.schemes import FP8_BLOCK_SIZE, Scheme
+from moe_gemm.integrations.serving.schemes import Scheme
 from moe_gemm.integrations.serving.startup_report import UnsupportedError
 from moe_gemm.integrations.vllm import internals
 from moe_gemm.ops.activations import Activation
@@ -21,7 +20,9 @@ _SCHEMES: dict[str, Callable[[Any], Scheme | None]] = {
     "CompressedTensorsW4A4Nvfp4MoEMethod": lambda _: schemes.NVFP4_COMPRESSED,
     "Fp8MoEMethod": lambda method: schemes.fp8(method.weight_block_size),
     "ModelOptFp8MoEMethod": lambda _: schemes.FP8_TENSOR,
-    "CompressedTensorsW8A8Fp8MoEMethod": lambda method: schemes.fp8_compressed(method.weight_quant),
+    "CompressedTensorsW8A8Fp8MoEMethod": lambda method: schemes.fp8_compressed(
+        method.weight_quant, method.input_quant
+    ),
     "GptOssMxfp4MoEMethod": lambda _: schemes.MXFP4,
     "Mxfp4MoEMethod": lambda _: schemes.MXFP4,
     "PackedMxfp4MoEMethod": lambda _: schemes.MXFP4_COMPRESSED,
@@ -56,6 +57,7 @@ def admit(module: Any, method: Any) -> LayerConfig:
     if name not in _SCHEMES or (scheme := _SCHEMES[name](method)) is None:
         raise UnsupportedError(f"the weight format that {name} loads here is not supported")
     layer_config = LayerConfig(
+        name=module.layer_name,
         scheme=scheme,
         rows=_rows(moe.activation),
         activation=_activation(moe),
@@ -124,15 +126,14 @@ def _intermediate_size(moe: Any, method: Any, scheme: Scheme) -> int:
     """Of this rank's shard, padded where vLLM's loader can cut the shards at whole blocks."""
     size: int = moe.intermediate_size_per_partition
     if type(method).__name__ == "GptOssMxfp4MoEMethod":
-        return size + -size % FORMATS[scheme.weights].shard_multiple
-    is_ragged = moe.intermediate_size % FP8_BLOCK_SIZE or moe.hidden_dim % FP8_BLOCK_SIZE
-    if scheme.weights == "fp8" and not is_ragged and not moe.has_bias:
-        return size + -size % FP8_BLOCK_SIZE
-    return size
+        return size + -size % scheme.format.shard_multiple
+    block = scheme.scale_rows
+    is_ragged = moe.intermediate_size % block or moe.hidden_dim % block
+    return size if is_ragged or moe.has_bias else size + -size % block
 
 
 def _is_calibrated(moe: Any, method: Any, scheme: Scheme) -> bool:
-    if scheme.weights != "nvfp4" or method.use_a16:
+    if not scheme.can_be_calibrated or method.use_a16:
         return False
     if getattr(method, "per_token_activation", False):
         return False

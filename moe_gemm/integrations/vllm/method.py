@@ -77,7 +77,7 @@ class TakenMethod:
             experts = BatchedRows(layer, self.moe, dispatcher)
         else:
             experts = RoutedRows(layer, self.moe, _routed_calls(module))
-        self.startup_report.warm_up(layer, self.layer_config.scheme.weights, experts.calls)
+        self.startup_report.warm_up(layer, self.layer_config.format.name, experts.calls)
         # vLLM reads only the number of experts from the weights that it passes on.
         self._no_weights = torch.empty(layer.local_experts, 0, 0)
         self.moe_quant_config = experts.quant_config
@@ -112,8 +112,8 @@ def take(module: Any, stock: Any, startup_report: StartupReport) -> Any:
     method.experts_cls = RoutedRows
     method.supports_pre_processed_weights = False
     # Then every rank reads all experts' input scales, and they agree.
-    method.use_global_sf = layer_config.scheme.weights == "nvfp4"
-    if layer_config.scheme.weights == "fp8":
+    method.use_global_sf = layer_config.scheme.can_be_calibrated
+    if layer_config.scheme.scale_rows > 1:
         internals.load_whole_blocks(method)
     startup_report.expect()
     return method
