@@ -32,3 +32,8 @@ def test_links_lead_somewhere(page):
 def test_the_reference_has_every_public_name(package):
     named = re.findall(r"`(?:autotune\.)?(\w+)", (ROOT / "docs/guide/api.md").read_text())
     assert set(package.__all__) - set(named) == set()
+
+
+def test_the_guide_stays_short():
+    words = {page.name: len(page.read_text().split()) for page in ROOT.glob("docs/guide/*.md")}
+    assert 0 < sum(words.values()) < 20_000, words
