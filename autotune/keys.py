@@ -10,6 +10,8 @@ import torch
 Field = str | int | bool
 DEVICE_FIELDS = ("arch", "device", "sm_count")
 LEADING_FIELDS = ("op", *DEVICE_FIELDS)
+MAX_DIGITS = 18
+"""A whole number of so many digits fits 64 bits, and its products fit a float."""
 _GROUPED_DIGITS = re.compile(r"\d{1,3}([,. '\u2019]\d{3})+")
 _SPACED_DIGITS = re.compile(r"\d{1,3}([ '\u2019]\d{3})+")
 """Unlike a comma or a point, these marks mean thousands in every language."""
@@ -75,6 +77,8 @@ def whole_number(text: str) -> str:
     text = field_text(text)
     if not (text.isascii() and text.isdigit()):
         raise ValueError(f"is {text!r}; write a whole number in full, with no separators")
+    if len(text) > MAX_DIGITS:
+        raise ValueError(f"has {len(text)} digits, and may have {MAX_DIGITS} at most")
     return text
 
 
@@ -125,6 +129,8 @@ class Key:
         """Reads an int field."""
         if not re.fullmatch(r"-?[0-9]+", text := self.text(name)):
             raise ValueError(f"{name} is {text!r}, not a whole number")
+        if (digits := len(text.removeprefix("-"))) > MAX_DIGITS:
+            raise ValueError(f"{name} has {digits} digits, and may have {MAX_DIGITS} at most")
         return int(text)
 
     def flag(self, name: str) -> bool:

@@ -7,12 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic
 
-import torch
-
 from autotune.judge import Judge
 from autotune.keys import Key
 from autotune.runner import Runner, T, eligible_tactic
 from autotune.state import counts, is_tuning
+from autotune.support.memory import memory_shortage
 from autotune.tables import recorder
 from autotune.tables.table import open_table
 from autotune.timing import Timer
@@ -71,7 +70,7 @@ class Tuner:
         ]
         self._record_dir = None if record_dir is None else Path(record_dir).absolute()
         self._judge = Judge(timer)
-        self._too_large: set[Key] = set()
+        self._too_large: dict[Key, str] = {}
 
     def lookup(self, runner: Runner[T]) -> Choice[T]:
         """Takes the first fresh row that is eligible, else the first stale, else the default."""
@@ -114,13 +113,19 @@ class Tuner:
             for row in table.rows_like(runner.key)
         ]
 
+    def why_skipped(self, runner: Runner[T]) -> str | None:
+        """Says which memory ran out, if that is why a key was not tuned."""
+        return self._too_large.get(runner.key)
+
     def _tune_if_it_fits(self, runner: Runner[T]) -> None:
         try:
             row = self._judge.decide(runner)
-        except torch.OutOfMemoryError:
-            self._too_large.add(runner.key)
+        except (RuntimeError, MemoryError, OSError) as error:
+            if not (shortage := memory_shortage(error)):
+                raise
+            self._too_large[runner.key] = shortage
             counts["skipped"] += 1
-            warnings.warn(f"out of memory, so not tuned: {runner.key}", stacklevel=3)
+            warnings.warn(f"{shortage}, so not tuned: {runner.key}", stacklevel=3)
         else:
             self._cache.save(row)
             counts["tuned"] += 1

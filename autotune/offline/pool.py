@@ -1,6 +1,5 @@
 """One worker per device. A worker that crashes or hangs is replaced, and its job goes on."""
 
-import signal
 import time
 from collections import defaultdict, deque
 from collections.abc import Generator, Iterable, Mapping
@@ -37,11 +36,6 @@ class JobOutcome:
     notes: list[str] = field(default_factory=list)
 
 
-def _describe_crash(status: int | None) -> str:
-    cause = signal.strsignal(-status) if status and status < 0 else f"exit status {status}"
-    return f"crashed ({cause})"
-
-
 class _Station:
     """One device and its worker, which starts with the first job."""
 
@@ -74,7 +68,7 @@ class _Station:
         try:
             self._handle(*self.worker.receive(0))
         except WorkerEndedError as ended:
-            self._recover(_describe_crash(ended.status))
+            self._recover(ended.how)
         except TimeoutError:
             if time.monotonic() >= self.deadline:
                 self._recover(f"hung (no progress within --timeout, {self._timeout:g} s)")

@@ -9,13 +9,11 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-import torch
-
 from autotune.catalog import Catalog, lookups
 from autotune.judge import Judge
 from autotune.keys import Key
 from autotune.offline.pool import JobOutcome, Places, run_jobs
-from autotune.offline.worker import Setup
+from autotune.offline.worker import GaveUpError, Setup
 from autotune.runner import Runner
 from autotune.state import tuning
 from autotune.support.progress import Progress, counted, say
@@ -29,7 +27,7 @@ def _tune(runner: Runner[Any], tuner: Tuner, judge: Judge) -> None:
     with tuning():
         choice = tuner.choose(runner)
     if choice.needs_tuning:
-        raise torch.OutOfMemoryError
+        raise GaveUpError(tuner.why_skipped(runner) or "its winner is not eligible")
     for part in runner.parts(choice.tactic):
         _tune(part, tuner, judge)
 

@@ -20,11 +20,20 @@ from autotune.decision import MAX_FINAL_ROUNDS
 from autotune.judge import Entry, Judge
 from autotune.keys import Key
 from autotune.runner import MismatchError, Runner, T, Tactic, Trial
+from autotune.support.memory import memory_shortage
 from autotune.tables.table import open_table
 from autotune.tuner import Tuner
 
 Candidate = tuple[Key, str]
-_RECOVERABLE = (MismatchError, torch.OutOfMemoryError)
+
+
+class GaveUpError(Exception):
+    """A job cannot be done, for a reason that leaves its worker fit for the next."""
+
+
+def _recoverable(error: Exception) -> str | None:
+    """Describes an error that leaves the worker sound, and returns None for any other."""
+    return str(error) if isinstance(error, MismatchError | GaveUpError) else memory_shortage(error)
 
 
 def tactic_name(tactic: Tactic) -> str:
@@ -76,7 +85,11 @@ class WatchedJudge(Judge):
             for tactic in runner.eligible:
                 if tactic.backend in set(self._backends) - {t.backend for t in tactics}:
                     tactics.append(tactic)
-        return [tactic for tactic in tactics if not self.failure(runner, tactic)]
+        left = [tactic for tactic in tactics if not self.failure(runner, tactic)]
+        if not left:
+            causes = dict.fromkeys(str(self.failure(runner, tactic)) for tactic in tactics)
+            raise GaveUpError(f"every tactic {' or '.join(causes)}")
+        return left
 
     @override
     def admit(self, runner: Runner[T], tactic: T) -> Entry[T]:
@@ -100,8 +113,9 @@ class WatchedJudge(Judge):
         self._announce(candidate)
         try:
             yield
-        except _RECOVERABLE:
-            self._announce(outer)
+        except Exception as error:
+            if _recoverable(error) is not None:
+                self._announce(outer)
             raise
         self._announce(outer)
 
@@ -142,11 +156,10 @@ def serve(pipe: Connection) -> None:
         job = pipe.recv()
         try:
             pipe.send(("done", _do(setup, job, pipe)))
-        except _RECOVERABLE as error:
-            is_memory = isinstance(error, torch.OutOfMemoryError)
-            pipe.send(("gave up", "it does not fit in memory" if is_memory else str(error)))
         except Exception as error:
-            pipe.send(("raised", f"raised {type(error).__name__}: {str(error).strip()}"))
-            return
+            if (cause := _recoverable(error)) is None:
+                pipe.send(("raised", f"raised {type(error).__name__}: {str(error).strip()}"))
+                return
+            pipe.send(("gave up", cause))
         gc.collect()
         torch.cuda.empty_cache()

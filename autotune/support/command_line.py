@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from autotune.support.escaping import escaping_output
 from autotune.support.files import describe_error
+from autotune.support.memory import memory_shortage
 from autotune.support.progress import showing_progress
 from autotune.support.supervisor import WorkerError
 
@@ -52,13 +54,23 @@ def _unwinding_on_signals() -> Iterator[None]:
 def run_command(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
     """Calls the chosen command. Bad input and signals get a message in place of a traceback."""
     args = parser.parse_args(argv)
+    with escaping_output():
+        return _run(parser.prog, args)
+
+
+def _run(program: str, args: argparse.Namespace) -> int:
     try:
         with _unwinding_on_signals(), showing_progress():
             status: int = args.run(args)
     except (ValueError, OSError, WorkerError) as error:
-        print(f"{parser.prog}: error: {describe_error(error)}", file=sys.stderr)
+        print(f"{program}: error: {describe_error(error)}", file=sys.stderr)
+        return BAD_INPUT
+    except (RuntimeError, MemoryError) as error:
+        if not (shortage := memory_shortage(error)):
+            raise
+        print(f"{program}: error: {shortage}", file=sys.stderr)
         return BAD_INPUT
     except KeyboardInterrupt as interrupt:
-        print(f"{parser.prog}: interrupted.", *getattr(interrupt, "__notes__", ()), file=sys.stderr)
+        print(f"{program}: interrupted.", *getattr(interrupt, "__notes__", ()), file=sys.stderr)
         return 128 + getattr(interrupt, "number", signal.SIGINT)
     return status

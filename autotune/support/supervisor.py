@@ -6,6 +6,7 @@ caller's script does not run again, and nothing loads torch unless the function 
 
 import os
 import pkgutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -31,6 +32,15 @@ class WorkerEndedError(WorkerError):
             ": ".join([f"the process ended with status {status}", *output.splitlines()[-1:]])
         )
         self.status, self.output = status, output
+
+    @property
+    def how(self) -> str:
+        """Says how the process ended, in words that follow its name."""
+        status = self.status
+        if status == -signal.SIGKILL:
+            return "was killed, as happens when the host runs out of memory"
+        cause = signal.strsignal(-status) if status and status < 0 else f"exit status {status}"
+        return f"crashed ({cause})"
 
 
 def _search_path() -> str:

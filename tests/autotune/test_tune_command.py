@@ -57,7 +57,7 @@ def test_tune_reports_its_wins_and_keeps_other_rows(tune, table):
 def test_one_dies_one_hangs_and_the_third_wins(tune, table):
     status, text = tune([shape(script="crash hang c70")], "--timeout", 3)
     assert (status, winners(table)) == (0, ["c70"])
-    assert "own crash crashed (Killed), and is rejected" in text
+    assert "own crash crashed (exit status 3), and is rejected" in text
     assert "own hang hung" in text
     assert read_csv(table)[0]["default_us"] == ""
 
@@ -80,8 +80,17 @@ def test_shapes_that_fail_are_listed_and_the_others_are_kept(tune, table):
     status, text = tune([shape(script="a100 hungry"), shape(script="crash"), shape()])
     assert (status, winners(table)) == (1, ["b50"])
     listed = [line for line in text.splitlines() if line.startswith("Not tuned")]
-    assert "hungry" in listed[0] and listed[0].endswith("does not fit in memory")
-    assert "every tactic failed" in listed[1]
+    assert "hungry" in listed[0] and listed[0].endswith("out of memory on the GPU")
+    assert listed[1].endswith("every tactic crashed (exit status 3)")
+
+
+@pytest.mark.parametrize("script", ["greedy", "vast", "killed"])
+def test_a_host_that_is_out_of_memory_is_named_as_the_cause(tune, table, script):
+    status, text = tune([shape(script=script), shape(Whole(script, None)), shape()])
+    assert (status, winners(table)) == (1, ["b50"])
+    listed = [line for line in text.splitlines() if line.startswith("Not tuned")]
+    assert len(listed) == 2 and "wrong" not in text
+    assert all("host" in line and "out of memory" in line for line in listed)
 
 
 def test_a_missing_part_and_a_stale_row_are_tuned_from_the_table_itself(table):

@@ -31,6 +31,8 @@ class Step:
 
 def _misbehave(name, call):
     if name == "crash" or (name == "late" and call > 3):
+        os._exit(3)
+    if name == "killed":
         os.kill(os.getpid(), signal.SIGKILL)
     if name == "hang":
         time.sleep(600)
@@ -38,6 +40,10 @@ def _misbehave(name, call):
         raise RuntimeError("illegal address")
     if name == "hungry":
         raise torch.OutOfMemoryError
+    if name == "greedy":
+        torch.empty(1 << 60, dtype=torch.uint8, device="cpu")
+    if name == "vast":
+        bytearray(1 << 60)
 
 
 class Scripted(autotune.Runner):
