@@ -15,7 +15,7 @@ from moe_gemm.backends.registry import FAMILIES, auto_precision
 from moe_gemm.checkpoint.loading import reading_modes
 from moe_gemm.checkpoint.shares import Rank
 from moe_gemm.checkpoint.survey import LayerSummary, Survey
-from moe_gemm.cli.flags import add_flag, positive_int
+from moe_gemm.cli.flags import add_flag, rank_count
 from moe_gemm.formats.base import parts_of
 from moe_gemm.formats.bf16 import BF16
 from moe_gemm.formats.packings.base import Packing
@@ -34,7 +34,7 @@ def add_check(subparsers: Any) -> None:
     command.add_argument("folder", type=Path, metavar="FOLDER", help="or one .safetensors file")
     for axis, what in (("ep", "the experts"), ("tp", "each expert's channels")):
         text = f"ranks that share out {what} (default: 1)"
-        add_flag(command, f"{axis}_size", type=positive_int, default=1, metavar="N", help=text)
+        add_flag(command, f"{axis}_size", type=rank_count, default=1, metavar="N", help=text)
     text = "as it will be passed to the loader (default: auto)"
     add_flag(command, "precision", choices=("auto", *PRECISIONS), default="auto", help=text)
     text = "the format that the loader will be asked to round the experts to"

@@ -1,7 +1,10 @@
 """The flags that the commands share."""
 
 import argparse
+import re
+import reprlib
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from moe_gemm._checks import alternatives
@@ -10,8 +13,10 @@ from moe_gemm.formats.base import WeightFormat
 from moe_gemm.formats.precisions import PRECISIONS
 from moe_gemm.formats.registry import FORMATS
 from moe_gemm.ops.activations import ACTIVATIONS
+from moe_gemm.ops.moe import MAX_ROUTES, MAX_SIZE
 from moe_gemm.ops.presets import MODELS, PARALLEL_MODES, PHASES, Model, Workload
 
+MAX_RANKS = 4096
 _SIZES = ("hidden_size", "intermediate_size", "num_experts", "top_k")
 _DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16"}
 
@@ -22,11 +27,26 @@ def add_flag(parser: Any, name: str, *short: str, **options: Any) -> None:
     parser.add_argument(*short, *spellings, dest=name, **options)
 
 
-def positive_int(text: str) -> int:
-    """An argparse type."""
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, got {text!r}")
+def int_between(least: int, most: int, text: str) -> int:
+    """Parses a flag's value. With its limits bound, it is an argparse type."""
+    if not (re.fullmatch(r"-?\d{1,20}", text) and least <= int(text) <= most):
+        raise argparse.ArgumentTypeError(
+            f"expected a whole number from {least} to {most}, got {reprlib.repr(text)}"
+        )
     return int(text)
+
+
+positive_int = partial(int_between, 1, MAX_SIZE)
+rank_count = partial(int_between, 1, MAX_RANKS)
+
+
+def check_token_count(tokens: int, top_k: int) -> None:
+    """Raises `ValueError` if no call may have so many tokens."""
+    if tokens * top_k > MAX_ROUTES:
+        raise ValueError(
+            f"--num_tokens must be at most {MAX_ROUTES // top_k} with a top-k of {top_k}, "
+            f"got {tokens}"
+        )
 
 
 def add_workload_flags(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +63,7 @@ def add_workload_flags(parser: argparse.ArgumentParser) -> None:
         add_flag(group, size, type=positive_int, metavar="N", help="overrides the preset's")
     add_flag(group, "activation", choices=ACTIVATIONS, help="overrides the preset's")
     add_flag(group, "parallel_mode", type=str.upper, choices=PARALLEL_MODES, default="DEP")
-    add_flag(group, "world_size", type=positive_int, default=1, metavar="N", help="default: 1")
+    add_flag(group, "world_size", type=rank_count, default=1, metavar="N", help="default: 1")
     tokens = group.add_mutually_exclusive_group()
     add_flag(tokens, "phase", nargs="+", choices=PHASES, help="token sweeps (default: both)")
     add_flag(tokens, "num_tokens", nargs="+", type=positive_int, metavar="T", help="global counts")
@@ -92,6 +112,7 @@ def read_workload(args: argparse.Namespace, arch: str = "cpu") -> Workload:
     if model.top_k > model.num_experts:
         raise ValueError(f"--top_k must be at most {model.num_experts} experts, got {model.top_k}")
     counts = args.num_tokens or [count for phase in args.phase or PHASES for count in PHASES[phase]]
+    check_token_count(max(counts), model.top_k)
     workload = Workload(
         name,
         model,

@@ -17,14 +17,13 @@ from moe_gemm.backends.torch.moe import LOOP
 from moe_gemm.formats.base import Matrix
 from moe_gemm.formats.nvfp4 import InputScales
 from moe_gemm.formats.storage import Weights
-from moe_gemm.ops.moe import Problem
+from moe_gemm.ops.moe import MAX_ROUTES, Problem
 from moe_gemm.settings import Settings
 from moe_gemm.tuning.dispatcher import Dispatcher
 from moe_gemm.tuning.moe import NO_FAULTS
 from moe_gemm.tuning.trial_inputs import LayerTrialInputs
 from moe_gemm.verify.first_use import known_faults
 
-MAX_ROUTES = 1 << 30
 ProblemMaker = Callable[[int, torch.dtype], Problem]
 
 

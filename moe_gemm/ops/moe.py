@@ -13,6 +13,10 @@ from moe_gemm.ops.activations import Activation
 MAX_RELATIVE_ERROR = 0.006
 MAX_ROW_ERROR = 0.02
 """Relative L2 errors of the output, overall and in each row."""
+MAX_SIZE = (1 << 31) - 1
+"""Kernels hold every size in an int32."""
+MAX_ROUTES = 1 << 30
+"""The most that a call's tokens times its top-k may be."""
 MAX_ATOMIC_TOP_K = 12
 """Each atomic add rounds the sum. Beyond this many, bfloat16 would miss the accuracy bound."""
 

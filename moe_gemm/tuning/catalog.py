@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from typing_extensions import override
 
-from autotune import Catalog, Device, Key, Runner, Trial, Tuner
+from autotune import Catalog, Device, Key, Runner, Trial, Tuner, bucket
 from moe_gemm import __version__
 from moe_gemm.backends import registry
 from moe_gemm.backends.base import GemmTactic
@@ -25,7 +25,7 @@ from moe_gemm.jit.cache import KernelCache
 from moe_gemm.jit.spec import KernelSpec
 from moe_gemm.ops.activations import from_key_text
 from moe_gemm.ops.linear import DENSE_PACKINGS, LinearProblem, dense_precisions
-from moe_gemm.ops.moe import GEMMS, Problem
+from moe_gemm.ops.moe import GEMMS, MAX_ROUTES, MAX_SIZE, Problem
 from moe_gemm.ops.synthetic import random_experts
 from moe_gemm.settings import N_TILES, Pin, TileRule, read_settings
 from moe_gemm.tuning.expert_counts import Batch, ExpertCounts, holds_counts
@@ -41,7 +41,16 @@ def _size(key: Key, name: str, multiple_of: int = 1) -> int:
     value = key.integer(name)
     if value < 1 or value % multiple_of:
         raise ValueError(f"{name} is {value}, and must be a positive multiple of {multiple_of}")
+    if value > MAX_SIZE:
+        raise ValueError(f"{name} is {value}, and may be {MAX_SIZE} at most")
     return value
+
+
+def _tokens(key: Key) -> int:
+    most = bucket(MAX_ROUTES // (_size(key, "top_k") if "top_k" in key.fields else 1))
+    if (tokens := key.integer("tokens")) > most:
+        raise ValueError(f"tokens is {tokens}, and may be {most} at most")
+    return tokens
 
 
 def _is_biased(key: Key) -> bool:
@@ -160,7 +169,7 @@ class MoECatalog(Catalog):
     @override
     def rebuild(self, key: Key, tuner: Tuner) -> Runner[Any]:
         op, device = key.text("op", ("layer", *GEMMS, "linear")), key.device
-        tokens, backend = key.integer("tokens"), _only_backend(key)
+        tokens, backend = _tokens(key), _only_backend(key)
         if op == "linear":
             cache = self._cache(device.arch)
             return LinearRunner(_linear_problem(key), device, tokens, tuner, cache, backend)
