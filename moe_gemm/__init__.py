@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from moe_gemm.formats.fp8 import FP8Tensor, quantize_fp8
+    from moe_gemm.formats.fp12 import FP12Tensor, quantize_fp12
+    from moe_gemm.formats.int4 import INT4Tensor, quantize_int4
     from moe_gemm.formats.mxfp4 import MXFP4Tensor, quantize_mxfp4
     from moe_gemm.formats.nvfp4 import NVFP4Tensor, quantize_nvfp4
     from moe_gemm.integrations.transformers import load_pretrained
@@ -24,8 +26,10 @@ __version__ = "0.1.0"
 __all__ = [
     "GELU",
     "FP8Tensor",
+    "FP12Tensor",
     "FusedMoE",
     "GeGLU",
+    "INT4Tensor",
     "Linear",
     "MXFP4Tensor",
     "MoEBlock",
@@ -40,6 +44,8 @@ __all__ = [
     "TilePolicy",
     "load_pretrained",
     "quantize_fp8",
+    "quantize_fp12",
+    "quantize_int4",
     "quantize_mxfp4",
     "quantize_nvfp4",
     "record_expert_counts",
@@ -48,9 +54,11 @@ __all__ = [
 # Imported on first use, so that the compile workers start without torch.
 _HOMES = {
     "FP8Tensor": "formats.fp8",
+    "FP12Tensor": "formats.fp12",
     "FusedMoE": "modules.fused_moe",
     "GELU": "ops.activations",
     "GeGLU": "ops.activations",
+    "INT4Tensor": "formats.int4",
     "Linear": "modules.linear",
     "MXFP4Tensor": "formats.mxfp4",
     "MoEBlock": "modules.block",
@@ -65,6 +73,8 @@ _HOMES = {
     "TilePolicy": "settings",
     "load_pretrained": "integrations.transformers",
     "quantize_fp8": "formats.fp8",
+    "quantize_fp12": "formats.fp12",
+    "quantize_int4": "formats.int4",
     "quantize_mxfp4": "formats.mxfp4",
     "quantize_nvfp4": "formats.nvfp4",
     "record_expert_counts": "tuning.count_recorder",

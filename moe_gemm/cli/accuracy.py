@@ -18,7 +18,7 @@ from moe_gemm.cli.flags import add_flag, positive_int
 from moe_gemm.formats.base import WeightFormat
 from moe_gemm.formats.bf16 import BF16
 from moe_gemm.formats.precisions import PRECISIONS
-from moe_gemm.formats.registry import FORMATS
+from moe_gemm.formats.registry import FORMATS, MAIN_FORMATS
 from moe_gemm.integrations.transformers import library
 from moe_gemm.integrations.transformers.scoring import Score, Scorer, Windows
 
@@ -121,7 +121,7 @@ def _cut(
 
 def _plan(stored: list[WeightFormat], args: argparse.Namespace) -> Plan:
     """The precisions to score in each format, less the reference itself."""
-    default = FORMATS.values() if stored == [BF16] else [each for each in stored if each != BF16]
+    default = MAIN_FORMATS.values() if stored == [BF16] else [w for w in stored if w != BF16]
     plan = {}
     for weights in [FORMATS[name] for name in args.weights] if args.weights else default:
         wanted = [name for name in weights.precisions if name in (args.precision or PRECISIONS)]

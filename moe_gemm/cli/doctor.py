@@ -25,7 +25,7 @@ from moe_gemm.cli.devices import present_devices
 from moe_gemm.cli.flags import add_flag
 from moe_gemm.cli.wheel_records import damaged_files
 from moe_gemm.formats.precisions import PRECISIONS
-from moe_gemm.formats.registry import FORMATS
+from moe_gemm.formats.registry import FORMATS, MAIN_FORMATS
 from moe_gemm.jit.cache import KernelCache
 from moe_gemm.ops.activations import ACTIVATIONS
 from moe_gemm.ops.linear import DENSE_PACKINGS, LinearProblem
@@ -145,7 +145,11 @@ def _round_the_layer() -> dict[str, AnyProblem]:
     shape, dtypes = (model.intermediate_size, model.hidden_size), ("bfloat16", "bfloat16")
     return {
         "the router of deepseek_r1": RouteProblem(model.router, model.num_experts, model.top_k),
-        **{f"Linear on {name}": LinearProblem(*shape, name, *dtypes) for name in DENSE_PACKINGS},
+        **{
+            f"Linear on {name}": LinearProblem(*shape, name, *dtypes)
+            for name in DENSE_PACKINGS
+            if name in MAIN_FORMATS
+        },
     }
 
 
@@ -158,7 +162,8 @@ def _verify(args: argparse.Namespace, card: Device, settings: Settings) -> Itera
         replace(options, precision=precision, weights=name)
         for precision in precisions
         for name, weights in FORMATS.items()
-        if precision in weights.precisions and args.weights in (None, name)
+        if precision in weights.precisions
+        and name in ([args.weights] if args.weights else MAIN_FORMATS)
     )
     problems = [problem for problem in asked if checked_tilings(problem, card.arch)]
     if not problems:

@@ -1,8 +1,8 @@
 """What every weight format provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
-from typing import Self
+from collections.abc import Callable, Container, Iterable, Mapping
+from typing import Self, TypeVar, cast
 
 import torch
 
@@ -55,6 +55,7 @@ def _from_views(
 
 
 Matrix = QuantizedTensor | torch.Tensor
+Q = TypeVar("Q", bound=QuantizedTensor)
 Matrices = Mapping[str, Matrix]
 """`up`, `down` and, if the experts are gated, `gate`."""
 Biases = Mapping[str, torch.Tensor]
@@ -63,7 +64,9 @@ Biases = Mapping[str, torch.Tensor]
 
 def parts_of(matrix: Matrix) -> tuple[torch.Tensor, ...]:
     """The tensors that a matrix consists of."""
-    return (matrix,) if isinstance(matrix, torch.Tensor) else tuple(vars(matrix).values())
+    if isinstance(matrix, torch.Tensor):
+        return (matrix,)
+    return tuple(part for part in vars(matrix).values() if part is not None)
 
 
 def copy_matrix(source: Matrix, target: Matrix) -> None:
@@ -107,6 +110,13 @@ def check_quantizable(tensor: torch.Tensor, block: int) -> torch.Tensor:
     return largest
 
 
+def check_elements(name: str, tensor: torch.Tensor, is_sound: torch.Tensor, rule: str) -> None:
+    """Raises `ValueError` with the first element that breaks a rule. It waits for the device."""
+    if not is_sound.all():
+        index = (~is_sound).nonzero()[0].tolist()
+        raise ValueError(f"{name} must be {rule}, got {tensor[tuple(index)].item()} at {index}")
+
+
 class WeightFormat(ABC):
     """One way to store weights. `formats.registry` lists them."""
 
@@ -118,6 +128,8 @@ class WeightFormat(ABC):
     """What a caller passes, for messages: 'an NVFP4Tensor'."""
     part_names: tuple[str, ...]
     """Those of a matrix's tensors in a `state_dict`."""
+    optional_parts: tuple[str, ...] = ()
+    """The further tensors of a related format. A state that has one is not of this format."""
     bytes_per_weight: float
     """With its share of the scales."""
     precisions: tuple[str, ...]
@@ -130,6 +142,8 @@ class WeightFormat(ABC):
     """Tensor parallelism cuts I at multiples of this, so that no scale spans two ranks."""
     needs_bfloat16: bool = False
     """Whether its values exceed float16's range, so that a float16 x is rounded to bfloat16."""
+    is_variant: bool = False
+    """Whether a command that goes through the formats leaves this one out unless it is named."""
 
     @abstractmethod
     def holds(self, matrix: object) -> bool:
@@ -146,6 +160,20 @@ class WeightFormat(ABC):
     @abstractmethod
     def quantize(self, tensor: torch.Tensor) -> Matrix:
         """Rounds `[..., N, K]` to this format."""
+
+    def _quantize_each(self, tensor: torch.Tensor, quantize: Callable[[torch.Tensor], Q]) -> Q:
+        """Rounds one matrix at a time: the float32 temporaries of all experts would not fit."""
+        matrices = tensor.detach().reshape(-1, *tensor.shape[-2:])
+        stack = self.blank(matrices.shape, matrices.new_empty)
+        for index, matrix in enumerate(matrices):
+            copy_matrix(quantize(matrix), stack[index])
+        parts = (part.view(*tensor.shape[:-2], *part.shape[1:]) for part in parts_of(stack))
+        return cast("Q", self.from_parts(parts))
+
+    def keys_in(self, state: Container[str], prefix: str) -> list[str]:
+        """The keys of a matrix's tensors, with those optional ones that a state has."""
+        further = [prefix + part for part in self.optional_parts if prefix + part in state]
+        return [*(prefix + part for part in self.part_names), *further]
 
     def validate(self, name: str, matrix: Matrix) -> None:  # noqa: B027
         """Raises `ValueError` for values that no quantiser writes. It may wait for the device."""

@@ -2,6 +2,8 @@
 
 import torch
 
+from moe_gemm.formats import nibbles
+
 MAX_CODE = 6.0
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, MAX_CODE)
 SIGN_BIT = 8
@@ -24,7 +26,7 @@ def encode(values: torch.Tensor) -> torch.Tensor:
     for code in range(1, len(MAGNITUDES)):
         midpoint = (MAGNITUDES[code - 1] + MAGNITUDES[code]) / 2
         codes += magnitudes > midpoint if code % 2 else magnitudes >= midpoint
-    return codes[..., 0::2] | (codes[..., 1::2] << 4)
+    return nibbles.join(codes)
 
 
 def nonzero_blocks(codes: torch.Tensor, block: int) -> torch.Tensor:

@@ -14,8 +14,8 @@ from moe_gemm.formats.base import (
     Matrix,
     QuantizedTensor,
     WeightFormat,
+    check_elements,
     check_quantizable,
-    copy_matrix,
 )
 from moe_gemm.formats.geometry import cdiv
 
@@ -136,21 +136,12 @@ class FP8Format(WeightFormat):
     @override
     def quantize(self, tensor: torch.Tensor) -> FP8Tensor:
         check_quantizable(tensor, 1)
-        # One matrix at a time: the float32 temporaries of all experts would not fit.
-        matrices = tensor.detach().reshape(-1, *tensor.shape[-2:])
-        stack = self.blank(matrices.shape, matrices.new_empty)
-        for index, matrix in enumerate(matrices):
-            copy_matrix(_quantize_matrix(matrix, self.granularity), stack[index])
-        scales = stack.scales.view(*tensor.shape[:-2], *stack.scales.shape[-2:])
-        return FP8Tensor(stack.codes.view(tensor.shape), scales)
+        return self._quantize_each(tensor, lambda one: _quantize_matrix(one, self.granularity))
 
     @override
     def validate(self, name: str, matrix: Matrix) -> None:
         assert isinstance(matrix, FP8Tensor)
-        if not matrix.scales.isfinite().all():
-            index = (~matrix.scales.isfinite()).nonzero()[0].tolist()
-            value = float(matrix.scales[tuple(index)])
-            raise ValueError(f"{name}.scales must be finite, got {value} at {index}")
+        check_elements(f"{name}.scales", matrix.scales, matrix.scales.isfinite(), "finite")
         # The two NaNs are the largest signed and the largest unsigned byte.
         signed, unsigned = matrix.codes.view(torch.int8), matrix.codes.view(torch.uint8)
         if signed.numel() and (signed.amax() == 0x7F) | (unsigned.amax() == 0xFF):

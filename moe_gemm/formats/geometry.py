@@ -1,5 +1,6 @@
 """The sizes that packings and kernels agree on. Compile workers import it, so it needs no torch."""
 
+from itertools import product
 from typing import Any, NamedTuple, TypeVar
 
 Number = TypeVar("Number", bound=Any)
@@ -23,6 +24,7 @@ UNIT_BYTES = UNIT_CODE_BYTES + UNIT_ROWS * CHUNK_K // 16
 PANEL_UNITS = PANEL_ROWS // UNIT_ROWS
 PANEL_CHUNK_BYTES = PANEL_UNITS * UNIT_BYTES
 MXFP4_UNIT_BYTES = UNIT_CODE_BYTES + UNIT_ROWS * CHUNK_K // 32
+FP12_UNIT_BYTES = 3 * UNIT_CODE_BYTES + UNIT_ROWS
 
 # The weights that are packed for FP8 tensor cores.
 FP8_PANEL_CHUNK_BYTES = PANEL_ROWS * FP8_CHUNK_K
@@ -72,6 +74,47 @@ NVFP4_FOLDING = Folding(16, (127 - 13) * 8, 20)
 """Place 0 is 2^-13, under which every code rounds to zero."""
 MXFP4_FOLDING = Folding(32, 127 + 6 - 255, 23)
 """Place 255 is 2^6."""
+
+
+class INT4Layout(NamedTuple):
+    """One variant of INT4. A group size of 0 stands for one scale in each row."""
+
+    group_size: int
+    has_zero_points: bool
+    scale_dtype: str
+
+    @property
+    def name(self) -> str:
+        """The format's name, such as `int4` or `int4_g128_zp_f16`."""
+        group = {32: "", 0: "_channel"}.get(self.group_size, f"_g{self.group_size}")
+        dtype = {"bfloat16": "", "float16": "_f16", "float32": "_f32"}[self.scale_dtype]
+        return f"int4{group}{'_zp' * self.has_zero_points}{dtype}"
+
+    @property
+    def chunk_groups(self) -> int:
+        """The number of scales that a row has in each packed chunk."""
+        return 2 if self.group_size == CHUNK_K // 2 else 1
+
+    @property
+    def row_pair_scale_bytes(self) -> int:
+        """The size of the scales that a thread reads from a unit, for its two rows."""
+        return 2 * self.chunk_groups * (4 if self.scale_dtype == "float32" else 2)
+
+    @property
+    def zero_points_at(self) -> int:
+        """Where a unit's scales end."""
+        return UNIT_CODE_BYTES + UNIT_ROWS // 2 * self.row_pair_scale_bytes
+
+    @property
+    def unit_bytes(self) -> int:
+        """The size of one chunk of one unit."""
+        return self.zero_points_at + UNIT_ROWS * self.has_zero_points
+
+
+INT4_LAYOUTS = tuple(
+    INT4Layout(*choice)
+    for choice in product((32, 64, 128, 0), (False, True), ("bfloat16", "float16", "float32"))
+)
 
 
 def cdiv(numerator: Number, denominator: int) -> Number:

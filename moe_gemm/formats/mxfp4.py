@@ -14,7 +14,6 @@ from moe_gemm.formats.base import (
     QuantizedTensor,
     WeightFormat,
     check_quantizable,
-    copy_matrix,
 )
 
 BLOCK = 32
@@ -99,14 +98,7 @@ def _quantize_matrix(matrix: torch.Tensor) -> MXFP4Tensor:
 
 def quantize_mxfp4(tensor: torch.Tensor) -> MXFP4Tensor:
     """Quantises `[..., N, K]` to nearest even, under the least scales that clip nothing."""
-    check_quantizable(tensor, BLOCK)
-    # One matrix at a time: the float32 temporaries of all experts would not fit.
-    matrices = tensor.detach().reshape(-1, *tensor.shape[-2:])
-    stack = MXFP4.blank(matrices.shape, matrices.new_empty)
-    for index, matrix in enumerate(matrices):
-        copy_matrix(_quantize_matrix(matrix), stack[index])
-    rows = (*tensor.shape[:-1], -1)
-    return MXFP4Tensor(stack.codes.view(rows), stack.block_scales.view(rows))
+    return MXFP4.quantize(tensor)
 
 
 class MXFP4Format(WeightFormat):
@@ -138,7 +130,8 @@ class MXFP4Format(WeightFormat):
 
     @override
     def quantize(self, tensor: torch.Tensor) -> MXFP4Tensor:
-        return quantize_mxfp4(tensor)
+        check_quantizable(tensor, BLOCK)
+        return self._quantize_each(tensor, _quantize_matrix)
 
     @override
     def validate(self, name: str, matrix: Matrix) -> None:

@@ -15,6 +15,7 @@ from moe_gemm.formats.base import (
     Matrix,
     QuantizedTensor,
     WeightFormat,
+    check_elements,
     check_quantizable,
     copy_matrix,
     random_bytes,
@@ -108,10 +109,8 @@ def check_scales(name: str, tensor: NVFP4Tensor) -> None:
             f"{name}.block_scales must be neither negative nor NaN (bytes 0x00 to 0x7E), "
             f"got byte 0x{int(scale_bytes[tuple(index)]):02X} at {index}"
         )
-    if not tensor.global_scale.isfinite().all():
-        index = (~tensor.global_scale.isfinite()).nonzero()[0].tolist()
-        value = float(tensor.global_scale[tuple(index)])
-        raise ValueError(f"{name}.global_scale must be finite, got {value} at {index}")
+    scale = tensor.global_scale
+    check_elements(f"{name}.global_scale", scale, scale.isfinite(), "finite")
 
 
 def row_factors(matrix: NVFP4Tensor) -> torch.Tensor:

@@ -90,6 +90,7 @@ PRECISIONS = {
         Precision("w4a4", NVFP4Inputs(), "nvfp4"),
         Precision("w8a16", InputFormat(), "fp8"),
         Precision("w8a8", FP8Inputs(), "fp8"),
+        Precision("w12a16", InputFormat(), "fp12"),
         Precision("bf16", InputFormat(), "bf16"),
     )
 }

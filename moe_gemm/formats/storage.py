@@ -18,7 +18,7 @@ from moe_gemm.formats.base import (
 )
 from moe_gemm.formats.geometry import PANEL_ROWS
 from moe_gemm.formats.packings.base import Packed, Packing
-from moe_gemm.formats.registry import format_of
+from moe_gemm.formats.registry import common_format
 
 NO_BIASES: Biases = MappingProxyType({})
 WEIGHTS_PACKED_AT_ONCE = 1 << 25
@@ -31,7 +31,7 @@ class Weights(ABC):
     def __init__(
         self, matrices: Matrices, device: torch.device, biases: Biases = NO_BIASES
     ) -> None:
-        self.format: WeightFormat = format_of("up", matrices["up"])
+        self.format: WeightFormat = common_format(matrices)
         self.experts, self.intermediate, self.hidden = matrices["up"].shape
         self.names = tuple(matrices)
         self.device = device

@@ -11,7 +11,7 @@ from moe_gemm import checkpoint
 from moe_gemm._checks import ACTIVATION_DTYPES, check_choice, check_int, check_tensor
 from moe_gemm.backends import registry
 from moe_gemm.formats.base import Matrix
-from moe_gemm.formats.registry import format_of
+from moe_gemm.formats.registry import common_format
 from moe_gemm.modules import arguments, fused_moe_op, state, support
 from moe_gemm.modules import expert_major as padded_input
 from moe_gemm.modules.executor import Executor
@@ -60,7 +60,8 @@ class FusedMoE(ResidentExperts):
         backend: str = "auto",
         biases: GivenBiases | None = None,
     ) -> None:
-        self._activation, weights = check_activation(activation), format_of("up", up)
+        self._activation = check_activation(activation)
+        weights = common_format({"gate": gate, "up": up, "down": down})
         matrices = arguments.check_matrices(gate, up, down, activation, weights)
         named_biases = arguments.check_biases(biases, matrices)
         local = up.shape[0]

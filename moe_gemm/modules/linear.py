@@ -63,7 +63,7 @@ class Linear(torch.nn.Module):
         out_dtype: `torch.float32`, or None for x's dtype.
         backend: `cutedsl`, `triton` or `torch`; or `auto`, under which they compete.
         precision: For FP8 weights `w8a8`, `w8a16`, or `auto` as in `FusedMoE`. With 4-bit weights
-            it is `w4a16`.
+            it is `w4a16`, and with FP12 `w12a16`.
     """
 
     weight: torch.Tensor
@@ -158,21 +158,17 @@ class Linear(torch.nn.Module):
         super()._apply(change, recurse)  # type: ignore[no-untyped-call]
         return self
 
-    def _weight_keys(self, prefix: str) -> list[str]:
-        return (
-            [f"{prefix}weight.{part}" for part in self._format.part_names] if self._format else []
-        )
-
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if self._format:
             matrix = unpack_operands(self._format.name, self._operands(), *self._product.shape)
-            destination.update(zip(self._weight_keys(prefix), parts_of(matrix), strict=True))
+            keys = [f"{prefix}weight.{part}" for part in self._format.part_names]
+            destination.update(zip(keys, parts_of(matrix), strict=True))
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
         metadata, _, missing_keys, _, error_msgs = others
         if self._format:
-            keys = self._weight_keys(prefix)
+            keys = self._format.keys_in(state_dict, f"{prefix}weight.")
             absent = [key for key in keys if key not in state_dict]
             missing_keys += absent
             try:

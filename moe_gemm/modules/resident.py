@@ -12,7 +12,7 @@ from moe_gemm.backends import registry
 from moe_gemm.formats.base import zeros_without_memory
 from moe_gemm.formats.nvfp4 import InputScales
 from moe_gemm.formats.precisions import PRECISIONS
-from moe_gemm.formats.registry import format_of
+from moe_gemm.formats.registry import common_format
 from moe_gemm.formats.storage import Weights
 from moe_gemm.modules import arguments, expert_major, handles, moves, state
 from moe_gemm.modules.executor import Executor, ProblemMaker
@@ -45,7 +45,7 @@ class ResidentExperts(torch.nn.Module):
     ) -> None:
         super().__init__()
         up = contents.matrices["up"]
-        self._format, self._problem_fields = format_of("up", up), problem
+        self._format, self._problem_fields = common_format(contents.matrices), problem
         self._wanted_precision, self._wanted_backend, self._settings = precision, backend, settings
         self._input_scales = contents.input_scales
         self._place(contents, up.device)

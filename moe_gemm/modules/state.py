@@ -46,7 +46,7 @@ def from_state(weights: Weights, state: Mapping[str, Any], prefix: str) -> Conte
     matrices, biases = {}, {}
     for name in weights.names:
         try:
-            parts = (state[key] for key in _matrix_keys(weights, prefix + name))
+            parts = (state[key] for key in weights.format.keys_in(state, f"{prefix}{name}."))
             matrix = matrices[name] = weights.format.from_parts(parts)
             arguments.check_matrix(name, matrix, weights.format)
             if matrix.shape != weights.shape(name):

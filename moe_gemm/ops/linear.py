@@ -9,6 +9,8 @@ import torch
 from moe_gemm.formats.base import Matrix, WeightFormat, parts_of
 from moe_gemm.formats.packings.base import Packed, Packing
 from moe_gemm.formats.packings.fp8_rows import FP8_ROWS
+from moe_gemm.formats.packings.fp12_fragments import FP12_FRAGMENTS
+from moe_gemm.formats.packings.int4_fragments import INT4_FRAGMENTS
 from moe_gemm.formats.packings.mxfp4_fragments import MXFP4_FRAGMENTS
 from moe_gemm.formats.packings.nvfp4_fragments import NVFP4_FRAGMENTS
 from moe_gemm.formats.precisions import PRECISIONS, InputFormat
@@ -77,10 +79,12 @@ class Operands(NamedTuple):
 DENSE_PACKINGS: dict[str, Packing[Any]] = {
     "nvfp4": NVFP4_FRAGMENTS,
     "mxfp4": MXFP4_FRAGMENTS,
+    **INT4_FRAGMENTS,
     **FP8_ROWS,
+    "fp12": FP12_FRAGMENTS,
 }
 """By format, the one packing that every family's dense product reads."""
-_PRECISIONS = ("w4a16", "w8a16", "w8a8")
+_PRECISIONS = ("w4a16", "w8a16", "w8a8", "w12a16")
 
 
 def dense_precisions(weights: WeightFormat | None) -> list[str]:

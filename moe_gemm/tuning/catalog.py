@@ -93,8 +93,8 @@ def _problem(key: Key) -> Problem:
 def _linear_problem(key: Key) -> LinearProblem:
     floats = (*_DTYPES, "float32")
     weights, dtype = key.text("weights", (*DENSE_PACKINGS, *floats)), key.text("dtype", floats)
-    is_4_bit = weights in FORMATS and FORMATS[weights].bytes_per_weight < 1
-    sizes = _size(key, "n"), _size(key, "k", FORMATS[weights].size_multiple if is_4_bit else 1)
+    is_packed = weights in FORMATS and FORMATS[weights].bytes_per_weight != 1
+    sizes = _size(key, "n"), _size(key, "k", FORMATS[weights].size_multiple if is_packed else 1)
     precision = ""
     if "precision" in key.fields:
         precision = key.text("precision", dense_precisions(FORMATS.get(weights)))

@@ -8,7 +8,7 @@ import torch
 
 from moe_gemm import FP8Tensor, quantize_fp8
 from moe_gemm.formats.base import values_of
-from moe_gemm.formats.registry import FORMATS
+from moe_gemm.formats.registry import FORMATS, MAIN_FORMATS
 from tests.checkpoint.folders import (
     EXPORTS,
     FORMAT_OF_EXPORT,
@@ -118,7 +118,7 @@ def test_shards_fall_on_the_edges_of_scale_blocks_and_add_up(folder, check, weig
     reference.assert_matches(total, load(folder, **options)(*inputs).double())
 
 
-@pytest.mark.parametrize("weights", FORMATS)
+@pytest.mark.parametrize("weights", MAIN_FORMATS)
 def test_quantize_names_a_format_and_no_split_changes_a_value(folder, weights):
     save(folder, plain(stacks := floats(), "fused"))
     layer = load(folder, quantize=weights, tp_rank=1, tp_size=3)
@@ -212,7 +212,7 @@ def test_more_ranks_than_scale_blocks(folder):
 
 
 @pytest.mark.parametrize("mode", [torch.device("meta"), torch.autocast("cpu")])
-@pytest.mark.parametrize("weights", FORMATS)
+@pytest.mark.parametrize("weights", MAIN_FORMATS)
 def test_the_callers_modes_change_nothing(folder, weights, mode):
     save(folder, plain(floats()))
     expected = load(folder, quantize=weights, tp_size=2).state_dict()

@@ -7,7 +7,7 @@ import torch
 
 from moe_gemm import load_pretrained
 from moe_gemm.cli import main as cli
-from moe_gemm.formats.registry import FORMATS
+from moe_gemm.formats.registry import MAIN_FORMATS
 from moe_gemm.integrations.transformers.scoring import Scorer
 from tests.checkpoint.folders import EXPORTS
 
@@ -57,7 +57,9 @@ def accuracy(capsys):
 def test_every_format_and_precision_is_scored(accuracy, model, text):
     status, rows, output = accuracy(model, text)
     assert status == 0
-    assert rows.keys() == {(name, p) for name, each in FORMATS.items() for p in each.precisions}
+    assert rows.keys() == {
+        (name, p) for name, each in MAIN_FORMATS.items() for p in each.precisions
+    }
     assert rows["bf16", "bf16"][1] == "reference"
     divergence = {key: float(cells[2]) for key, cells in rows.items() if cells[2]}
     order = [("fp8", "w8a16"), ("nvfp4", "w4a16"), ("nvfp4", "w4a4")]

@@ -8,7 +8,7 @@ from moe_gemm import ReLU2, SwiGLU
 from moe_gemm.backends.registry import FAMILIES, family_on, offered, packing_for
 from moe_gemm.backends.torch.moe import LOOP
 from moe_gemm.formats.base import parts_of, values_of
-from moe_gemm.formats.registry import FORMATS, format_of
+from moe_gemm.formats.registry import FORMATS, MAIN_FORMATS, format_of
 from moe_gemm.formats.storage import PackedWeights, RowMajorWeights
 from moe_gemm.ops.moe import Problem
 from moe_gemm.ops.reference import run_experts
@@ -21,8 +21,13 @@ INPUT_SCALES = (0.002, 0.004)
 ERROR_BOUNDS = {"w4a8": 0.065, "w8a8": 0.05}
 """Against unrounded activations. The other precisions have the usual bound."""
 
-ROW_MAJOR = [(name, p, None) for name, weights in FORMATS.items() for p in weights.precisions]
-PACKED = [(*pair, name) for name, family in FAMILIES.items() for pair in family.packings]
+ROW_MAJOR = [(name, p, None) for name, weights in MAIN_FORMATS.items() for p in weights.precisions]
+PACKED = [
+    (*pair, name)
+    for name, family in FAMILIES.items()
+    for pair in family.packings
+    if pair[0] in MAIN_FORMATS
+]
 
 
 def make_case(weights, precision, activation=SwiGLU()):
@@ -66,7 +71,7 @@ def test_pack_unpack_and_the_reference(weights, precision, family, activation):
     check_output(out, problem, matrices, inputs)
 
 
-@pytest.mark.parametrize("weights", FORMATS.values(), ids=FORMATS)
+@pytest.mark.parametrize("weights", MAIN_FORMATS.values(), ids=MAIN_FORMATS)
 def test_a_format_describes_its_matrices(weights):
     matrix = weights.random((2, 256, 512), torch.Generator().manual_seed(0))
     parts = parts_of(matrix)

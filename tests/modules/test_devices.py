@@ -9,8 +9,7 @@ import torch
 
 from moe_gemm import FusedMoE, Linear, MoEBlock, Router, quantize_nvfp4
 from moe_gemm.formats.base import parts_of, values_of
-from moe_gemm.formats.registry import FORMATS
-from moe_gemm.ops.linear import DENSE_PACKINGS
+from moe_gemm.formats.registry import FORMATS, MAIN_FORMATS
 
 EXPERTS, HIDDEN, INTERMEDIATE = 4, 160, 32
 SHAPES = (INTERMEDIATE, HIDDEN), (INTERMEDIATE, HIDDEN), (HIDDEN, INTERMEDIATE)
@@ -48,8 +47,8 @@ def w4a4_layer(draw):
 
 
 MAKERS = {
-    **{f"{name} layer": lambda draw, name=name: layer(draw, name) for name in FORMATS},
-    **{f"{n} linear": lambda draw, n=n: linear(draw, n) for n in ("bf16", *DENSE_PACKINGS)},
+    **{f"{name} layer": lambda draw, name=name: layer(draw, name) for name in MAIN_FORMATS},
+    **{f"{n} linear": lambda draw, n=n: linear(draw, n) for n in MAIN_FORMATS},
     "w4a4 layer": w4a4_layer,
     "router": router,
     "block": block,
@@ -186,7 +185,7 @@ def test_the_callers_modes_change_no_module(make, mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("weights", FORMATS)
+@pytest.mark.parametrize("weights", MAIN_FORMATS)
 def test_the_callers_modes_change_no_quantiser(weights, mode):
     tensor, results = Draw()(3, *SHAPES[0]).float(), []
     for context in (MODES[mode](), contextlib.nullcontext()):

@@ -8,7 +8,7 @@ import torch
 from moe_gemm import FusedMoE, NVFP4Tensor, ReLU2, SwiGLU
 from moe_gemm.backends.registry import FAMILIES, build_launcher
 from moe_gemm.formats.base import parts_of, values_of
-from moe_gemm.formats.registry import FORMATS
+from moe_gemm.formats.registry import FORMATS, MAIN_FORMATS
 from tests.support import reference
 from tests.support.cases import Random, assert_all, uniform, uniform_inputs, uniform_matrices
 
@@ -17,7 +17,7 @@ COUNTS = [0, 1, 8, 40, 100, -3, 33, 0]
 W4A4 = {"precision": "w4a4", "input_scales": (2.0**-8, 2.0**-6)}
 CUDA = partial(pytest.param, "cuda", marks=pytest.mark.hopper)
 EVERY_FORMAT = [
-    *(("cpu", name, each) for name, weights in FORMATS.items() for each in weights.precisions),
+    *(("cpu", name, each) for name, weights in MAIN_FORMATS.items() for each in weights.precisions),
     *(CUDA(*pair) for pair in FAMILIES["sm90"].packings),
 ]
 

@@ -52,6 +52,8 @@ class TritonLinear(LinearTactic):
             return reason
         if problem.dtype not in DTYPES or not (problem.format or problem.weights == problem.dtype):
             return "it needs a 16-bit x, and weights that are quantised or in x's dtype"
+        if problem.format and (problem.weights, problem.precision) not in DECODERS:
+            return f"the Triton kernels do not read {problem.format.title} weights"
         if self.splits > 1 and problem.k < self.splits * MIN_SPLIT_K:
             return f"K is too short for {self.splits} splits"
         return self.loop(problem).rejection()

@@ -60,6 +60,12 @@ class Packing(ABC, Generic[M]):
         missing = self.panels(len(parts), parts[0].shape[1]) * PANEL_ROWS - rows.shape[1]
         return (pad(rows, (0, 0, 0, missing)) if missing else rows).flatten(0, 1)
 
+    def by_matrix(
+        self, matrix: torch.Tensor, experts: int, count: int, rows: int
+    ) -> list[torch.Tensor]:
+        """The inverse of `in_panels`."""
+        return self.deinterleave(matrix.unflatten(0, (experts, -1)), count, rows)
+
     def deinterleave(self, packed: torch.Tensor, count: int, rows: int) -> list[torch.Tensor]:
         """The inverse of `interleave`. Rows of padding are dropped."""
         packed = packed[:, : count * rows]

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from typing_extensions import override
 
 from moe_gemm.formats import e4m3, mxfp4, nvfp4
-from moe_gemm.formats.base import Matrix
+from moe_gemm.formats.base import Matrix, Q
 from moe_gemm.formats.geometry import (
     FOLDED_UNIT_CODE_BYTES,
     FP8_CHUNK_K,
@@ -24,7 +24,7 @@ from moe_gemm.formats.geometry import (
 )
 from moe_gemm.formats.packings import fragments
 from moe_gemm.formats.packings.base import Packed
-from moe_gemm.formats.packings.fp8_fragments import EightBitPacking, Q
+from moe_gemm.formats.packings.fp8_fragments import EightBitPacking
 
 # Row-major axes: panel, unit, row half, row; then chunk, K half, and
 _CODE_ORDER = (0, 4, 1, 5, 3, 6, 7, 2)  # lane of the quad and step, in words;

@@ -5,14 +5,13 @@ match. docs/internals/hopper.md describes the layout.
 """
 
 from collections.abc import Sequence
-from typing import TypeVar
 
 import torch
 from torch.nn.functional import pad
 from typing_extensions import override
 
 from moe_gemm.formats import e4m3
-from moe_gemm.formats.base import Matrix, QuantizedTensor
+from moe_gemm.formats.base import Matrix, Q
 from moe_gemm.formats.fp8 import BLOCK, FP8Tensor
 from moe_gemm.formats.geometry import (
     BLOCK_SCALE_BYTES,
@@ -26,7 +25,6 @@ from moe_gemm.formats.geometry import (
 from moe_gemm.formats.packings import fragments
 from moe_gemm.formats.packings.base import Packed, Packing
 
-Q = TypeVar("Q", bound=QuantizedTensor)
 # Row-major axes, in words: panel, unit, row half, row; then chunk, K half, lane of the quad,
 # step, and half of the step.
 _ORDER = (0, 4, 1, 5, 7, 3, 6, 8, 2)
@@ -55,12 +53,6 @@ class EightBitPacking(Packing[Q]):
     def pack_row_factors(self, factors: Sequence[torch.Tensor]) -> torch.Tensor:
         """From `[experts, rows, 1]` for each matrix to the experts' scales."""
         return pad(self.in_panels(factors).reshape(len(factors[0]), -1), (0, MATRIX_SCALE_SLOTS))
-
-    def by_matrix(
-        self, matrix: torch.Tensor, experts: int, count: int, rows: int
-    ) -> list[torch.Tensor]:
-        """The inverse of `in_panels`."""
-        return self.deinterleave(matrix.unflatten(0, (experts, -1)), count, rows)
 
 
 class FP8Fragments(EightBitPacking[FP8Tensor]):

@@ -1,18 +1,25 @@
-"""The order in which threads consume 4-bit codes that they decode to 16 bits.
+"""The order in which threads consume the weights that they decode to 16 bits.
 
 docs/internals/hopper.md describes the layout; Hopper's and Triton's decoders read it.
 """
 
+import math
+from collections.abc import Sequence
 from functools import cache
 
 import torch
+from torch.nn.functional import pad
+from typing_extensions import override
 
-from moe_gemm.formats.geometry import CHUNK_K, PANEL_ROWS, PANEL_UNITS
+from moe_gemm.formats.geometry import CHUNK_K, PANEL_ROWS, PANEL_UNITS, cdiv
+from moe_gemm.formats.packings.base import M, Packing
 
 # Where bits 0 to 3 of a code go within a 16-bit half, for each of a word's four pairs.
 _CODE_BITS = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (14, 10, 11, 13))
 # Row-major axes: panel, unit, row half, row; then chunk, step, K half, lane of the quad.
-_CODE_ORDER = (0, 4, 1, 3, 7, 5, 6, 2)
+PAIR_ORDER = (0, 4, 1, 3, 7, 5, 6, 2)
+# Row-major axes: panel, unit, row half, row; then chunk, group within the chunk.
+GROUP_ORDER = (0, 4, 1, 3, 5, 2)
 
 
 def split_rows(matrix: torch.Tensor, *chunk_axes: int) -> torch.Tensor:
@@ -24,6 +31,28 @@ def restore_rows(tensor: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
     """Undoes `split_rows(...).permute(order)`."""
     rows = tensor.shape[0] * PANEL_ROWS
     return tensor.permute([order.index(axis) for axis in range(len(order))]).reshape(rows, -1)
+
+
+class UnitPacking(Packing[M]):
+    """A panel is chunks of units, each a few sections of bytes. A matrix has one factor."""
+
+    unit_bytes: int
+
+    @override
+    def shapes(self, count: int, rows: int, width: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        panel = cdiv(width, CHUNK_K), PANEL_UNITS, self.unit_bytes
+        return (self.panels(count, rows), *panel), (count,)
+
+    def split_chunks(self, parts: Sequence[torch.Tensor], *chunk_axes: int) -> torch.Tensor:
+        """Pads the same part of each matrix to whole panels and chunks, for `split_rows`."""
+        matrix = self.in_panels(parts)
+        padded = pad(matrix, (0, -matrix.shape[1] % math.prod(chunk_axes)))
+        return split_rows(padded.contiguous(), *chunk_axes)
+
+    def join_sections(self, sections: Sequence[torch.Tensor], experts: int) -> torch.Tensor:
+        """From tensors `[panel, chunk, unit, ...]` to the packed data."""
+        as_bytes = [section.flatten(3).contiguous().view(torch.uint8) for section in sections]
+        return torch.unflatten(torch.cat(as_bytes, -1), 0, (experts, -1))
 
 
 def rotate_into_words(scale_bytes: torch.Tensor, rotations: tuple[int, ...]) -> torch.Tensor:
@@ -55,7 +84,7 @@ def _spread_bits(device: torch.device) -> torch.Tensor:
 def pack_codes(codes: torch.Tensor) -> torch.Tensor:
     """From the bytes of whole panels and chunks to int32 `[panels, chunks, units, words]`."""
     spread = _spread_bits(codes.device)
-    pairs = split_rows(codes.contiguous(), CHUNK_K // 16, 2, 4).permute(_CODE_ORDER)
+    pairs = split_rows(codes.contiguous(), CHUNK_K // 16, 2, 4).permute(PAIR_ORDER)
     words = spread[0][pairs[..., 0, 0].int()]
     for pair in range(1, 4):
         words |= spread[pair][pairs[..., pair // 2, pair % 2].int()]
@@ -71,4 +100,4 @@ def unpack_codes(words: torch.Tensor) -> torch.Tensor:
         for bit, place in enumerate(places):
             nibbles |= (words >> place & 0x10001) << bit
         pairs.append((nibbles | nibbles >> 12).to(torch.uint8))
-    return restore_rows(torch.stack(pairs, -1).unflatten(-1, (2, 2)), _CODE_ORDER)
+    return restore_rows(torch.stack(pairs, -1).unflatten(-1, (2, 2)), PAIR_ORDER)

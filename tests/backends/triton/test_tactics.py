@@ -9,7 +9,7 @@ from moe_gemm import SwiGLU
 from moe_gemm.backends import registry as backends
 from moe_gemm.backends.triton.kernels import toolchain
 from moe_gemm.backends.triton.linear import triton_linears
-from moe_gemm.formats.registry import FORMATS
+from moe_gemm.formats.registry import MAIN_FORMATS
 from moe_gemm.ops.linear import LinearProblem
 from moe_gemm.ops.moe import Problem
 from moe_gemm.settings import read_settings
@@ -56,7 +56,7 @@ def test_rejections_give_the_reason(installed):
 @pytest.mark.parametrize("arch", ["cpu", "sm_80", "sm_90", "sm_100"])
 def test_every_format_and_precision_is_run_or_rejected_with_a_reason(arch):
     planner = Planner(read_settings(), Device(arch, "GPU", 0 if arch == "cpu" else 100))
-    for name, weights in FORMATS.items():
+    for name, weights in MAIN_FORMATS.items():
         for precision in weights.precisions:
             report = planner.explain(replace(PROBLEM, weights=name, precision=precision), 64)
             layer = report["layer"]
