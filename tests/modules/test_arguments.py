@@ -33,7 +33,7 @@ X, IDS, WEIGHTS = uniform_inputs("cpu", 3)
         ({"num_experts": 8.0}, TypeError, "num_experts"),
         ({"expert_offset": 1}, ValueError, "expert_offset"),
         ({"expert_offset": -1}, ValueError, "expert_offset"),
-        ({"precision": "w2a8"}, ValueError, "precision.*'w8a8' or 'bf16', got 'w2a8'"),
+        ({"precision": "w2a8"}, ValueError, "precision.*'w12a16' or 'bf16', got 'w2a8'"),
         ({"precision": "w8a8"}, ValueError, "precision 'w8a8' needs FP8.*got NVFP4"),
         ({"precision": "w4a4"}, ValueError, "input_scales"),
         ({"input_scales": 1.0}, TypeError, "input_scales must be a pair"),
