@@ -11,6 +11,7 @@ SCREENING_ROUNDS = 5
 FINALIST_WITHIN = 1.15
 MIN_FINAL_ROUNDS, MAX_FINAL_ROUNDS = 11, 31
 FINAL_BUDGET_US = 200_000
+LEAST_SCREENING_ROUNDS, LEAST_FINAL_ROUNDS = 3, 5
 LEAST_GAIN = 0.005
 STANDARD_ERRORS = 3.5
 
@@ -28,16 +29,22 @@ def is_clearly_slower(times: Sequence[float], rival_times: Sequence[float]) -> b
     return fmean(kept) > LEAST_GAIN + STANDARD_ERRORS * standard_error
 
 
+def fewer_for_draws(rounds: int, trial: Trial, least: int = LEAST_FINAL_ROUNDS) -> int:
+    """A round over several draws is already a mean of several samples, so fewer rounds will do."""
+    return max(rounds // (len(trial.draws) or 1), least)
+
+
 def pick_winner(trials: Sequence[Trial], timer: Timer) -> tuple[int, float, float]:
     """Of trials in order of preference, returns the winner, its time and the first's time."""
-    screened = [median(times) for times in timer(trials, SCREENING_ROUNDS)]
+    screening = fewer_for_draws(SCREENING_ROUNDS, trials[0], LEAST_SCREENING_ROUNDS)
+    screened = [median(times) for times in timer(trials, screening)]
     if len(trials) == 1:
         return 0, screened[0], screened[0]
     limit = FINALIST_WITHIN * min(screened)
     finalists = [index for index, us in enumerate(screened) if index == 0 or us <= limit]
     affordable = int(FINAL_BUDGET_US / sum(screened[index] for index in finalists))
     rounds = min(max(affordable, MIN_FINAL_ROUNDS), MAX_FINAL_ROUNDS)
-    samples = timer([trials[index] for index in finalists], rounds)
+    samples = timer([trials[index] for index in finalists], fewer_for_draws(rounds, trials[0]))
     fastest = min(samples, key=median)
     # A candidate so noisy that nothing is clear of it must still not be slower than the first.
     place = next(

@@ -9,7 +9,7 @@ from typing import Any, Generic
 from autotune.decision import pick_winner
 from autotune.runner import MismatchError, Runner, T, Trial
 from autotune.tables.table_format import Row
-from autotune.timing import Timer, time_on_gpu, time_on_host
+from autotune.timing import Timer, time_draws, time_on_gpu, time_on_host
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class Judge:
     def time(self, runner: Runner[Any], trials: Sequence[Trial], rounds: int) -> list[list[float]]:
         """Returns each trial's samples, in microseconds."""
         timer = self._timer or (time_on_gpu if runner.device.sm_count else time_on_host)
-        return timer(trials, rounds)
+        return time_draws(timer, trials, rounds)
 
     def pick(self, runner: Runner[T], entries: Sequence[Entry[T]]) -> tuple[Entry[T], float, float]:
         """Returns the winner, its time and the first entry's."""

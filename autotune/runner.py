@@ -50,12 +50,15 @@ class Trial(Timed):
     Attributes:
         check: Runs the tactic into poisoned buffers and returns its error against the reference,
             or raises `MismatchError`.
+        draws: If the time depends on the data, the same work on each of several inputs. These are
+            timed in place of `run`, and the tactic is judged by their mean.
         flops: The operations of one `run`, for the table.
         bytes_moved: The bytes that one `run` moves, for the table.
         routing: Says how data-dependent inputs were made, for the table.
     """
 
     check: Callable[[], float]
+    draws: Sequence[Callable[[], object]] = ()
     flops: float = 0.0
     bytes_moved: float = 0.0
     routing: str = ""

@@ -2,6 +2,9 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+from statistics import fmean
 
 import torch
 
@@ -38,6 +41,13 @@ def time_on_host(works: Sequence[Work], rounds: int) -> list[list[float]]:
         trials[index].run()
         samples[index].append((time.perf_counter() - start) * 1e6)
     return [times[WARMUP_ROUNDS:] for times in samples]
+
+
+def time_draws(timer: Timer, trials: Sequence[Trial], rounds: int) -> list[list[float]]:
+    """Returns each trial's samples. A sample is the mean over the trial's draws in one round."""
+    groups = [[replace(t, run=run, draws=()) for run in t.draws] or [t] for t in trials]
+    samples = iter(timer([draw for group in groups for draw in group], rounds))
+    return [[*map(fmean, zip(*islice(samples, len(group)), strict=True))] for group in groups]
 
 
 def capture(run: Callable[[], object]) -> torch.cuda.CUDAGraph:

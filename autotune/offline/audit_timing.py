@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
-from autotune.decision import MAX_FINAL_ROUNDS, is_clearly_slower
+from autotune.decision import MAX_FINAL_ROUNDS, fewer_for_draws, is_clearly_slower
 from autotune.offline.audit import Audit
 from autotune.offline.findings import Finding
 from autotune.offline.pool import Places, run_jobs
@@ -50,7 +50,8 @@ def _race(runner: Runner[Any], tuner: Tuner, judge: WatchedJudge) -> Race | str:
     arms |= {"current": current, "retuned": retuned}
     # Arms with one tactic share their samples, so noise cannot set a tactic against itself.
     trials = {tactic_name(entry.tactic): entry.trial for entry in arms.values()}
-    times = dict(zip(trials, judge.time(runner, [*trials.values()], MAX_FINAL_ROUNDS), strict=True))
+    rounds = fewer_for_draws(MAX_FINAL_ROUNDS, current.trial)
+    times = dict(zip(trials, judge.time(runner, [*trials.values()], rounds), strict=True))
     samples = {arm: times[tactic_name(entry.tactic)] for arm, entry in arms.items()}
     return Race(samples, tactic_name(retuned.tactic), current.trial.routing)
 

@@ -128,7 +128,7 @@ class _RandomWorkbench:
     """Makes its weights on the current device, when the first trial needs them."""
 
     def __init__(
-        self, context: Context, tokens: int, cache: KernelCache, recorded: Batch | None
+        self, context: Context, tokens: int, cache: KernelCache, recorded: Sequence[Batch]
     ) -> None:
         self._context, self._tokens, self._cache, self._recorded = context, tokens, cache, recorded
 
@@ -189,7 +189,7 @@ class MoECatalog(Catalog):
         self, problem: Problem, device: Device, tuner: Tuner, tokens: int, backend: str
     ) -> Context:
         context = Context(problem, device, tuner, only_backend=backend)
-        recorded = self._counts.typical(problem.num_experts, problem.top_k, tokens)
+        recorded = self._counts.usual(problem.num_experts, problem.top_k, tokens)
         bench = _RandomWorkbench(context, tokens, self._cache(device.arch), recorded)
         return replace(context, trial_inputs=bench)
 

@@ -20,12 +20,12 @@ _REQUIRED = ("format", *_SIZES, "expert_0")
 
 
 def count_columns(num_experts: int) -> list[str]:
-    """One for each expert."""
+    """Names the column of each expert's count."""
     return [f"expert_{index}" for index in range(num_experts)]
 
 
 def holds_counts(path: Path) -> bool:
-    """By the file's header."""
+    """Tells from its header whether a file holds expert counts."""
     return has_columns(path, ["expert_0"])
 
 
@@ -106,14 +106,23 @@ class ExpertCounts:
         for batch in read_batches(path):
             self._batches[len(batch.counts), batch.top_k, bucket(batch.tokens)].append(batch)
 
-    def typical(self, num_experts: int, top_k: int, tokens: int) -> Batch | None:
-        """The bucket's median by active experts and then by skew, so dummies do not count."""
+    def usual(self, num_experts: int, top_k: int, tokens: int) -> list[Batch]:
+        """Ranks a bucket's batches by active experts and then by skew, and keeps the middle half.
+
+        So the dummy batches of a warm-up do not count.
+        """
         batches = self._batches.get((num_experts, top_k, bucket(tokens)), [])
         ranked = sorted(batches, key=lambda b: (-b.counts.count(0), -max(b.counts), b.counts))
-        return ranked[len(ranked) // 2] if ranked else None
+        trim = (len(ranked) + 1) // 4
+        return ranked[trim : len(ranked) - trim]
+
+    def typical(self, num_experts: int, top_k: int, tokens: int) -> Batch | None:
+        """Returns the bucket's median batch, if it has any."""
+        batches = self.usual(num_experts, top_k, tokens)
+        return batches[len(batches) // 2] if batches else None
 
     def describe(self) -> str:
-        """The models and their buckets, for messages."""
+        """Lists the models and their buckets, for a message."""
         buckets = defaultdict(list)
         for experts, top_k, tokens in sorted(self._batches):
             buckets[f"E {experts}, k {top_k}"].append(str(tokens))

@@ -1,7 +1,8 @@
 """Trials on seeded inputs of their own: tuning never sees or touches the caller's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
+from statistics import fmean
 
 import torch
 
@@ -14,7 +15,7 @@ from moe_gemm.formats.nvfp4 import InputScales
 from moe_gemm.formats.storage import Weights
 from moe_gemm.ops.moe import Problem
 from moe_gemm.ops.reference import count_local, run_experts
-from moe_gemm.ops.synthetic import TUNING_SKEW, busiest_rank_ids
+from moe_gemm.ops.synthetic import TUNING_SKEW, draw_count, evenly_spaced, typical_draws
 from moe_gemm.tuning.accuracy import (
     TwoStepReference,
     check_output,
@@ -45,17 +46,30 @@ class LayerTrialInputs:
         weights: Weights,
         tokens: int,
         build: Callable[[GemmTactic, GemmTactic], Launcher],
-        recorded: Batch | None = None,
+        recorded: Sequence[Batch] = (),
     ) -> None:
         self._problem, self._weights, self._build = problem, weights, build
         self._tokens, self._recorded = bucket(tokens), recorded
 
-    def _ids(self) -> torch.Tensor:
+    @cached_property
+    def _draws(self) -> list[torch.Tensor]:
+        """The ids on which each tactic is timed. It is checked on the middle ones."""
         problem, tokens = self._problem, self._tokens
-        if self._recorded:
-            return self._recorded.ids(tokens, SEED, problem.local_experts)
-        sizes = problem.num_experts, problem.local_experts, problem.top_k
-        return busiest_rank_ids(tokens, *sizes, SEED)
+        batches = evenly_spaced(self._recorded, draw_count(problem, tokens))
+        replayed = [batch.ids(tokens, SEED, problem.local_experts) for batch in batches]
+        draws = replayed or typical_draws(problem, tokens, SEED)
+        return [ids.to(self._weights.device) for ids in draws]
+
+    @cached_property
+    def _work(self) -> tuple[float, float]:
+        """The mean FLOPs and bytes of a draw."""
+        loads = (count_local(ids, self._weights.experts) for ids in self._draws)
+        flops, bytes_moved = zip(*(self._problem.work(*load) for load in loads), strict=True)
+        return fmean(flops), fmean(bytes_moved)
+
+    def _routing_text(self) -> str:
+        source = "recorded" if self._recorded else f"lognormal {TUNING_SKEW} seed {SEED}"
+        return f"{source} mean of {len(self._draws)}" if len(self._draws) > 1 else source
 
     @cached_property
     def _case(self) -> tuple[Call, torch.Tensor | TwoStepReference]:
@@ -65,7 +79,7 @@ class LayerTrialInputs:
         dtype = getattr(torch, problem.x_dtype)
         x = torch.randn(tokens, problem.hidden, generator=generator, dtype=dtype, device=device)
         scratch = x.new_empty(_scratch_bytes(problem, device, tokens), dtype=torch.uint8)
-        ids = self._ids().to(device)
+        ids = self._draws[len(self._draws) // 2]
         factors = 0.5 + torch.rand(
             ids.shape, generator=generator, dtype=torch.float32, device=device
         )
@@ -86,7 +100,11 @@ class LayerTrialInputs:
     def trial(self, fc1: GemmTactic, fc2: GemmTactic) -> Trial:
         """Sets the whole layer up with two tactics."""
         (call, reference), launcher = self._case, self._build(fc1, fc2)
-        run = partial(launcher.launch, call, call.out.device.index)
+
+        def launch(ids: torch.Tensor) -> Callable[[], object]:
+            return partial(launcher.launch, call._replace(ids=ids), call.out.device.index)
+
+        run = launch(call.ids)
 
         def check() -> float:
             call.scratch.fill_(POISON)
@@ -96,12 +114,13 @@ class LayerTrialInputs:
                 return reference.check(call, launcher)
             return check_output(call.out, reference)
 
-        flops, bytes_moved = self._problem.work(*count_local(call.ids, self._weights.experts))
+        flops, bytes_moved = self._work
         return Trial(
             run=run,
             check=check,
+            draws=[launch(ids) for ids in self._draws],
             flops=flops,
             bytes_moved=bytes_moved,
-            routing="recorded" if self._recorded else f"lognormal {TUNING_SKEW} seed {SEED}",
+            routing=self._routing_text(),
             capturable=fc1 != LOOP,
         )
