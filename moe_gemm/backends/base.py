@@ -56,6 +56,9 @@ class GemmTactic(Tactic, Protocol):
 class Tiling(Tactic, Protocol):
     """The layer's tactic: a dataclass of what FC1 and FC2 must agree on, their backend included."""
 
+    family: ClassVar[str]
+    """The name of the family that offers it."""
+
     @property
     def max_tokens(self) -> float:
         """The largest call that it can run."""

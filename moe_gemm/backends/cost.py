@@ -43,11 +43,11 @@ def steady_us(
     sm_count: int,
     tile_time: Callable[[K, int, int], float],
     memory_bytes_per_us: float,
-    most_parts: int = 1,
+    most_splits: int = 1,
 ) -> float:
     """The time of `fc1` or `fc2` once it has started.
 
-    `tile_time` takes a tile's rows and K. With idle SMs, K is split into `most_parts` at most.
+    `tile_time` takes a tile's rows and K. With idle SMs, K is split into `most_splits` at most.
     """
     n, k = problem.matrix(op)
     blocks = cdiv(n, spec.n_tile)
@@ -61,7 +61,7 @@ def steady_us(
     # The rank that sets the pace has an active expert, even if the average rank has none.
     crowding = max(1 / active, 1.0)
     memory_us = crowding * active * n * k * problem.format.bytes_per_weight / memory_bytes_per_us
-    tile_us = busy_us / tiles / max(min(sm_count // (crowding * tiles), most_parts), 1)
+    tile_us = busy_us / tiles / max(min(sm_count // (crowding * tiles), most_splits), 1)
     # FC2 fills the SMs that FC1's last wave leaves idle; nothing fills FC2's.
     tail_us = tile_us * (0.15 if op == "fc1" else 0.5)
     return max(soft_max(memory_us, crowding * busy_us / sm_count) + tail_us, tile_us)

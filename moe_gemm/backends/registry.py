@@ -37,17 +37,17 @@ def home_family(arch: str, problem: Problem) -> Family:
 
 
 def family_on(arch: str, backend: str) -> Family | None:
-    """A backend's family for an architecture, if it has one."""
+    """The first of a backend's families that has kernels for an architecture, if any has."""
     own = (family for family in FAMILIES.values() if family.backend == backend)
     return next((family for family in own if family.runs_on(arch)), None)
 
 
 def rejection(backend: str, device: Device, problem: Problem) -> str | None:
-    """Why a backend cannot run a layer at all, or None."""
-    if family := family_on(device.arch, backend):
-        return family.rejection(device, problem)
-    own = (family for family in FAMILIES.values() if family.backend == backend)
-    return "; ".join(family.rejection(device, problem) or "" for family in own)
+    """Why none of a backend's families can run a layer, or None."""
+    own = [family for family in FAMILIES.values() if family.backend == backend]
+    present = [family for family in own if family.runs_on(device.arch)] or own
+    reasons = [family.rejection(device, problem) for family in present]
+    return "; ".join(filter(None, reasons)) if all(reasons) else None
 
 
 def auto_precision(weights: WeightFormat, arch: str, *, has_input_scales: bool) -> str:
@@ -121,7 +121,7 @@ def fallback_notice(device: Device, problem: Problem) -> str | None:
 def packing_for(device: Device, problem: Problem, wanted: str) -> Packing[Any] | None:
     """That of the first family which can run a layer; None if only the torch loop can."""
     tilings = (tiling for tiling in offered(device, problem, wanted) if tiling != LOOP)
-    family = next((family_on(device.arch, tiling.backend) for tiling in tilings), None)
+    family = next((FAMILIES[tiling.family] for tiling in tilings), None)
     return family.packings[problem.weights, problem.precision] if family else None
 
 
@@ -136,9 +136,8 @@ def place_weights(
 
 
 def scratch_bytes(device: Device, problem: Problem, wanted: str, tokens: int) -> int:
-    """The most that any backend which may run a call needs."""
-    backends = {tiling.backend for tiling in offered(device, problem, wanted)}
-    families = filter(None, (family_on(device.arch, backend) for backend in backends))
+    """The most that any family which may run a call needs."""
+    families = {FAMILIES[tiling.family] for tiling in offered(device, problem, wanted)}
     sizes = (family.scratch_bytes(device.arch, problem, tokens) for family in families)
     return max(sizes) if tokens else 0
 

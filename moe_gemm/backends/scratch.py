@@ -61,7 +61,7 @@ def plan_scratch(
     x_bytes: tuple[int, int, int] = (0, 0, 0),
     *,
     ordered: bool = False,
-    parts_bytes: int = 0,
+    partials_bytes: int = 0,
 ) -> ScratchMap:
     """Makes room for the worst routing, in which every route is local.
 
@@ -71,11 +71,11 @@ def plan_scratch(
         hidden_bytes: The size of FC1's output.
         x_bytes: Those of a quantised x's codes, of its scales, and of its decoded values.
         ordered: Make room for ordered sums although the problem does not ask for them.
-        parts_bytes: Room after the counters, for the sums over parts of K.
+        partials_bytes: Room after the counters, for the sums over parts of K.
     """
     rows = max_rows(problem, tokens)
     sizes = (
-        COUNTER_BYTES + parts_bytes,
+        COUNTER_BYTES + partials_bytes,
         rows // ROW_GROUP * TILE_ENTRY_BYTES,
         rows // ROW_GROUP * 4,
         rows * 4,

@@ -30,13 +30,16 @@ class Toolchain(ABC):
 
 
 class KernelSpec(Protocol):
-    """All that is fixed when a kernel is compiled. Shapes and token counts are not."""
+    """All that is fixed when a kernel is compiled. Shapes and token counts are not.
+
+    Its class is defined under a `kernels` folder, all of which counts as the kernel's source.
+    """
 
     toolchain: ClassVar[Toolchain]
 
     @property
     def module(self) -> str:
-        """The module that holds the kernel. Its whole folder counts as the kernel's source."""
+        """The module that holds the kernel."""
 
     @property
     def name(self) -> str:

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from moe_gemm import GeGLU, ReLU2
-from moe_gemm.backends.sm90.direct import DirectTactic
-from moe_gemm.backends.sm90.tactics import Sm90Tactic
+from moe_gemm.backends.sm90.a16_tactics import Sm90Tactic
+from moe_gemm.backends.sm90.direct import Sm90DirectTactic
 from moe_gemm.ops.reference import run_experts
 from tests.ptxsim import layer
 from tests.ptxsim.faults import Kind
@@ -18,7 +18,10 @@ from tests.ptxsim.ptx_cache import compile_ptx
 
 pytest.importorskip("cutlass")
 FEW = LayerCase(seed=0, tokens=7, hidden=432, intermediate=80, experts=3, top_k=2)
-WIDE, NARROW = (DirectTactic(32), DirectTactic(32)), (DirectTactic(32), DirectTactic(16))
+WIDE, NARROW = (
+    (Sm90DirectTactic(32), Sm90DirectTactic(32)),
+    (Sm90DirectTactic(32), Sm90DirectTactic(16)),
+)
 BULK = Sm90Tactic(128, 64, 64, 1), Sm90Tactic(256, 64, 64, 1, sends_rows=True)
 MANY = replace(FEW, seed=3, tokens=70, hidden=304, activation=GeGLU(), dtype="float16")
 BIASED = replace(FEW, seed=1, tokens=2, top_k=4, biased=True, activation=ReLU2(), dtype="float16")

@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from tests.checker import test_blackwell, test_flashinfer, test_hopper, test_parts
+from tests.checker import test_blackwell, test_flashinfer, test_hopper
+from tests.checker import test_split_k as test_parts
 from tests.ptxsim import flashinfer_cases, layer
 from tests.ptxsim.parser import parse
 from tests.ptxsim.ptx_cache import compile_ptx

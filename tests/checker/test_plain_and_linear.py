@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from moe_gemm import Linear
-from moe_gemm.backends.sm90.kernels.spec import LinearArgs
+from moe_gemm.backends.sm90.kernels.a16_spec import LinearArgs
 from moe_gemm.backends.sm90.linear import Sm90Linear
 from moe_gemm.formats.registry import FORMATS
 from tests.checker.test_hopper import SMALL, run

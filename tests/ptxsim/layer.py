@@ -8,7 +8,10 @@ import torch
 from autotune import Device
 from moe_gemm.backends.base import GemmTactic
 from moe_gemm.backends.cutedsl import pipeline
+from moe_gemm.backends.cutedsl.direct import DirectLauncher
 from moe_gemm.backends.cutedsl.family import gemm_specs
+from moe_gemm.backends.cutedsl.kernels.persistent.a8.spec import A8QuantizeSpec
+from moe_gemm.backends.cutedsl.kernels.persistent.spec import PersistentSpec
 from moe_gemm.backends.cutedsl.kernels.specs import (
     UNIT_WEIGHT,
     CombineSpec,
@@ -19,9 +22,6 @@ from moe_gemm.backends.cutedsl.kernels.specs import (
 from moe_gemm.backends.launch import Call, Launch
 from moe_gemm.backends.registry import home_family, layer_kernels
 from moe_gemm.backends.scratch import ALIGNMENT, aligned
-from moe_gemm.backends.sm90.direct import DirectLauncher
-from moe_gemm.backends.sm90.kernels.a8_spec import A8QuantizeSpec
-from moe_gemm.backends.sm90.kernels.spec import Sm90Spec
 from moe_gemm.formats.nvfp4 import InputScales
 from moe_gemm.formats.storage import PackedWeights
 from moe_gemm.jit.spec import KernelSpec
@@ -136,7 +136,7 @@ def _scratch_parts(layer: pipeline.CutePipeline, call: Call) -> dict[str, tuple[
 
 
 def plain_map(address: int, experts: int, n: int, k: int) -> TensorMap:
-    """As `kernels.sm90.weights.plain_map` makes it."""
+    """As `persistent.weights.plain_map` makes it."""
     return TensorMap(address, 16, (k, n, experts), (2 * k, 2 * k * n), (64, 128, 1), 128)
 
 
@@ -145,7 +145,7 @@ def _describe(launch: Launch, ptx: Mapping[KernelSpec, str], moved: dict[int, in
     _, spec, (*groups, ctas) = launch
     named = [kind(*group) for kind, group in zip(spec.arguments, groups, strict=True)]
     arguments = [moved.get(v, v) if isinstance(v, int) else v for group in named for v in group]
-    if isinstance(spec, Sm90Spec) and spec.decoder.is_plain:
+    if isinstance(spec, PersistentSpec) and spec.decoder.is_plain:
         # The launch turns the matrices' shape into a tensor map.
         at = len(GemmArgs._fields)
         shape = arguments[at : len(named[0])]

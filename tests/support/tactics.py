@@ -17,6 +17,7 @@ def tactic_pairs(problem, arch="sm_90"):
             for op in GEMMS
         )
         pairs += islice(zip(cycle(fc1), cycle(reversed(fc2))), max(len(fc1), len(fc2)))
+    assert pairs, f"{arch} offers no tactic for {problem}"
     return pairs
 
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import autotune
 from moe_gemm import GeGLU, ReLU2, SwiGLU, TilePolicy
+from moe_gemm.backends.cutedsl.kernels.persistent.spec import BARRIER_AREA_BYTES, QUEUE_DEPTH
 from moe_gemm.backends.registry import FAMILIES, layer_kernels
-from moe_gemm.backends.sm90.kernels.spec import BARRIER_AREA_BYTES, QUEUE_DEPTH
 from moe_gemm.ops.moe import Problem
 from moe_gemm.ops.presets import MODELS
 from moe_gemm.settings import read_settings

@@ -6,7 +6,7 @@ import torch
 from moe_gemm import SwiGLU, TilePolicy
 from moe_gemm.backends import registry
 from moe_gemm.backends.registry import FAMILIES
-from moe_gemm.backends.sm90.tactics import TILINGS
+from moe_gemm.backends.sm90.a16_tactics import TILINGS
 from moe_gemm.cli import main as cli
 from moe_gemm.ops.moe import Problem
 from moe_gemm.verify import cases, first_use, rounds

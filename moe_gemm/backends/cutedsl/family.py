@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from typing_extensions import override
 
@@ -18,10 +18,25 @@ from moe_gemm.ops.moe import Problem
 
 
 class CuteTactic(GemmTactic, Protocol):
-    """A tactic that stands for one kernel."""
+    """A tactic that stands for one kernel. FC1's says what a call launches around the two."""
 
-    def kernel(self, problem: Problem, op: str) -> CuteGemm:
-        """The kernel that runs it as `fc1` or `fc2`."""
+    def kernel(self, problem: Problem, op: str) -> Any:
+        """The spec of the kernel that runs it as `fc1` or `fc2`."""
+
+    def kernels(self, flow: Dataflow, gemms: tuple[Any, Any]) -> list[KernelSpec]:
+        """All that a call with these two kernels may launch."""
+        return list(flow.specs(*gemms).values())
+
+    def launcher(
+        self,
+        flow: Dataflow,
+        weights: PackedWeights,
+        gemms: tuple[Any, Any],
+        kernels: Sequence[Kernel],
+        sm_count: int,
+    ) -> Launcher:
+        """Binds the kernels of `kernels()`, loaded, to a layer's weights."""
+        return CutePipeline(flow, weights, gemms, kernels, sm_count)
 
 
 def gemm_specs(problem: Problem, fc1: CuteTactic, fc2: CuteTactic) -> tuple[CuteGemm, CuteGemm]:
@@ -70,7 +85,7 @@ class CuteFamily(Family):
 
     @override
     def kernels(self, problem: Problem, fc1: CuteTactic, fc2: CuteTactic) -> list[KernelSpec]:
-        return list(self.dataflow(problem).specs(*gemm_specs(problem, fc1, fc2)).values())
+        return fc1.kernels(self.dataflow(problem), gemm_specs(problem, fc1, fc2))
 
     @override
     def launcher(
@@ -83,7 +98,7 @@ class CuteFamily(Family):
     ) -> Launcher:
         assert isinstance(weights, PackedWeights)
         gemms = gemm_specs(problem, *tactics)
-        return CutePipeline(self.dataflow(problem), weights, gemms, kernels, sm_count)
+        return tactics[0].launcher(self.dataflow(problem), weights, gemms, kernels, sm_count)
 
     @override
     def scratch_bytes(self, arch: str, problem: Problem, tokens: int) -> int:

@@ -1,22 +1,31 @@
-"""The launches of one call: the intake, FC1, FC2 and, for ordered sums, the combine."""
+"""The launches of one call: the prologue, FC1, FC2 and, for ordered sums, the combine."""
 
 from collections.abc import Sequence
-from functools import lru_cache, partial
 from typing import NamedTuple
 
 import torch
 from typing_extensions import override
 
 from autotune import MismatchError
-from moe_gemm.backends.base import KernelLauncher
-from moe_gemm.backends.cutedsl.intake import Intake, Sizes
-from moe_gemm.backends.cutedsl.kernels.specs import UNIT_WEIGHT, CombineSpec, CuteGemm, SortSpec
+from moe_gemm.backends.cutedsl.kernels.specs import (
+    UNIT_WEIGHT,
+    CombineArgs,
+    CombineSpec,
+    CuteGemm,
+    Fc1Args,
+    Fc2Args,
+    GemmArgs,
+    SortArgs,
+    SortSpec,
+)
 from moe_gemm.backends.cutedsl.placement import HiddenLayout, place_rows
-from moe_gemm.backends.launch import Call, Step
+from moe_gemm.backends.cutedsl.plans import PlannedLaunch, PlanningLauncher, Slot
+from moe_gemm.backends.cutedsl.prologue import Fc1Input, Prologue, Sizes
+from moe_gemm.backends.launch import Call
 from moe_gemm.backends.scratch import ScratchMap, aligned, max_tiles, plan_scratch
 from moe_gemm.formats.base import Matrix, QuantizedTensor
 from moe_gemm.formats.geometry import ROW_GROUP, cdiv
-from moe_gemm.formats.storage import PackedWeights
+from moe_gemm.formats.storage import PackedGemm, PackedWeights
 from moe_gemm.jit.spec import Kernel, KernelSpec
 from moe_gemm.ops.moe import Problem
 from moe_gemm.ops.reference import ROWS_AT_ONCE
@@ -25,31 +34,30 @@ ROUTES_PER_SORT_CTA = 256
 MAX_SORT_CTAS = 64
 SLAB_BYTES = 16 << 20
 """As much of the output as stays in L2 beside the data that streams through."""
-KEPT_CALLS = 64
-_BY_OFFSET = 0, 0, 0, 0, 1, 0
-"""The end of `SortArgs` for a call with neither an expert map nor padding."""
 
 
 class Dataflow(NamedTuple):
     """How a layer's activations reach FC1, and pass from there to FC2."""
 
-    intake: Intake
+    prologue: Prologue
     hidden: HiddenLayout
-    parts_bytes: int = 0
+    partials_bytes: int = 0
 
     def scratch(self, tokens: int) -> ScratchMap:
         """Lays out the scratch of a call."""
-        problem, x_bytes = self.intake.problem, self.intake.x_bytes(tokens)
+        problem, x_bytes = self.prologue.problem, self.prologue.x_bytes(tokens)
         hidden_bytes = self.hidden.size(problem, tokens)
-        return plan_scratch(problem, tokens, hidden_bytes, x_bytes, parts_bytes=self.parts_bytes)
+        return plan_scratch(
+            problem, tokens, hidden_bytes, x_bytes, partials_bytes=self.partials_bytes
+        )
 
     def specs(self, fc1: CuteGemm, fc2: CuteGemm) -> dict[str, KernelSpec]:
         """All that a call may launch, by name."""
-        problem = self.intake.problem
+        problem = self.prologue.problem
         specs: dict[str, KernelSpec] = {"sort": SortSpec(), "fc1": fc1, "fc2": fc2}
         if problem.ordered:
             specs["combine"] = CombineSpec(problem.dtype)
-        return specs | self.intake.specs()
+        return specs | self.prologue.specs()
 
 
 def _slab_blocks(problem: Problem, n_tile: int, tokens: int) -> int:
@@ -59,32 +67,7 @@ def _slab_blocks(problem: Problem, n_tile: int, tokens: int) -> int:
     return blocks if pays and not problem.ordered else cdiv(problem.hidden, n_tile)
 
 
-def _sizes_for(flow: Dataflow, fc2: CuteGemm, sm_count: int, tokens: int) -> Sizes:
-    problem = flow.intake.problem
-    routes, width = tokens * problem.top_k, problem.hidden
-    return Sizes(
-        scratch=flow.scratch(tokens),
-        max_tiles=max_tiles(problem, tokens, fc2.token_tile),
-        sort_ctas=min(cdiv(routes, ROUTES_PER_SORT_CTA), MAX_SORT_CTAS),
-        combine_ctas=tokens * cdiv(width, CombineSpec.threads * CombineSpec.columns_per_thread),
-        clear_bytes=0 if problem.ordered else 2 * tokens * width,
-        slab_blocks=_slab_blocks(problem, fc2.n_tile * fc2.cluster_ctas // fc2.tile_ctas, tokens),
-        sm_count=sm_count,
-    )
-
-
-class _Placed(NamedTuple):
-    """The arguments that follow from the token count and the scratch's address alone."""
-
-    sizes: Sizes
-    base: int
-    tables: tuple[int, ...]
-    """As `SortArgs` has them, from the counters to `route_rows`."""
-    fc1: tuple[int, ...]
-    fc2: tuple[int, ...]
-
-
-class CutePipeline(KernelLauncher):
+class CutePipeline(PlanningLauncher):
     """One FC1 and one FC2 kernel. `kernels` are those of `flow.specs`, loaded."""
 
     reads_maps = True
@@ -97,83 +80,140 @@ class CutePipeline(KernelLauncher):
         kernels: Sequence[Kernel],
         sm_count: int,
     ) -> None:
-        self.flow, self.weights = flow, weights
-        self.problem = problem = flow.intake.problem
+        super().__init__()
+        self.flow, self.weights, self.problem = flow, weights, flow.prologue.problem
         self.fc1, self.fc2 = fc1, fc2 = gemms
         if (fc1.token_tile, fc1.chunk_k) != (fc2.token_tile, fc2.chunk_k):
             raise ValueError(f"{fc1.name} and {fc2.name} disagree on the layout between them")
         self._kernels = dict(zip(flow.specs(*gemms), kernels, strict=True))
-        self._intake_steps, self._activation = flow.intake.steps, problem.activation.constants
-        self._fc1_weights, self._fc2_weights = weights.fc1.addresses(), weights.fc2.addresses()
-        x_chunks, hidden_chunks = (
-            cdiv(k, fc1.chunk_k) for k in (problem.hidden, problem.intermediate)
-        )
-        blocks = cdiv(weights.fc1.panels, fc1.panels)
-        self._fc1_shape = weights.fc1.panels, x_chunks, hidden_chunks, blocks
-        self._fc2_shape = weights.fc2.panels, hidden_chunks, hidden_chunks
-        self._fc1_map = fc1.map_arguments(weights.fc1.data.shape)
-        self._fc2_map = fc2.map_arguments(weights.fc2.data.shape)
-        self._fc1_ctas, self._fc2_ctas = (sm_count - sm_count % g.cluster_ctas for g in gemms)
-        self._fc2_constants = blocks * fc1.tile_ctas, self._fc1_ctas, fc2.weight_scale
-        self._grouping = problem.local_experts, fc1.token_tile
-        # No bound method: the cycle would keep the weights alive after the layer is deleted.
-        self._sizes = lru_cache(maxsize=KEPT_CALLS)(partial(_sizes_for, flow, fc2, sm_count))
-        self._placed: dict[tuple[int, int], _Placed] = {}
+        self._sm_count = sm_count
 
-    def _place(self, tokens: int, address: int) -> _Placed:
-        """Kept, since torch's allocator hands out the same scratch again and again."""
-        sizes, base = self._sizes(tokens), aligned(address)
-        at = sizes.scratch
-        tables = base, base + at.tiles, base + at.tile_progress, base + at.row_tokens
-        shared = *tables, base + at.hidden, sizes.max_tiles
-        fc1 = *self._fc1_weights, *shared, *self._fc1_shape, *self._fc1_map
-        fc2 = *self._fc2_weights, *shared, *self._fc2_shape, sizes.slab_blocks, *self._fc2_map
-        tables_of_sort = *tables, base + at.row_routes, base + at.route_rows
-        if len(self._placed) >= KEPT_CALLS:
-            self._placed.clear()
-        placed = self._placed[tokens, address] = _Placed(sizes, base, tables_of_sort, fc1, fc2)
-        return placed
+    def _sizes(self, tokens: int) -> Sizes:
+        problem, fc2 = self.problem, self.fc2
+        routes = tokens * problem.top_k
+        cluster_columns = fc2.n_tile * fc2.cluster_ctas // fc2.tile_ctas
+        return Sizes(
+            scratch=self.flow.scratch(tokens),
+            max_tiles=max_tiles(problem, tokens, fc2.token_tile),
+            sort_ctas=min(cdiv(routes, ROUTES_PER_SORT_CTA), MAX_SORT_CTAS),
+            slab_blocks=_slab_blocks(problem, cluster_columns, tokens),
+            sm_count=self._sm_count,
+        )
+
+    def _sort_arguments(self, call: Call, at: ScratchMap, base: int) -> SortArgs:
+        problem, expert_map, padding = self.problem, call.expert_map, call.padding
+        # FC1 would zero every row, so where unused rows must stay, the sort zeroes the used ones.
+        keeps_unused = padding is not None and not padding.zero_unused
+        return SortArgs(
+            ids=Slot.IDS,
+            counters=base,
+            tiles=base + at.tiles,
+            tile_progress=base + at.tile_progress,
+            row_tokens=base + at.row_tokens,
+            row_routes=base + at.row_routes,
+            route_rows=base + at.route_rows,
+            id_bytes=call.ids.itemsize,
+            routes=len(call.out) * problem.top_k,
+            top_k=problem.top_k,
+            expert_offset=call.expert_offset if expert_map is None else 0,
+            local_experts=problem.local_experts,
+            token_tile=self.fc1.token_tile,
+            expert_map=0 if expert_map is None else expert_map.data_ptr(),
+            clear=Slot.OUT if keeps_unused else 0,
+            mapped_ids=0 if expert_map is None else len(expert_map),
+            capacity=0 if padding is None else padding.capacity,
+            is_weighted=int(call.weights is not None),
+            clear_row_bytes=2 * problem.hidden if keeps_unused and not problem.ordered else 0,
+        )
+
+    def _gemm_arguments(
+        self, spec: CuteGemm, matrix: PackedGemm, sort: SortArgs, sizes: Sizes, slab_blocks: int
+    ) -> tuple[int, ...]:
+        weights, global_scales, biases = matrix.addresses()
+        arguments = GemmArgs(
+            weights=weights,
+            global_scales=global_scales,
+            biases=biases,
+            counters=sort.counters,
+            tiles=sort.tiles,
+            tile_progress=sort.tile_progress,
+            row_tokens=sort.row_tokens,
+            hidden=sort.counters + sizes.scratch.hidden,
+            max_tiles=sizes.max_tiles,
+            panels=matrix.panels,
+            k_chunks=cdiv(matrix.width, spec.chunk_k),
+            hidden_chunks=cdiv(self.problem.intermediate, spec.chunk_k),
+            slab_blocks=slab_blocks,
+        )
+        return *arguments, *spec.map_arguments(matrix.data.shape)
+
+    def _fc1_arguments(self, call: Call, sort: SortArgs, x: Fc1Input) -> Fc1Args:
+        is_cleared = not self.problem.ordered and not sort.clear_row_bytes
+        limit, alpha, beta = self.problem.activation.constants
+        return Fc1Args(
+            x=x.values,
+            x_block_scales=x.block_scales,
+            x_global_scale=x.global_scale,
+            clear=Slot.OUT,
+            clear_bytes=call.out.nbytes if is_cleared else 0,
+            x_stride_bytes=x.stride_bytes,
+            x_row_bytes=x.row_bytes,
+            limit=limit,
+            alpha=alpha,
+            beta=beta,
+            input_scales=0 if call.scales is None else call.scales.values.data_ptr(),
+            ids=sort.ids,
+            expert_map=sort.expert_map,
+            id_bytes=sort.id_bytes,
+            routes=sort.routes if call.padding is None else 0,
+            expert_offset=sort.expert_offset,
+            local_experts=sort.local_experts,
+            mapped_ids=sort.mapped_ids,
+        )
 
     @override
-    def _steps(self, call: Call, device_index: int) -> list[Step]:
-        _, ids, route_weights, out_tensor, scratch, offset, scales, expert_map, padding = call
-        problem, kernels = self.problem, self._kernels
-        tokens, width = out_tensor.shape
-        key, out = (tokens, scratch.data_ptr()), out_tensor.data_ptr()
-        sizes, base, tables, fc1_gemm, fc2_gemm = self._placed.get(key) or self._place(*key)
-        clear_bytes, row_routes = sizes.clear_bytes, tables[4]
-        rows = base + sizes.scratch.rows if problem.ordered else out
-        factors = base + UNIT_WEIGHT if route_weights is None else route_weights.data_ptr()
-        placement = _BY_OFFSET
-        if expert_map is not None:
-            offset, placement = 0, (expert_map.data_ptr(), 0, len(expert_map), 0, 1, 0)
-        elif padding is not None:
-            is_weighted, clear = int(route_weights is not None), 0 if padding.zero_unused else out
-            # FC1 would zero every row, so the sort zeroes the used ones in its place.
-            row_bytes = 2 * width if clear and clear_bytes else 0
-            placement = 0, clear, 0, padding.capacity, is_weighted, row_bytes
-            clear_bytes = 0 if clear else clear_bytes
-        first_id, id_bytes, top_k = ids.data_ptr(), ids.itemsize, problem.top_k
-        routes, (experts, token_tile) = tokens * top_k, self._grouping
-        sort = first_id, *tables, id_bytes, routes, top_k, offset, experts, token_tile, *placement
-        steps, x = self._intake_steps(call, kernels, sizes, base, sort)
-        input_scales = 0 if scales is None else scales.values.data_ptr()
-        hinted = routes if padding is None else 0
-        hint = first_id, placement[0], id_bytes, hinted, offset, experts, placement[2]
-        fc1 = *x[:3], out, clear_bytes, *x[3:], *self._activation, input_scales, *hint
-        fc2 = rows, row_routes, factors, width, *self._fc2_constants, input_scales
-        steps += (
-            ("fc1", kernels["fc1"], (fc1_gemm, fc1, self._fc1_ctas)),
-            ("fc2", kernels["fc2"], (fc2_gemm, fc2, self._fc2_ctas)),
+    def _plan(self, call: Call) -> list[PlannedLaunch]:
+        problem, kernels, (tokens, width) = self.problem, self._kernels, call.out.shape
+        sizes, base = self._sizes(tokens), aligned(call.scratch.data_ptr())
+        sort = self._sort_arguments(call, sizes.scratch, base)
+        launches, x = self.flow.prologue.launches(call, kernels, sizes, base, sort)
+        fc1_ctas, fc2_ctas = (
+            sizes.sm_count - sizes.sm_count % gemm.cluster_ctas for gemm in (self.fc1, self.fc2)
         )
+        fc1, fc1_blocks = (
+            self._fc1_arguments(call, sort, x),
+            cdiv(self.weights.fc1.panels, self.fc1.panels),
+        )
+        fc2 = Fc2Args(
+            out=base + sizes.scratch.rows if problem.ordered else Slot.OUT,
+            row_routes=sort.row_routes,
+            route_weights=base + UNIT_WEIGHT if call.weights is None else Slot.ROUTE_WEIGHTS,
+            out_width=width,
+            fc1_blocks=fc1_blocks * self.fc1.tile_ctas,
+            fc1_ctas=fc1_ctas,
+            weight_scale=self.fc2.weight_scale,
+            input_scales=fc1.input_scales,
+        )
+        first = self._gemm_arguments(self.fc1, self.weights.fc1, sort, sizes, fc1_blocks)
+        second = self._gemm_arguments(self.fc2, self.weights.fc2, sort, sizes, sizes.slab_blocks)
+        launches.append(PlannedLaunch("fc1", kernels["fc1"], [first, fc1], fc1_ctas))
+        launches.append(PlannedLaunch("fc2", kernels["fc2"], [second, fc2], fc2_ctas))
         if problem.ordered:
-            combine = rows, tables[5], out, tokens, top_k, width
-            steps.append(("fc2", kernels["combine"], (combine, sizes.combine_ctas)))
-        return steps
+            combine = CombineArgs(
+                rows=fc2.out,
+                route_rows=sort.route_rows,
+                out=Slot.OUT,
+                tokens=tokens,
+                top_k=problem.top_k,
+                width=width,
+            )
+            ctas = tokens * cdiv(width, CombineSpec.threads * CombineSpec.columns_per_thread)
+            launches.append(PlannedLaunch("fc2", kernels["combine"], [combine], ctas))
+        return launches
 
     @override
     def accept(self, x: QuantizedTensor) -> Matrix:
-        return self.flow.intake.accept(x)
+        return self.flow.prologue.accept(x)
 
     @override
     def read_hidden(self, call: Call, routes: torch.Tensor) -> torch.Tensor:

@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from moe_gemm.backends.cost import soft_max, steady_us
-from moe_gemm.backends.cutedsl.splitting import most_parts
+from moe_gemm.backends.cutedsl.split_k import most_splits
 from moe_gemm.backends.sm100.kernels.spec import Sm100Spec
 from moe_gemm.formats.geometry import CHUNK_K, cdiv
 from moe_gemm.formats.nvfp4 import NVFP4
@@ -46,7 +46,7 @@ def _tile_us(spec: Sm100Spec, rows: int, k: int) -> float:
     loads = (weight_rows + rows / spec.cluster_ctas) * step_bytes / L2_BYTES_PER_CYCLE
     steps = cdiv(k, CHUNK_K)
     loop = steps * soft_max(max(tensor, reads), loads)
-    epilogue = spec.sum_columns * EPILOGUE_CYCLES_PER_COLUMN
+    epilogue = spec.acc_columns * EPILOGUE_CYCLES_PER_COLUMN
     cycles = max(max(loop, epilogue) + TILE_CYCLES, _ticket_cycles(spec, steps))
     return spec.tile_ctas * cycles / CYCLES_PER_US
 
@@ -55,6 +55,6 @@ def _tile_us(spec: Sm100Spec, rows: int, k: int) -> float:
 def gemm_us(problem: Problem, op: str, spec: Sm100Spec, tokens: int, sm_count: int) -> float:
     """The expected time of `fc1` or `fc2`."""
     sms = max(round(sm_count * BUSY_SHARE[spec.cluster_ctas]), 1)
-    parts = most_parts(problem, op) if spec.splits_k else 1
+    parts = most_splits(problem, op) if spec.splits_k else 1
     steady = steady_us(problem, op, spec, tokens, sms, _tile_us, MEMORY_BYTES_PER_US, parts)
     return steady + CLUSTER_START_US * (spec.cluster_ctas - 1) + JOIN_US * spec.splits_k

@@ -8,10 +8,10 @@ from typing_extensions import override
 
 from moe_gemm.backends.base import Tiling
 from moe_gemm.backends.cutedsl.family import CuteFamily
-from moe_gemm.backends.cutedsl.intake import NVFP4Intake
 from moe_gemm.backends.cutedsl.pipeline import Dataflow
 from moe_gemm.backends.cutedsl.placement import HiddenLayout, RowPlaces
-from moe_gemm.backends.cutedsl.splitting import parts_bytes
+from moe_gemm.backends.cutedsl.prologue import NVFP4Prologue
+from moe_gemm.backends.cutedsl.split_k import partials_bytes
 from moe_gemm.backends.scratch import max_rows, max_tiles
 from moe_gemm.backends.sm100.tactics import TILINGS
 from moe_gemm.formats.geometry import CHUNK_ROW_BYTES, IMAGE_SCALE_BYTES, MMA_ROWS, cdiv
@@ -60,7 +60,7 @@ class Sm100Family(CuteFamily):
 
     @override
     def dataflow(self, problem: Problem) -> Dataflow:
-        return Dataflow(NVFP4Intake(problem), HiddenImages(), parts_bytes(problem))
+        return Dataflow(NVFP4Prologue(problem), HiddenImages(), partials_bytes(problem))
 
     @override
     def all_tilings(self, problem: Problem) -> Sequence[Tiling]:

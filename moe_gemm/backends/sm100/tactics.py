@@ -7,7 +7,7 @@ from typing_extensions import override
 
 from moe_gemm.backends.base import Tiling
 from moe_gemm.backends.cutedsl.family import CuteTactic
-from moe_gemm.backends.cutedsl.splitting import split_tactics
+from moe_gemm.backends.cutedsl.split_k import split_tactics
 from moe_gemm.backends.sm100.cost import gemm_us
 from moe_gemm.backends.sm100.kernels.spec import Sm100Spec
 from moe_gemm.formats.geometry import MMA_ROWS
@@ -58,6 +58,7 @@ class Sm100Tiling(Tiling):
     token_tile: int
 
     backend: ClassVar[str] = "cutedsl"
+    family: ClassVar[str] = "sm100"
 
     def __str__(self) -> str:
         return f"t{self.token_tile}"

@@ -6,11 +6,13 @@ from typing import ClassVar
 from typing_extensions import override
 
 from moe_gemm.backends.base import Tiling
+from moe_gemm.backends.cutedsl.decodings import decoder_of
 from moe_gemm.backends.cutedsl.family import CuteTactic
+from moe_gemm.backends.cutedsl.kernels.decoders.specs import HALF_K
+from moe_gemm.backends.cutedsl.kernels.persistent.a8.spec import A8QuantizeSpec
+from moe_gemm.backends.sm90.a16_tactics import with_variants
 from moe_gemm.backends.sm90.cost import a8_gemm_us
-from moe_gemm.backends.sm90.kernels.a8_spec import HALF_K, A8QuantizeSpec, A8Spec
-from moe_gemm.backends.sm90.kernels.decoders import A8_DECODERS
-from moe_gemm.backends.sm90.tactics import with_variants
+from moe_gemm.backends.sm90.kernels.a8_spec import Sm90A8Spec
 from moe_gemm.formats.geometry import FP8_CHUNK_K, cdiv
 from moe_gemm.ops.moe import Problem
 from moe_gemm.settings import N_TILES
@@ -46,12 +48,17 @@ class A8Tactic(CuteTactic):
         return f"n{self.n_tile}_s{self.sum_k}_{tiling}{variant}"
 
     @override
-    def kernel(self, problem: Problem, op: str) -> A8Spec:
+    def kernel(self, problem: Problem, op: str) -> Sm90A8Spec:
         epilogue, dtype = (problem.activation.name, "e4m3") if op == "fc1" else problem.finalize
-        return A8Spec(
-            *(epilogue, dtype, self.n_tile, self.token_tile, FP8_CHUNK_K, self.ctas_per_sm),
+        return Sm90A8Spec(
+            epilogue=epilogue,
+            dtype=dtype,
+            n_tile=self.n_tile,
+            token_tile=self.token_tile,
+            stage_k=FP8_CHUNK_K,
+            ctas_per_sm=self.ctas_per_sm,
             biased=problem.biased,
-            decoder=A8_DECODERS[problem.weights],
+            decoder=decoder_of(problem),
             splits_k=self.splits_k,
             sends_rows=self.sends_rows,
             scale_k=self.scale_k,
@@ -91,6 +98,7 @@ class A8Tiling(Tiling):
     scale_k: int
 
     backend: ClassVar[str] = "cutedsl"
+    family: ClassVar[str] = "sm90"
 
     def __str__(self) -> str:
         return f"t{self.token_tile}_c{self.ctas_per_sm}_g{self.scale_k}"
@@ -104,7 +112,7 @@ class A8Tiling(Tiling):
         """A sum ends where a scale changes, and FP8 weights fill the registers with a chunk."""
         sum_k = FP8_CHUNK_K if op == "fc1" else self.scale_k
         tactic = A8Tactic(n_tile, sum_k, self.token_tile, self.ctas_per_sm, self.scale_k)
-        if op == "fc2" or not A8_DECODERS[problem.weights].folding:
+        if op == "fc2" or not decoder_of(problem).folding:
             return tactic
         longer = replace(tactic, sum_k=LONGEST_SUM_K)
         kernel = longer.kernel(problem, op)

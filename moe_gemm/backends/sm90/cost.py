@@ -6,14 +6,16 @@ from functools import lru_cache
 from typing import TypeVar
 
 from moe_gemm.backends.cost import soft_max, steady_us
-from moe_gemm.backends.cutedsl.splitting import most_parts
-from moe_gemm.backends.sm90.kernels.a8_spec import HALF_K, A8Spec
-from moe_gemm.backends.sm90.kernels.direct_spec import DirectSpec
-from moe_gemm.backends.sm90.kernels.spec import STEP_K, Sm90Spec
+from moe_gemm.backends.cutedsl.kernels.decoders.specs import HALF_K, STEP_K
+from moe_gemm.backends.cutedsl.kernels.direct.spec import DirectSpec
+from moe_gemm.backends.cutedsl.kernels.persistent.spec import PersistentSpec
+from moe_gemm.backends.cutedsl.split_k import most_splits
+from moe_gemm.backends.sm90.kernels.a8_spec import Sm90A8Spec
+from moe_gemm.backends.sm90.kernels.a16_spec import Sm90Spec
 from moe_gemm.formats.geometry import CHUNK_K, CHUNK_ROW_BYTES, UNIT_ROWS, cdiv
 from moe_gemm.ops.moe import Problem
 
-S = TypeVar("S", bound=Sm90Spec)
+S = TypeVar("S", bound=PersistentSpec)
 
 CYCLES_PER_US = 1550.0
 MEMORY_BYTES_PER_US = 3.05e6
@@ -30,7 +32,7 @@ SPLIT_CYCLES = 30.0
 CTA_START_US = 3.0
 CLUSTERED_SHARE = 0.88
 """Of the SMs. A cluster cannot span two GPCs, so wide ones leave some SMs idle."""
-RUN_CYCLES = 20.0
+PROMOTION_CYCLES = 20.0
 """On the FP8 tensor cores, from a run's last wgmma to the next run's first, less the adding."""
 FOLD_CYCLES = 120.0
 """Decoding half a chunk of one unit to e4m3."""
@@ -51,7 +53,7 @@ BULK_LEAST_K = 512
 """With a shorter K, L2 sets the pace, and bulk copies only take room from the loads."""
 
 
-def _epilogue_cycles(spec: Sm90Spec, width: int, k: int) -> float:
+def _epilogue_cycles(spec: PersistentSpec, width: int, k: int) -> float:
     cycles = TILE_CYCLES + EPILOGUE_CYCLES_PER_SUM * spec.warp_units * width / 2
     if not spec.sends_rows:
         return cycles
@@ -77,7 +79,7 @@ def _running_us(
     sm_count: int,
     tile_us: Callable[[S, int, int], float],
 ) -> float:
-    parts = most_parts(problem, op) if spec.splits_k else 1
+    parts = most_splits(problem, op) if spec.splits_k else 1
     steady = steady_us(problem, op, spec, tokens, sm_count, tile_us, MEMORY_BYTES_PER_US, parts)
     return steady * SLOWDOWN[spec.ctas_per_sm] + JOIN_US * spec.splits_k
 
@@ -88,14 +90,14 @@ def gemm_us(problem: Problem, op: str, spec: Sm90Spec, tokens: int, sm_count: in
     return _running_us(problem, op, spec, tokens, sm_count, _tile_us) + START_US[spec.ctas_per_sm]
 
 
-def _a8_tile_us(spec: A8Spec, rows: int, k: int) -> float:
+def _a8_tile_us(spec: Sm90A8Spec, rows: int, k: int) -> float:
     """While one warpgroup decodes a run and adds it to its totals, the other multiplies."""
     width = next(width for width in spec.widths if width >= rows)
     halves = spec.sum_k // HALF_K
     multiplying = halves * width
     decoding = halves * FOLD_CYCLES if spec.decoder.folding else multiplying
     adds = width / 2 if spec.is_fc1 else width * (1 if spec.decoder.has_block_scales else 0.75)
-    run = soft_max(2 * multiplying, decoding + RUN_CYCLES + adds * ADD_CYCLES)
+    run = soft_max(2 * multiplying, decoding + PROMOTION_CYCLES + adds * ADD_CYCLES)
     tensor = spec.warp_units * spec.chunk_k / spec.sum_k * run + CHUNK_CYCLES
     loads = (spec.stage_bytes + width * CHUNK_ROW_BYTES) / L2_BYTES_PER_CYCLE
     epilogue = _epilogue_cycles(spec, width, k)
@@ -103,7 +105,7 @@ def _a8_tile_us(spec: A8Spec, rows: int, k: int) -> float:
 
 
 @lru_cache(maxsize=4096)
-def a8_gemm_us(problem: Problem, op: str, spec: A8Spec, tokens: int, sm_count: int) -> float:
+def a8_gemm_us(problem: Problem, op: str, spec: Sm90A8Spec, tokens: int, sm_count: int) -> float:
     """The same with 8-bit activations, where sharing an SM makes no start faster."""
     return _running_us(problem, op, spec, tokens, sm_count, _a8_tile_us) + START_US[1]
 

@@ -10,10 +10,10 @@ from typing_extensions import override
 from autotune import Device
 from moe_gemm.backends import launch
 from moe_gemm.backends.base import LinearTactic
+from moe_gemm.backends.cutedsl.decodings import DECODINGS
+from moe_gemm.backends.sm90.a16_tactics import longest_stage
 from moe_gemm.backends.sm90.cost import linear_us
-from moe_gemm.backends.sm90.kernels.decoders import DECODERS
-from moe_gemm.backends.sm90.kernels.spec import Sm90LinearSpec
-from moe_gemm.backends.sm90.tactics import longest_stage
+from moe_gemm.backends.sm90.kernels.a16_spec import Sm90LinearSpec
 from moe_gemm.formats.geometry import CHUNK_K, PANEL_ROWS, cdiv
 from moe_gemm.jit.spec import Kernel, KernelSpec
 from moe_gemm.ops.linear import LinearProblem, Multiply, Operands
@@ -40,9 +40,9 @@ class Sm90Linear(LinearTactic):
 
     def _spec(self, problem: LinearProblem) -> Sm90LinearSpec:
         def with_stage(stage_k: int) -> Sm90LinearSpec:
-            weights = problem.weights if problem.format else "bf16"
+            key = (problem.weights, problem.precision) if problem.format else ("bf16", "bf16")
             tile = self.n_tile, self.token_tile, stage_k, self.ctas_per_sm
-            return Sm90LinearSpec("linear", problem.dtype, *tile, decoder=DECODERS[weights])
+            return Sm90LinearSpec("linear", problem.dtype, *tile, decoder=DECODINGS[key].decoder)
 
         return with_stage(longest_stage(problem.k, with_stage))
 

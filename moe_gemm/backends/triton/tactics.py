@@ -56,6 +56,7 @@ class TritonTiling(Tiling):
     arch: str
 
     backend: ClassVar[str] = "triton"
+    family: ClassVar[str] = "triton"
 
     def __str__(self) -> str:
         return f"t{self.token_tile}"

@@ -3,7 +3,7 @@
 from functools import cache, partial
 from itertools import product
 
-from moe_gemm.backends.cutedsl.kernels.specs import RESERVED_SHARED_BYTES
+from moe_gemm.backends.cutedsl.kernels.arch import RESERVED_SHARED_BYTES
 from moe_gemm.backends.triton.kernels.decoders import TritonDecoder
 from moe_gemm.backends.triton.kernels.specs import MAX_SHARING_SUMS, TritonLoop
 from moe_gemm.backends.triton.kernels.toolchain import capability, mma_kind, shared_limit

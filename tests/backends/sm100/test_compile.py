@@ -69,16 +69,16 @@ def test_the_report_agrees_with_the_disassembler_and_shows_a_spill(kernel_folder
     cubin = compile_files([spec], "sm_100", kernel_folder / "ptxsim")[spec]
     registers = re.search(r"EIATTR_REGCOUNT.*?\.word\s+(0x\w+)", sass.nvdisasm(cubin), re.DOTALL)
     (kept := tmp_path / f"{spec.name}.cubin").write_bytes(cubin.read_bytes())
-    _, row, verdict = resources.report([spec], tmp_path)
+    _, row, flag = resources.report([spec], tmp_path)
     numbers = int(registers[1], 16), 0, spec.shared_bytes, spec.tmem_columns
     assert row.split() == [spec.name, *map(str, numbers)]
-    assert verdict == "CuTeDSL kernels that spill: none of 1"
+    assert flag == "CuTeDSL kernels that spill: none of 1"
 
     frame = re.compile(rb"(\x04\x11\x08\x00....)\0{4}", re.DOTALL)
     spilling = frame.sub(lambda match: match[1] + struct.pack("<I", 24), cubin.read_bytes())
     kept.write_bytes(spilling)
-    _, row, verdict = resources.report([spec, SortSpec()], tmp_path)
-    assert (row.split()[2], verdict) == ("24", "CuTeDSL kernels that spill: 1 of 1")
+    _, row, flag = resources.report([spec, SortSpec()], tmp_path)
+    assert (row.split()[2], flag) == ("24", "CuTeDSL kernels that spill: 1 of 1")
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import torch
 
 import autotune
 from moe_gemm import GeGLU, SwiGLU, TilePolicy
-from moe_gemm.backends.cutedsl.kernels.specs import PART_SLOTS
+from moe_gemm.backends.cutedsl.kernels.specs import SPLIT_SLOTS
 from moe_gemm.backends.registry import FAMILIES, layer_kernels
 from moe_gemm.backends.sm100.tactics import TILINGS, Sm100Tactic
 from moe_gemm.cli import main as cli
@@ -83,7 +83,7 @@ def test_only_t16_splits_k_and_only_a_long_one_takes_scratch(op, k, splits):
     }
     assert offered == ({(op, "n128_t16_x1_split")} if splits else set())
     room = FAMILIES["sm100"].dataflow(problem).scratch(1).tiles
-    assert room == COUNTER_BYTES + splits * 2 * PART_SLOTS * 128 * 16 * 4
+    assert room == COUNTER_BYTES + splits * 2 * SPLIT_SLOTS * 128 * 16 * 4
 
 
 def test_the_default_splits_k_only_where_most_sms_would_be_idle():
@@ -123,7 +123,7 @@ def test_tactics_of_two_layouts_cannot_be_combined():
 def test_a_kernel_fits_its_memories(spec):
     assert spec.stages >= 4 and spec.shared_bytes <= 227 * 1024
     assert spec.stage_bytes % 1024 == spec.weight_codes_offset % 1024 == 0
-    assert spec.second_sum_column + spec.mma_shape[1] <= spec.token_scale_column
+    assert spec.second_acc_column + spec.mma_shape[1] <= spec.token_scale_column
     assert spec.weight_scale_column + spec.n_tile // 8 <= spec.tmem_columns <= 512
     # With more than half of the shared memory, no two CTAs compete for an SM's tensor memory.
     assert spec.shared_bytes > 114 * 1024

@@ -7,7 +7,7 @@ import pytest
 from moe_gemm import GeGLU, ReLU2, SwiGLU
 from moe_gemm.backends.cutedsl.family import gemm_specs
 from moe_gemm.backends.cutedsl.kernels.specs import CombineSpec
-from moe_gemm.backends.sm90.direct import direct_tilings
+from moe_gemm.backends.sm90.direct import Sm90DirectTiling
 from moe_gemm.ops.moe import GEMMS, Problem
 from tests.checker import test_direct, test_formats, test_hopper
 from tests.ptxsim.ptx_cache import compile_files
@@ -28,7 +28,10 @@ def scarce_specs(problem):
     specs = {s for s in specs_of(problem) if (s.n_tile, s.token_tile, s.ctas_per_sm) in SCARCE}
     assert len(specs) == 2 * len(SCARCE) - problem.w4a4 + any(s.sends_rows for s in specs)
     direct = [
-        (t, op) for d in direct_tilings(problem) for op in GEMMS for t in d.tactics(problem, op)
+        (t, op)
+        for d in Sm90DirectTiling.offered(problem)
+        for op in GEMMS
+        for t in d.tactics(problem, op)
     ]
     return [*specs, *(tactic.kernel(problem, op) for tactic, op in direct)]
 

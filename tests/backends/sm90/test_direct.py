@@ -7,8 +7,9 @@ import torch
 
 from autotune import Device
 from moe_gemm import GeGLU, ReLU2, SwiGLU
+from moe_gemm.backends.cutedsl.direct import DirectLauncher
 from moe_gemm.backends.launch import Call
-from moe_gemm.backends.sm90.direct import DirectLauncher, DirectTiling
+from moe_gemm.backends.sm90.direct import Sm90DirectTiling
 from moe_gemm.ops.moe import GEMMS, Problem
 from moe_gemm.settings import read_settings
 from moe_gemm.tuning.planner import Planner
@@ -21,7 +22,7 @@ LAYER = Problem(4096, 512, 64, 64, 8, "bfloat16", SwiGLU())
 
 def is_offered(problem, tokens, **variables):
     planner = Planner(read_settings(environ=variables), Device("sm_90", "a Hopper", 132))
-    return DirectTiling() in planner.runner(problem, tokens).eligible
+    return Sm90DirectTiling() in planner.runner(problem, tokens).eligible
 
 
 def test_they_take_a_few_tokens_on_packed_weights_with_no_pin():
@@ -35,7 +36,7 @@ def test_they_take_a_few_tokens_on_packed_weights_with_no_pin():
 def launchers(layer, top_k, dtype):
     executor = layer._executor
     problem = executor._problem(top_k, dtype)
-    (fc1,), seconds = (DirectTiling().tactics(problem, op) for op in GEMMS)
+    (fc1,), seconds = (Sm90DirectTiling().tactics(problem, op) for op in GEMMS)
     return [executor._build(problem, fc1, fc2) for fc2 in seconds]
 
 

@@ -134,7 +134,7 @@ def activate(
     """From runs of sums, which alternate between gate and up if there is a gate."""
     function, count = FUNCTIONS[activation], ACTIVATION_INPUTS[activation]
     groups = (runs[first : first + count] for first in range(0, len(runs), count))
-    return [[function(*sums, args) for sums in zip(*group, strict=True)] for group in groups]
+    return [[function(*acc, args) for acc in zip(*group, strict=True)] for group in groups]
 
 
 def load_fc1_alphas(

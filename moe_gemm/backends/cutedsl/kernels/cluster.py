@@ -6,7 +6,7 @@ import cutlass
 from cutlass import Constexpr, Int32, Int64, cute
 
 from moe_gemm.backends.cutedsl.kernels import ptx
-from moe_gemm.backends.cutedsl.kernels.ring import Barriers, Cursor, Ring
+from moe_gemm.backends.cutedsl.kernels.ring import Barriers, PipelineState, Ring
 
 MAIL_DEPTH = 2
 MAIL_SLOT_BYTES = 8
@@ -42,7 +42,7 @@ def arrive_in(rank: Int32, barrier: Int32) -> None:
 class ClusterBarriers(Barriers):
     """Barriers on which other CTAs arrive. A wait orders accesses to shared memory only."""
 
-    def wait(self, cursor: Cursor) -> None:
+    def wait(self, state: PipelineState) -> None:
         """Compiles to what a wait within the CTA does. A full acquire would also empty L1."""
         text = (
             "{ .reg .pred over;\nAGAIN:\n"
@@ -50,7 +50,7 @@ class ClusterBarriers(Barriers):
             f"over, [$0], $1, {_LONGEST_SLEEP_NS};\n@!over bra.uni AGAIN;\n"
             "fence.acquire.sync_restrict::shared::cluster.cluster; }"
         )
-        ptx.asm(text, [self.address(cursor), cursor.phase])
+        ptx.asm(text, [self.address(state), state.phase])
 
 
 def across_ctas(ring: Ring) -> Ring:
@@ -61,11 +61,11 @@ def across_ctas(ring: Ring) -> Ring:
 
 
 @cute.jit
-def await_readers(ring: Ring, cursor: Cursor) -> None:
+def await_readers(ring: Ring, state: PipelineState) -> None:
     """A writer's last step: the other CTAs' arrivals must land before this one exits."""
     for _ in cutlass.range(ring.depth, unroll=1):
-        ring.acquire(cursor)
-        cursor = ring.after(cursor)
+        ring.acquire(state)
+        state = ring.after(state)
 
 
 def synchronise() -> None:
@@ -87,35 +87,37 @@ def bulk_multicast(target: Int32, source: Int64, size: Int32, barrier: Int32, ra
     ptx.asm(text, [target, source, size, barrier, ranks])
 
 
-def _send(mail: Ring, cursor: Cursor, word: Int32, ctas: int) -> None:
-    mail.acquire(cursor)
+def _send(mail: Ring, state: PipelineState, word: Int32, ctas: int) -> None:
+    mail.acquire(state)
     opcode = "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32"
     for rank in map(Int32, range(1, ctas)):
         slot, barrier = (
-            address_in(rank, at) for at in (mail.slot(cursor), mail.full.address(cursor))
+            address_in(rank, at) for at in (mail.slot(state), mail.full.address(state))
         )
         ptx.asm(f"{opcode} [$0], $1, [$2];", [slot, word, barrier])
 
 
-def _receive(mail: Ring, cursor: Cursor) -> Int32:
-    mail.full.arrive_expecting(cursor, Int32(_WORD_BYTES))
-    mail.full.wait(cursor)
-    word = ptx.load(mail.slot(cursor))[0]
+def _receive(mail: Ring, state: PipelineState) -> Int32:
+    mail.full.arrive_expecting(state, Int32(_WORD_BYTES))
+    mail.full.wait(state)
+    word = ptx.load(mail.slot(state))[0]
     # Like a bulk copy, another SM's `st.async` does not queue behind this SM's loads.
     cute.arch.fence_view_async_shared()
     release_shared()
-    arrive_in(Int32(0), mail.empty.address(cursor))
+    arrive_in(Int32(0), mail.empty.address(state))
     return word
 
 
 @cute.jit
-def broadcast(mail: Ring, cursor: Cursor, word: Int32, rank: Int32, ctas: Constexpr[int]) -> Int32:
+def broadcast(
+    mail: Ring, state: PipelineState, word: Int32, rank: Int32, ctas: Constexpr[int]
+) -> Int32:
     """The word of rank 0, for one thread in each CTA.
 
     `mail` is a ring `across_ctas`, whose `empty` counts the other CTAs.
     """
     if rank == 0:
-        _send(mail, cursor, word, ctas)
+        _send(mail, state, word, ctas)
     else:
-        word = _receive(mail, cursor)
+        word = _receive(mail, state)
     return word

@@ -12,7 +12,7 @@ LOADS_IN_FLIGHT = 8
 
 
 def add_slots(
-    args: CombineArgs, token: Int32, column: Int32, first_slot: Int32, sums: cute.Tensor
+    args: CombineArgs, token: Int32, column: Int32, first_slot: Int32, acc: cute.Tensor
 ) -> None:
     """Adds the next few slots of a token. One that is not local adds zero."""
     route_rows = args.route_rows + Int64(token * args.top_k + first_slot) * 4
@@ -28,7 +28,7 @@ def add_slots(
     for piece in pieces:
         values = (value for word in piece for value in ptx.unpack_pair(word, "bfloat16"))
         for index, value in enumerate(values):
-            sums[index] += value
+            acc[index] += value
 
 
 @cute.kernel
@@ -41,11 +41,11 @@ def combine(spec: Constexpr[CombineSpec], args: CombineArgs, ctas_per_token: Int
     cute.arch.griddepcontrol_wait()
     if column < args.width:
         first_row = ptx.load(args.route_rows + Int64(token * args.top_k) * 4)[0]
-        sums = cute.make_rmem_tensor(COLUMNS, Float32)
-        sums.fill(0.0)
+        acc = cute.make_rmem_tensor(COLUMNS, Float32)
+        acc.fill(0.0)
         for slot in cutlass.range(0, args.top_k, LOADS_IN_FLIGHT, unroll=1):
-            add_slots(args, token, column, slot, sums)
-        words = [ptx.pack_pair(sums[i], sums[i + 1], spec.dtype) for i in range(0, COLUMNS, 2)]
+            add_slots(args, token, column, slot, acc)
+        words = [ptx.pack_pair(acc[i], acc[i + 1], spec.dtype) for i in range(0, COLUMNS, 2)]
         target = args.out + (Int64(token) * args.width + column) * 2
         ptx.store_if(first_row != UNTOUCHED, target, *words)
 

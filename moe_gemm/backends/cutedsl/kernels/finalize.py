@@ -6,7 +6,7 @@ import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32, cute
 
 from moe_gemm.backends.cutedsl.kernels import ptx, specs
-from moe_gemm.backends.cutedsl.kernels.ring import Barriers, Ring, first_cursor
+from moe_gemm.backends.cutedsl.kernels.ring import Barriers, Ring, initial_state
 from moe_gemm.backends.cutedsl.kernels.scheduler import Work, next_work, receive_work
 from moe_gemm.backends.cutedsl.kernels.specs import (
     WARP,
@@ -117,12 +117,12 @@ def route_rows(
 ) -> None:
     """An FC2 warp's role. No epilogue starts before the output has been cleared."""
     ptx.await_count(args.counters + specs.CLEARED_CTAS, fc2.fc1_ctas)
-    place = first_cursor()
-    work = receive_work(queue, place)
+    queue_state = initial_state()
+    work = receive_work(queue, queue_state)
     while work.rows > 0:
-        prepare(spec, args, fc2, work, queue.slot(place))
-        routed.arrive_for_warp(place)
-        work, place = next_work(queue, place)
+        prepare(spec, args, fc2, work, queue.slot(queue_state))
+        routed.arrive_for_warp(queue_state)
+        work, queue_state = next_work(queue, queue_state)
     # Whoever waits for FC2 may then count on FC1 having ended too.
     cute.arch.griddepcontrol_wait()
 

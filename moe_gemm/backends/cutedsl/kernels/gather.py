@@ -6,8 +6,7 @@ import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, cute
 
 from moe_gemm.backends.cutedsl.kernels import ptx
-from moe_gemm.backends.cutedsl.kernels.parts import chunk_range
-from moe_gemm.backends.cutedsl.kernels.ring import Cursor, Ring, first_cursor
+from moe_gemm.backends.cutedsl.kernels.ring import PipelineState, Ring, initial_state
 from moe_gemm.backends.cutedsl.kernels.scheduler import (
     Work,
     at_fitting_width,
@@ -21,6 +20,7 @@ from moe_gemm.backends.cutedsl.kernels.specs import (
     GemmArgs,
     TileShape,
 )
+from moe_gemm.backends.cutedsl.kernels.split_k import chunk_range
 from moe_gemm.formats.geometry import CHUNK_ROW_BYTES, ROW_GROUP
 
 PIECE_BYTES = 16
@@ -62,8 +62,12 @@ def copy_stage(
 
 @cute.jit
 def gather_rows(
-    spec: Constexpr[TileShape], sources: list[Int64], row_bytes: Int32, stages: Ring, cursor: Cursor
-) -> Cursor:
+    spec: Constexpr[TileShape],
+    sources: list[Int64],
+    row_bytes: Int32,
+    stages: Ring,
+    state: PipelineState,
+) -> PipelineState:
     """Stages `row_bytes` of each row. Tokens lie at the start of each stage.
 
     Every group keeps its address in registers of its own. A copy reads them late, so one that
@@ -73,12 +77,12 @@ def gather_rows(
     for bytes_left in cutlass.range(row_bytes, 0, -pass_bytes, unroll=1):
         for chunk in cutlass.range_constexpr(0, CHUNKS_PER_PASS, spec.stage_chunks):
             if chunk * CHUNK_ROW_BYTES < bytes_left:
-                stages.acquire(cursor)
-                copy_stage(spec, sources, chunk, bytes_left, stages.slot(cursor))
-                stages.full.arrive_after_copies(cursor)
-                cursor = stages.after(cursor)
+                stages.acquire(state)
+                copy_stage(spec, sources, chunk, bytes_left, stages.slot(state))
+                stages.full.arrive_after_copies(state)
+                state = stages.after(state)
         sources = [ptx.advance(source, pass_bytes) for source in sources]
-    return cursor
+    return state
 
 
 def gather_tile(
@@ -88,15 +92,15 @@ def gather_tile(
     work: Work,
     stages: Ring,
     chunk_bytes: int,
-    cursor: Cursor,
+    state: PipelineState,
     width: int,
-) -> Cursor:
+) -> PipelineState:
     """Stages its range of K."""
     row_bytes = fc1.x_row_bytes
     if spec.splits_k:
         begin, end = (chunk * chunk_bytes for chunk in chunk_range(spec, args, work))
         fc1, row_bytes = fc1._replace(x=fc1.x + Int64(begin)), cutlass.min(row_bytes, end) - begin
-    return gather_rows(spec, first_sources(args, fc1, work, width), row_bytes, stages, cursor)
+    return gather_rows(spec, first_sources(args, fc1, work, width), row_bytes, stages, state)
 
 
 @cute.jit
@@ -109,10 +113,10 @@ def gather_tokens(
     chunk_bytes: Constexpr[int] = CHUNK_ROW_BYTES,
 ) -> None:
     """The role of `GATHER_THREADS` threads. A row has `chunk_bytes` for each of `args.k_chunks`."""
-    place, cursor = first_cursor(), first_cursor()
-    work = receive_work(queue, place)
+    queue_state, state = initial_state(), initial_state()
+    work = receive_work(queue, queue_state)
     while work.rows > 0:
         gather = partial(gather_tile, spec, args, fc1, work, stages, chunk_bytes)
-        cursor = at_fitting_width(gather, cursor, work.rows, spec.widths)
-        work, place = next_work(queue, place)
+        state = at_fitting_width(gather, state, work.rows, spec.widths)
+        work, queue_state = next_work(queue, queue_state)
     ptx.asm("cp.async.wait_all;")

@@ -6,6 +6,8 @@ from typing import Any
 from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 from cutlass._mlir.dialects import llvm
 
+from moe_gemm.backends.cutedsl.kernels.arch import Arch
+
 PTX_TYPES = {"bfloat16": "bf16", "float16": "f16"}
 _CONSTRAINTS = {Int32: "r", Uint32: "r", Int64: "l", Float32: "f", Boolean: "b"}
 
@@ -135,10 +137,15 @@ def l2_policy(streaming: Boolean) -> Int64:
 
 
 def bulk_copy(
-    target: Int32, source: Int64, size: Int32, barrier: Int32, policy: Int64 | None = None
+    arch: Arch,
+    target: Int32,
+    source: Int64,
+    size: Int32,
+    barrier: Int32,
+    policy: Int64 | None = None,
 ) -> None:
     """Copies global to shared memory, and counts the bytes on `barrier`."""
-    opcode = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+    opcode = f"cp.async.bulk.{arch.bulk_copy_space}.global.mbarrier::complete_tx::bytes"
     if policy is None:
         asm(f"{opcode} [$0], [$1], $2, [$3];", [target, source, size, barrier])
     else:

@@ -14,16 +14,16 @@ def barrier_pointer(address: Int32) -> cute.Pointer:
     return cute.make_ptr(Int64, address, cutlass.AddressSpace.smem, assumed_align=BARRIER_BYTES)
 
 
-class Cursor(NamedTuple):
+class PipelineState(NamedTuple):
     """A position in a ring. It is immutable: state changed inside a helper's loop is lost."""
 
     slot: Int32
     phase: Int32
 
 
-def first_cursor() -> Cursor:
+def initial_state() -> PipelineState:
     """Where writers and readers start."""
-    return Cursor(Int32(0), Int32(0))
+    return PipelineState(Int32(0), Int32(0))
 
 
 @dataclass(frozen=True)
@@ -32,36 +32,36 @@ class Barriers:
 
     base: Int32
 
-    def address(self, cursor: Cursor) -> Int32:
+    def address(self, state: PipelineState) -> Int32:
         """The barrier of the cursor's slot."""
-        return self.base + cursor.slot * BARRIER_BYTES
+        return self.base + state.slot * BARRIER_BYTES
 
     def init(self, slot: Int32, arrivals: Int32 | int) -> None:
         """Sets how many arrivals complete a phase."""
         cute.arch.mbarrier_init(barrier_pointer(self.base + slot * BARRIER_BYTES), arrivals)
 
-    def wait(self, cursor: Cursor) -> None:
+    def wait(self, state: PipelineState) -> None:
         """Waits for this lap's arrivals."""
-        cute.arch.mbarrier_wait(barrier_pointer(self.address(cursor)), cursor.phase)
+        cute.arch.mbarrier_wait(barrier_pointer(self.address(state)), state.phase)
 
-    def arrive(self, cursor: Cursor) -> None:
+    def arrive(self, state: PipelineState) -> None:
         """Arrives for the calling thread."""
-        cute.arch.mbarrier_arrive(barrier_pointer(self.address(cursor)))
+        cute.arch.mbarrier_arrive(barrier_pointer(self.address(state)))
 
-    def arrive_expecting(self, cursor: Cursor, size: Int32) -> None:
+    def arrive_expecting(self, state: PipelineState, size: Int32) -> None:
         """Arrives, and holds the phase open until bulk copies of `size` bytes have landed."""
-        cute.arch.mbarrier_arrive_and_expect_tx(barrier_pointer(self.address(cursor)), size)
+        cute.arch.mbarrier_arrive_and_expect_tx(barrier_pointer(self.address(state)), size)
 
-    def arrive_after_copies(self, cursor: Cursor) -> None:
+    def arrive_after_copies(self, state: PipelineState) -> None:
         """Arrives once the calling thread's `cp.async` copies have landed."""
-        cute.arch.cp_async_mbarrier_arrive_noinc(barrier_pointer(self.address(cursor)))
+        cute.arch.cp_async_mbarrier_arrive_noinc(barrier_pointer(self.address(state)))
 
     @cute.jit
-    def arrive_for_warp(self, cursor: Cursor) -> None:
+    def arrive_for_warp(self, state: PipelineState) -> None:
         """Arrives once, after every lane's earlier accesses."""
         cute.arch.sync_warp()
         with cute.arch.elect_one():
-            self.arrive(cursor)
+            self.arrive(state)
 
 
 @dataclass(frozen=True)
@@ -80,25 +80,25 @@ class Ring:
         empty = barriers + depth * BARRIER_BYTES
         return Ring(data, Barriers(barriers), Barriers(empty), depth, slot_bytes)
 
-    def slot(self, cursor: Cursor) -> Int32:
+    def slot(self, state: PipelineState) -> Int32:
         """The address of the cursor's slot."""
-        return self.data + cursor.slot * self.slot_bytes
+        return self.data + state.slot * self.slot_bytes
 
-    def acquire(self, cursor: Cursor) -> None:
+    def acquire(self, state: PipelineState) -> None:
         """Waits until the previous lap's readers are done; on the first lap, not at all."""
-        self.empty.wait(Cursor(cursor.slot, cursor.phase ^ 1))
+        self.empty.wait(PipelineState(state.slot, state.phase ^ 1))
 
-    def acquire_for_bulk_copy(self, cursor: Cursor) -> None:
+    def acquire_for_bulk_copy(self, state: PipelineState) -> None:
         """`acquire`, for a slot that warps read with loads and the copy engine overwrites.
 
         A reader's arrival can pass its own loads, which other kernels on the SM may hold up for
         long. Stores queue behind those loads, but a bulk copy does so only after a proxy fence.
         """
-        self.acquire(cursor)
+        self.acquire(state)
         cute.arch.fence_view_async_shared()
 
-    def after(self, cursor: Cursor) -> Cursor:
+    def after(self, state: PipelineState) -> PipelineState:
         """The next position."""
-        wraps = cursor.slot == self.depth - 1
-        slot = cutlass.select_(wraps, Int32(0), cursor.slot + 1)
-        return Cursor(Int32(slot), cursor.phase ^ Int32(wraps))
+        wraps = state.slot == self.depth - 1
+        slot = cutlass.select_(wraps, Int32(0), state.slot + 1)
+        return PipelineState(Int32(slot), state.phase ^ Int32(wraps))

@@ -7,7 +7,7 @@ import cutlass
 from cutlass import Constexpr, Int32, Int64, Uint32, const_expr, cute
 
 from moe_gemm.backends.cutedsl.kernels import ptx, specs
-from moe_gemm.backends.cutedsl.kernels.ring import Cursor, Ring
+from moe_gemm.backends.cutedsl.kernels.ring import PipelineState, Ring
 from moe_gemm.backends.cutedsl.kernels.specs import GemmArgs
 from moe_gemm.formats.geometry import ROW_GROUP, TILE_ENTRY_BYTES
 
@@ -19,7 +19,7 @@ class Work(NamedTuple):
     """A token tile times a block of weight rows. No rows means that the work has run out.
 
     Where two CTAs share a tile, each has a `part` of its rows. One with nothing to do repeats the
-    other's, and has no `stored_rows`. Where K is split, `part` is a packed `parts.Part`.
+    other's, and has no `stored_rows`. Where K is split, `part` is a packed `split_k.Split`.
     """
 
     rows: Int32
@@ -85,41 +85,41 @@ def find_work(args: GemmArgs, ticket: Int32, blocks: Int32, token_tile: Constexp
 
 @cute.jit
 def at_fitting_width(
-    run: Constexpr[Callable[[Cursor, int], Cursor]],
-    cursor: Cursor,
+    run: Constexpr[Callable[[PipelineState, int], PipelineState]],
+    state: PipelineState,
     rows: Int32,
     widths: Constexpr[tuple[int, ...]],
-) -> Cursor:
-    """Bisects to `run(cursor, width)` for the narrowest of `widths` that holds the rows."""
+) -> PipelineState:
+    """Bisects to `run(state, width)` for the narrowest of `widths` that holds the rows."""
     if const_expr(len(widths) == 1):
-        cursor = run(cursor, widths[0])
+        state = run(state, widths[0])
     else:
         narrow, wide = widths[: len(widths) // 2], widths[len(widths) // 2 :]
         if rows <= narrow[-1]:
-            cursor = at_fitting_width(run, cursor, rows, narrow)
+            state = at_fitting_width(run, state, rows, narrow)
         else:
-            cursor = at_fitting_width(run, cursor, rows, wide)
-    return cursor
+            state = at_fitting_width(run, state, rows, wide)
+    return state
 
 
-def send_work(queue: Ring, cursor: Cursor, work: Work) -> None:
+def send_work(queue: Ring, state: PipelineState, work: Work) -> None:
     """Called by one thread."""
-    queue.acquire(cursor)
-    ptx.store(queue.slot(cursor), *work[:4])
-    ptx.store(queue.slot(cursor) + 16, *work[4:])
-    queue.full.arrive(cursor)
+    queue.acquire(state)
+    ptx.store(queue.slot(state), *work[:4])
+    ptx.store(queue.slot(state) + 16, *work[4:])
+    queue.full.arrive(state)
 
 
-def receive_work(queue: Ring, cursor: Cursor) -> Work:
+def receive_work(queue: Ring, state: PipelineState) -> Work:
     """Called by a whole warp, which then owes `queue.empty` one arrival."""
-    queue.full.wait(cursor)
-    rows, *rest = ptx.load(queue.slot(cursor), 4) + ptx.load(queue.slot(cursor) + 16, 4)
+    queue.full.wait(state)
+    rows, *rest = ptx.load(queue.slot(state), 4) + ptx.load(queue.slot(state) + 16, 4)
     # Branches on a value known to be uniform leave the loops below them in uniform registers.
     return Work(Int32(cute.arch.make_warp_uniform(rows)), *rest)
 
 
-def next_work(queue: Ring, cursor: Cursor) -> tuple[Work, Cursor]:
+def next_work(queue: Ring, state: PipelineState) -> tuple[Work, PipelineState]:
     """Hands the warp's current work back and waits for its next."""
-    queue.empty.arrive_for_warp(cursor)
-    cursor = queue.after(cursor)
-    return receive_work(queue, cursor), cursor
+    queue.empty.arrive_for_warp(state)
+    state = queue.after(state)
+    return receive_work(queue, state), state

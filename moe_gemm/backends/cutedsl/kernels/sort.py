@@ -100,9 +100,9 @@ def list_tiles(args: SortArgs, rows: Int32, scratch: Int32, ctas: Int32) -> Int3
         ptx.store(args.counters + specs.FC1_TICKET, Int32(0))
         ptx.store(args.counters + specs.FC2_TICKET, Int32(0))
         ptx.store(args.counters + specs.CLEARED_CTAS, Int32(0))
-    ended_parts = specs.FC1_ENDED_PARTS + 4 * expert
-    is_counter = (cta == 0) & (ended_parts < COUNTER_BYTES)
-    ptx.store_if(is_counter, args.counters + Int64(ended_parts), Int32(0))
+    ended_splits = specs.FC1_ENDED_SPLITS + 4 * expert
+    is_counter = (cta == 0) & (ended_splits < COUNTER_BYTES)
+    ptx.store_if(is_counter, args.counters + Int64(ended_splits), Int32(0))
     return first_row
 
 

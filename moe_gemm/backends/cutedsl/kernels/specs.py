@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, NamedTuple, Protocol
 
+from moe_gemm.backends.cutedsl.kernels.arch import Arch
 from moe_gemm.backends.cutedsl.kernels.toolchain import CuteSpec
 from moe_gemm.formats.geometry import CHUNK_ROW_BYTES, COUNTER_BYTES, ROW_GROUP
 from moe_gemm.jit.spec import KernelSpec
@@ -15,8 +16,8 @@ WARP = 32
 GROUP_BYTES = ROW_GROUP * CHUNK_ROW_BYTES
 GATHER_THREADS = 64
 WORK_BYTES = 32
-RESERVED_SHARED_BYTES = 1024
-SM_SHARED_BYTES = 228 * 1024
+CORE_MATRIX_BYTES = 128
+"""An 8x8 block of 16-bit values, which is the unit of FC1's output."""
 
 ACTIVATION_INPUTS = {
     **dict.fromkeys(("swiglu", "step_swiglu", "situ", "geglu", "geglu_erf"), 2),
@@ -34,19 +35,19 @@ UNIT_WEIGHT = 4
 FC1_TICKET = 128
 FC2_TICKET = 256
 CLEARED_CTAS = 384
-FC1_ENDED_PARTS, FC2_ENDED_PARTS = 512, 1024
+FC1_ENDED_SPLITS, FC2_ENDED_SPLITS = 512, 1024
 """A word for each tile whose K is split."""
 
 # Where K is split, the parts' sums follow the counters.
-MAX_PARTS = 8
-LEAST_PART_K = 768
+MAX_SPLITS = 8
+LEAST_SPLIT_K = 768
 """A shorter part saves less time than adding it up takes."""
-PART_SLOTS = 144
-PART_THREADS = 256
-VERDICT_BYTES = 4
-GEMM_PARTS_BYTES = PART_SLOTS * 256 * ROW_GROUP * 4
+SPLIT_SLOTS = 144
+SPLIT_THREADS = 256
+SPLIT_FLAG_BYTES = 4
+GEMM_PARTIALS_BYTES = SPLIT_SLOTS * 256 * ROW_GROUP * 4
 """For tiles of one row group and N256, or of two and N128, in float32."""
-FC1_PARTS, FC2_PARTS = COUNTER_BYTES, COUNTER_BYTES + GEMM_PARTS_BYTES
+FC1_PARTIALS, FC2_PARTIALS = COUNTER_BYTES, COUNTER_BYTES + GEMM_PARTIALS_BYTES
 
 # Byte offsets into `InputScales.values`, which starts with the scale of x.
 HIDDEN_SCALE = 4
@@ -175,6 +176,8 @@ class CombineArgs(NamedTuple):
 class TileShape(Protocol):
     """What the roles that architectures share need to know of a GEMM."""
 
+    arch: ClassVar[Arch]
+
     @property
     def epilogue(self) -> str:
         """FC1's activation, or FC2's `atomic` or `ordered`."""
@@ -209,7 +212,7 @@ class TileShape(Protocol):
 
     @property
     def splits_k(self) -> bool:
-        """Whether its work comes from `parts.find_part`."""
+        """Whether its work comes from `split_k.find_split`."""
 
 
 class CuteGemm(KernelSpec, Protocol):

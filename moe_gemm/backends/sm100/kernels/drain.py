@@ -6,10 +6,10 @@ import cutlass
 from cutlass import Constexpr, Float32, Int32, const_expr, cute
 
 from moe_gemm.backends.cutedsl.kernels import cluster, ptx
-from moe_gemm.backends.cutedsl.kernels.parts import join_parts, verdict_at
-from moe_gemm.backends.cutedsl.kernels.ring import Cursor, first_cursor
+from moe_gemm.backends.cutedsl.kernels.ring import PipelineState, initial_state
 from moe_gemm.backends.cutedsl.kernels.scheduler import Work, next_work, receive_work
 from moe_gemm.backends.cutedsl.kernels.specs import WARP, Fc1Args, Fc2Args, GemmArgs
+from moe_gemm.backends.cutedsl.kernels.split_k import is_last_split_at, reduce_splits
 from moe_gemm.backends.sm100.kernels import epilogues, tcgen05
 from moe_gemm.backends.sm100.kernels.mainloop import accumulator
 from moe_gemm.backends.sm100.kernels.schedule import run_tiles, tile_of
@@ -20,11 +20,11 @@ from moe_gemm.formats.geometry import STRIP
 Rows = epilogues.HiddenRow | epilogues.OutputRows
 
 
-def turn(sums: list[Float32], staging: Int32) -> list[Float32]:
+def turn(acc: list[Float32], staging: Int32) -> list[Float32]:
     """From a weight row per lane to a token per lane, as tiles that are not swapped have it."""
     lane = cute.arch.lane_idx()
     cute.arch.sync_warp()
-    for token, value in enumerate(sums):
+    for token, value in enumerate(acc):
         ptx.store(staging + token * TURNED_ROW_BYTES + lane * 4, value)
     cute.arch.sync_warp()
     row = staging + lane * TURNED_ROW_BYTES
@@ -37,7 +37,7 @@ class Drain:
 
     spec: Constexpr[Sm100Spec]
     args: GemmArgs
-    own: Fc1Args | Fc2Args
+    op_args: Fc1Args | Fc2Args
     shared: Shared
     lanes: Int32
     warp: Int32
@@ -48,101 +48,114 @@ class Drain:
         """This warp's."""
         return self.shared.staging + self.warp * self.spec.warp_staging_bytes
 
-    def find_rows(self, work: Work, place: Cursor, first_row: Int32) -> Rows:
+    def find_rows(self, work: Work, queue_state: PipelineState, first_row: Int32) -> Rows:
         """What the epilogue needs to know of 32 rows."""
-        if isinstance(self.own, Fc1Args):
-            return epilogues.find_hidden_row(self.spec, self.args, self.own, work, first_row)
-        self.shared.epilogue.wait(place)
-        slot = self.shared.queue.slot(place)
-        return epilogues.find_output_rows(self.spec, self.args, self.own, work, slot, first_row)
+        if isinstance(self.op_args, Fc1Args):
+            return epilogues.find_hidden_row(self.spec, self.args, self.op_args, work, first_row)
+        self.shared.epilogue.wait(queue_state)
+        slot = self.shared.queue.slot(queue_state)
+        return epilogues.find_output_rows(self.spec, self.args, self.op_args, work, slot, first_row)
 
-    def finish(self, work: Work, rows: Rows, sums: list[Float32], tile_column: Int32) -> None:
+    def finish(self, work: Work, rows: Rows, acc: list[Float32], tile_column: Int32) -> None:
         """Runs the epilogue on some of the tile's columns."""
-        spec, args, own = self.spec, self.args, self.own
+        spec, args, op_args = self.spec, self.args, self.op_args
         column = work.block * spec.n_tile + tile_column
-        if isinstance(own, Fc1Args):
+        if isinstance(op_args, Fc1Args):
             assert isinstance(rows, epilogues.HiddenRow)
-            epilogues.store_hidden(spec, args, own, work, rows, sums, column)
+            epilogues.store_hidden(spec, args, op_args, work, rows, acc, column)
         else:
             assert isinstance(rows, epilogues.OutputRows)
-            epilogues.add_to_output(spec, args, own, work, rows, sums, column, self.staging)
+            epilogues.add_to_output(spec, args, op_args, work, rows, acc, column, self.staging)
 
-    def await_sums(self, lap: Cursor) -> Int32:
+    def await_acc(self, acc_state: PipelineState) -> Int32:
         """The address of the next accumulator, once it is full."""
-        self.shared.sums.full.wait(lap)
+        self.shared.acc.full.wait(acc_state)
         tcgen05.fence_after_sync()
-        return self.lanes + accumulator(self.spec, lap) * self.spec.second_sum_column
+        return self.lanes + accumulator(self.spec, acc_state) * self.spec.second_acc_column
 
     @cute.jit
-    def release_sums(self, lap: Cursor) -> None:
+    def release_acc(self, acc_state: PipelineState) -> None:
         """Lets the MMA warp, which in a pair is the first CTA's, start another tile."""
         tcgen05.fence_before_sync()
         cute.arch.sync_warp()
         with cute.arch.elect_one():
             if const_expr(self.spec.tile_ctas == 2):
-                cluster.arrive_in(self.rank & -2, self.shared.sums.empty.address(lap))
+                cluster.arrive_in(self.rank & -2, self.shared.acc.empty.address(acc_state))
             else:
-                self.shared.sums.empty.arrive(lap)
+                self.shared.acc.empty.arrive(acc_state)
 
     @cute.jit
-    def drain_tile(self, work: Work, rows: Rows, lap: Cursor) -> None:
+    def drain_tile(self, work: Work, rows: Rows, acc_state: PipelineState) -> None:
         """Where accumulators overlap, the common batch goes first, and frees the other one."""
-        batches, overlap = self.spec.n_tile // BATCH, self.spec.sums_overlap
-        first = accumulator(self.spec, lap) - 1 if const_expr(overlap) else Int32(0)
+        batches, overlap = self.spec.n_tile // BATCH, self.spec.accs_overlap
+        first = accumulator(self.spec, acc_state) - 1 if const_expr(overlap) else Int32(0)
         last_needed = 0 if const_expr(overlap) else batches - 1
-        address = self.await_sums(lap)
+        address = self.await_acc(acc_state)
         for index in cutlass.range(batches, unroll=1):
             column = ((first + index) & (batches - 1)) * BATCH
-            sums = tcgen05.load_sums(address + column, BATCH)
+            acc = tcgen05.load_acc(address + column, BATCH)
             if index == last_needed:
-                self.release_sums(lap)
-            self.finish(work, rows, sums, column)
+                self.release_acc(acc_state)
+            self.finish(work, rows, acc, column)
 
     @cute.jit
-    def drain_swapped_tile(self, work: Work, rows: Rows, place: Cursor, lap: Cursor) -> None:
+    def drain_swapped_tile(
+        self, work: Work, rows: Rows, queue_state: PipelineState, acc_state: PipelineState
+    ) -> None:
         """A warp's lanes are one strip of weight rows. `rows` are the first 32 tokens'."""
-        address = self.await_sums(lap)
+        address = self.await_acc(acc_state)
         self.drain_strip(work, rows, address)
         if const_expr(self.spec.token_tile > WARP):
             if work.rows > WARP:
-                self.drain_strip(work, self.find_rows(work, place, Int32(WARP)), address + WARP)
-        self.release_sums(lap)
+                self.drain_strip(
+                    work, self.find_rows(work, queue_state, Int32(WARP)), address + WARP
+                )
+        self.release_acc(acc_state)
 
     def drain_strip(self, work: Work, rows: Rows, address: Int32) -> None:
         """Of up to 32 tokens."""
-        tokens = tcgen05.load_sums(address, WARP)[: self.spec.token_tile]
+        tokens = tcgen05.load_acc(address, WARP)[: self.spec.token_tile]
         self.finish(work, rows, turn(tokens, self.staging), self.warp * STRIP)
 
     @cute.jit
-    def drain_part(self, work: Work, rows: Rows, place: Cursor, lap: Cursor) -> None:
+    def drain_split(
+        self, work: Work, rows: Rows, queue_state: PipelineState, acc_state: PipelineState
+    ) -> None:
         """Of a swapped tile whose K may be split. The part that ends last runs the epilogue."""
-        spec, verdict = self.spec, verdict_at(self.shared.verdicts, place)
-        own = tcgen05.load_sums(self.await_sums(lap), WARP)
-        self.release_sums(lap)
-        sums = cute.make_rmem_tensor((4, spec.token_tile // 4), Float32)
+        spec, flag = self.spec, is_last_split_at(self.shared.is_last_split, queue_state)
+        partial = tcgen05.load_acc(self.await_acc(acc_state), WARP)
+        self.release_acc(acc_state)
+        acc = cute.make_rmem_tensor((4, spec.token_tile // 4), Float32)
         for token in cutlass.range_constexpr(spec.token_tile):
-            sums[token] = own[token]
+            acc[token] = partial[token]
         threads = EPILOGUE_WARPS * WARP
-        if join_parts(spec.is_fc1, self.args, work, sums, verdict, threads, work.rows).rows > 0:
-            whole = [sums[token] for token in range(spec.token_tile)]
+        if reduce_splits(spec.is_fc1, self.args, work, acc, flag, threads, work.rows).rows > 0:
+            whole = [acc[token] for token in range(spec.token_tile)]
             self.finish(work, rows, turn(whole, self.staging), self.warp * STRIP)
 
     @cute.jit
     def drain_tiles(self) -> None:
         """The whole role."""
-        spec, queue, place, lap = self.spec, self.shared.queue, first_cursor(), first_cursor()
-        work = receive_work(queue, place)
+        spec, queue, queue_state, acc_state = (
+            self.spec,
+            self.shared.queue,
+            initial_state(),
+            initial_state(),
+        )
+        work = receive_work(queue, queue_state)
         while work.rows > 0:
             first_row = Int32(0) if const_expr(spec.swapped) else self.warp * WARP
-            rows = self.find_rows(work, place, first_row)
-            for index in cutlass.range(run_tiles(spec, self.shared, place), unroll=1):
+            rows = self.find_rows(work, queue_state, first_row)
+            for index in cutlass.range(run_tiles(spec, self.shared, queue_state), unroll=1):
                 if const_expr(spec.splits_k):
-                    self.drain_part(work, rows, place, lap)
+                    self.drain_split(work, rows, queue_state, acc_state)
                 elif const_expr(spec.swapped):
-                    self.drain_swapped_tile(tile_of(spec, work, index), rows, place, lap)
+                    self.drain_swapped_tile(
+                        tile_of(spec, work, index), rows, queue_state, acc_state
+                    )
                 else:
-                    self.drain_tile(tile_of(spec, work, index), rows, lap)
-                lap = self.shared.sums.after(lap)
+                    self.drain_tile(tile_of(spec, work, index), rows, acc_state)
+                acc_state = self.shared.acc.after(acc_state)
             if const_expr(spec.is_fc1):
-                self.shared.epilogue.arrive_for_warp(place)
-            work, place = next_work(queue, place)
+                self.shared.epilogue.arrive_for_warp(queue_state)
+            work, queue_state = next_work(queue, queue_state)

@@ -24,20 +24,20 @@ STRIP_PIECES = 4
 ROWS_PER_STORE = WARP // STRIP_PIECES
 
 
-def scale_sums(
+def scale_acc(
     spec: Sm100Spec,
     args: GemmArgs,
     work: Work,
-    sums: list[Float32],
+    acc: list[Float32],
     column: Int32,
     alphas: list[Float32],
 ) -> list[Float32]:
     """Runs of 16 columns take the alphas in turn."""
-    values = [value * alphas[i // SCALE_BLOCK % len(alphas)] for i, value in enumerate(sums)]
+    values = [value * alphas[i // SCALE_BLOCK % len(alphas)] for i, value in enumerate(acc)]
     if not spec.biased:
         return values
-    first = activations.bias_address(args, work, column, len(sums))
-    biases = [bias for i in range(0, len(sums), 4) for bias in ptx.load(first + 4 * i, 4, Float32)]
+    first = activations.bias_address(args, work, column, len(acc))
+    biases = [bias for i in range(0, len(acc), 4) for bias in ptx.load(first + 4 * i, 4, Float32)]
     return [value + bias for value, bias in zip(values, biases, strict=True)]
 
 
@@ -69,11 +69,11 @@ def store_hidden(
     fc1: Fc1Args,
     work: Work,
     own: HiddenRow,
-    sums: list[Float32],
+    acc: list[Float32],
     column: Int32,
 ) -> None:
     """FC1's epilogue: activates, quantises, and stores into the images that FC2 stages."""
-    blocks = activate(spec, fc1, scale_sums(spec, args, work, sums, column, own.alphas))
+    blocks = activate(spec, fc1, scale_acc(spec, args, work, acc, column, own.alphas))
     words: list[Uint32] = []
     scales = Uint32(0)
     for index, block in enumerate(blocks):
@@ -137,14 +137,14 @@ def add_to_output(
     fc2: Fc2Args,
     work: Work,
     own: OutputRows,
-    sums: list[Float32],
+    acc: list[Float32],
     column: Int32,
     staging: Int32,
 ) -> None:
     """FC2's epilogue."""
     if spec.biased:
-        sums = scale_sums(spec, args, work, sums, column, own.alphas)
-    values = [value * own.factor for value in sums]
+        acc = scale_acc(spec, args, work, acc, column, own.alphas)
+    values = [value * own.factor for value in acc]
     columns_left = fc2.out_width - column - (cute.arch.lane_idx() & 3) * 8
     for first in range(0, len(values), STRIP):
         starts = range(first, first + STRIP, 2)

@@ -8,8 +8,8 @@ from cutlass import Constexpr, Int32, const_expr, cute
 from moe_gemm.backends.cutedsl.kernels import cluster, ptx
 from moe_gemm.backends.cutedsl.kernels.finalize import clear_output, route_rows
 from moe_gemm.backends.cutedsl.kernels.gather import gather_tokens
-from moe_gemm.backends.cutedsl.kernels.handover import announce_tiles
 from moe_gemm.backends.cutedsl.kernels.specs import WARP, Fc1Args, Fc2Args, GemmArgs
+from moe_gemm.backends.cutedsl.kernels.tile_sync import announce_tiles
 from moe_gemm.backends.sm100.kernels import loaders, tcgen05
 from moe_gemm.backends.sm100.kernels.drain import Drain
 from moe_gemm.backends.sm100.kernels.mainloop import multiply_tiles, report_stages
@@ -41,7 +41,7 @@ def synchronise(ctas: int) -> None:
 def feed(
     spec: Constexpr[Sm100Spec],
     args: GemmArgs,
-    own: Fc1Args | Fc2Args,
+    op_args: Fc1Args | Fc2Args,
     shared: Shared,
     warp: Int32,
     rank: Int32,
@@ -54,23 +54,23 @@ def feed(
         loaders.load_weights(spec, args, shared, rank)
     elif const_expr(spec.is_fc1):
         if warp == HELPER_WARP:
-            clear_output(args, own)
-            announce_tiles(args, shared.queue, shared.epilogue, shared.verdicts)
+            clear_output(args, op_args)
+            announce_tiles(args, shared.queue, shared.epilogue, shared.is_last_split)
         elif warp < FIRST_SCALE_WARP:
             codes = replace(shared.stages, data=shared.stages.data + IMAGE_SCALE_BYTES)
-            gather_tokens(spec, args, own, shared.queue, codes, STEP_CODE_BYTES)
+            gather_tokens(spec, args, op_args, shared.queue, codes, STEP_CODE_BYTES)
         else:
-            loaders.gather_scales(spec, args, own, shared)
+            loaders.gather_scales(spec, args, op_args, shared)
     elif warp == HELPER_WARP:
-        route_rows(spec, args, own, shared.queue, shared.epilogue)
+        route_rows(spec, args, op_args, shared.queue, shared.epilogue)
     else:
-        loaders.load_hidden(spec, args, own, shared, rank)
+        loaders.load_hidden(spec, args, op_args, shared, rank)
 
 
 @cute.kernel
-def gemm(spec: Constexpr[Sm100Spec], args: GemmArgs, own: Fc1Args | Fc2Args) -> None:
+def gemm(spec: Constexpr[Sm100Spec], args: GemmArgs, op_args: Fc1Args | Fc2Args) -> None:
     """FC1 waits for the sort before it lets FC2 start, so FC2 may read the sort's tables."""
-    ptx.keep_parameters(args, own)
+    ptx.keep_parameters(args, op_args)
     shared = carve_shared(spec)
     warp = Int32(cute.arch.make_warp_uniform(cute.arch.warp_idx()))
     rank = cluster.own_rank() if const_expr(spec.cluster_ctas > 1) else Int32(0)
@@ -87,9 +87,9 @@ def gemm(spec: Constexpr[Sm100Spec], args: GemmArgs, own: Fc1Args | Fc2Args) -> 
     cute.arch.griddepcontrol_launch_dependents()
 
     if warp < EPILOGUE_WARPS:
-        Drain(spec, args, own, shared, tmem + (warp * WARP << 16), warp, rank).drain_tiles()
+        Drain(spec, args, op_args, shared, tmem + (warp * WARP << 16), warp, rank).drain_tiles()
     elif warp != MMA_WARP:
-        feed(spec, args, own, shared, warp, rank)
+        feed(spec, args, op_args, shared, warp, rank)
     elif rank & (spec.tile_ctas - 1) == 0:
         multiply_tiles(spec, args, shared, tmem, rank)
     elif const_expr(spec.tile_ctas == 2):
@@ -103,11 +103,11 @@ def gemm(spec: Constexpr[Sm100Spec], args: GemmArgs, own: Fc1Args | Fc2Args) -> 
 
 @cute.jit
 def launch(
-    spec: Constexpr[Sm100Spec], values: tuple, own_values: tuple, grid: Int32, stream: CUstream
+    spec: Constexpr[Sm100Spec], values: tuple, op_values: tuple, grid: Int32, stream: CUstream
 ) -> None:
     """Launches the kernel."""
     gemm.set_name_prefix(spec.name)
-    gemm(spec, GemmArgs(*values), spec.arguments[1](*own_values)).launch(
+    gemm(spec, GemmArgs(*values), spec.arguments[1](*op_values)).launch(
         grid=(grid, 1, 1),
         block=(spec.threads, 1, 1),
         cluster=(spec.cluster_ctas, 1, 1),

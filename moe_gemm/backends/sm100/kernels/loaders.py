@@ -4,11 +4,11 @@ import cutlass
 from cutlass import Constexpr, Int32, Int64, const_expr, cute
 
 from moe_gemm.backends.cutedsl.kernels import cluster, ptx
-from moe_gemm.backends.cutedsl.kernels.handover import await_tile
-from moe_gemm.backends.cutedsl.kernels.parts import chunk_count, chunk_range
-from moe_gemm.backends.cutedsl.kernels.ring import Cursor, Ring, first_cursor
+from moe_gemm.backends.cutedsl.kernels.ring import PipelineState, Ring, initial_state
 from moe_gemm.backends.cutedsl.kernels.scheduler import Work, divide, next_work, receive_work
 from moe_gemm.backends.cutedsl.kernels.specs import GATHER_THREADS, Fc1Args, Fc2Args, GemmArgs
+from moe_gemm.backends.cutedsl.kernels.split_k import chunk_count, chunk_range
+from moe_gemm.backends.cutedsl.kernels.tile_sync import await_tile
 from moe_gemm.backends.sm100.kernels.images import hidden_images, scale_offset, stage_count
 from moe_gemm.backends.sm100.kernels.schedule import run_tiles, tile_of
 from moe_gemm.backends.sm100.kernels.shared import Shared
@@ -54,39 +54,43 @@ def weight_copies(
 
 
 def start_copies(
-    stages: Ring, cursor: Cursor, copies: list[tuple[Int32 | int, Int64, Int32]], policy: Int64
+    spec: Sm100Spec,
+    stages: Ring,
+    state: PipelineState,
+    copies: list[tuple[Int32 | int, Int64, Int32]],
+    policy: Int64,
 ) -> None:
     """By one thread."""
-    stages.full.arrive_expecting(cursor, Int32(sum(size for _, _, size in copies)))
+    stages.full.arrive_expecting(state, Int32(sum(size for _, _, size in copies)))
     for offset, source, size in copies:
-        barrier = stages.full.address(cursor)
-        ptx.bulk_copy(stages.slot(cursor) + offset, source, size, barrier, policy)
+        barrier = stages.full.address(state)
+        ptx.bulk_copy(spec.arch, stages.slot(state) + offset, source, size, barrier, policy)
 
 
 @cute.jit
 def load_weights(spec: Constexpr[Sm100Spec], args: GemmArgs, shared: Shared, rank: Int32) -> None:
     """A warp's role. It asks for the next ticket a ring's length early, to hide the round trips."""
     stages, half = shared.stages, rank & (spec.tile_ctas - 1)
-    place, cursor = first_cursor(), first_cursor()
-    work = receive_work(shared.queue, place)
+    queue_state, state = initial_state(), initial_state()
+    work = receive_work(shared.queue, queue_state)
     while work.rows > 0:
-        tiles, chunks = run_tiles(spec, shared, place), chunk_count(spec, args, work)
+        tiles, chunks = run_tiles(spec, shared, queue_state), chunk_count(spec, args, work)
         until_due = cutlass.max(tiles * stage_count(chunks) - spec.stages, 0)
         policy = ptx.l2_policy(work.expert_tiles == 1)
         for index in cutlass.range(tiles, unroll=1):
             images = panel_addresses(spec, args, tile_of(spec, work, index))
             for chunks_left in cutlass.range(chunks, 0, -STAGE_STEPS, unroll=1):
                 copies = weight_copies(spec, images, cutlass.min(chunks_left, STAGE_STEPS), half)
-                stages.acquire(cursor)
+                stages.acquire(state)
                 with cute.arch.elect_one():
-                    start_copies(stages, cursor, copies, policy)
+                    start_copies(spec, stages, state, copies, policy)
                     if until_due == 0:
-                        shared.due.arrive(place)
+                        shared.due.arrive(queue_state)
                 images = [image + STAGE_STEPS * PANEL_STEP_BYTES for image in images]
-                cursor, until_due = stages.after(cursor), until_due - 1
-        work, place = next_work(shared.queue, place)
+                state, until_due = stages.after(state), until_due - 1
+        work, queue_state = next_work(shared.queue, queue_state)
     if const_expr(spec.cluster_ctas > 1):
-        cluster.await_readers(stages, cursor)
+        cluster.await_readers(stages, state)
 
 
 def scale_sources(
@@ -104,32 +108,32 @@ def scale_sources(
 def gather_scales(spec: Constexpr[Sm100Spec], args: GemmArgs, fc1: Fc1Args, shared: Shared) -> None:
     """The role of `GATHER_THREADS` threads. Four neighbours copy a row's scales of a stage."""
     row, step = divide(cute.arch.thread_idx()[0] & (GATHER_THREADS - 1), STAGE_STEPS)
-    stages, place, cursor = shared.stages, first_cursor(), first_cursor()
-    work = receive_work(shared.queue, place)
+    stages, queue_state, state = shared.stages, initial_state(), initial_state()
+    work = receive_work(shared.queue, queue_state)
     while work.rows > 0:
         begin, end = chunk_range(spec, args, work)
         sources = scale_sources(spec, args, fc1, work, row, begin + step)
         for chunks_left in cutlass.range(end - begin, 0, -STAGE_STEPS, unroll=1):
-            stages.acquire(cursor)
-            target = stages.slot(cursor) + scale_offset(row, step)
+            stages.acquire(state)
+            target = stages.slot(state) + scale_offset(row, step)
             for index in cutlass.range_constexpr(len(sources)):
                 offset = scale_offset(index * SCALE_ROWS_AT_ONCE, 0)
                 ptx.copy_word(target + offset, sources[index], zeros=step >= chunks_left)
-            stages.full.arrive_after_copies(cursor)
+            stages.full.arrive_after_copies(state)
             sources = [ptx.advance(source, 4 * STAGE_STEPS) for source in sources]
-            cursor = stages.after(cursor)
-        work, place = next_work(shared.queue, place)
+            state = stages.after(state)
+        work, queue_state = next_work(shared.queue, queue_state)
     ptx.asm("cp.async.wait_all;")
 
 
 def copy_image(
-    spec: Sm100Spec, stages: Ring, cursor: Cursor, source: Int64, size: Int32, rank: Int32
+    spec: Sm100Spec, stages: Ring, state: PipelineState, source: Int64, size: Int32, rank: Int32
 ) -> None:
     """By one thread. Two CTAs that need the same image each fetch half of it for both."""
-    stages.full.arrive_expecting(cursor, size)
-    target, barrier = stages.slot(cursor), stages.full.address(cursor)
+    stages.full.arrive_expecting(state, size)
+    target, barrier = stages.slot(state), stages.full.address(state)
     if spec.cluster_n == 1:
-        ptx.bulk_copy(target, source, size, barrier)
+        ptx.bulk_copy(spec.arch, target, source, size, barrier)
     else:
         beside, half = divide(rank, spec.tile_ctas)
         ranks, start = Int32(1 | 1 << spec.tile_ctas) << half, beside * (size >> 1)
@@ -141,16 +145,16 @@ def load_hidden(
     spec: Constexpr[Sm100Spec], args: GemmArgs, fc2: Fc2Args, shared: Shared, rank: Int32
 ) -> None:
     """An FC2 warp's role: stages each token tile as soon as FC1 has finished it."""
-    stages, place, cursor = shared.stages, first_cursor(), first_cursor()
-    work = receive_work(shared.queue, place)
+    stages, queue_state, state = shared.stages, initial_state(), initial_state()
+    work = receive_work(shared.queue, queue_state)
     while work.rows > 0:
         first, size = hidden_images(spec, args, work)
         begin, end = chunk_range(spec, args, work)
         await_tile(args, fc2, work)
-        for _ in cutlass.range(run_tiles(spec, shared, place), unroll=1):
+        for _ in cutlass.range(run_tiles(spec, shared, queue_state), unroll=1):
             for stage in cutlass.range(stage_count(begin), stage_count(end), unroll=1):
-                stages.acquire(cursor)
+                stages.acquire(state)
                 with cute.arch.elect_one():
-                    copy_image(spec, stages, cursor, first + stage * size, size, rank)
-                cursor = stages.after(cursor)
-        work, place = next_work(shared.queue, place)
+                    copy_image(spec, stages, state, first + stage * size, size, rank)
+                state = stages.after(state)
+        work, queue_state = next_work(shared.queue, queue_state)

@@ -4,10 +4,10 @@ import cutlass
 from cutlass import Boolean, Constexpr, Int32, const_expr, cute
 
 from moe_gemm.backends.cutedsl.kernels import cluster, ptx
-from moe_gemm.backends.cutedsl.kernels.parts import chunk_count
-from moe_gemm.backends.cutedsl.kernels.ring import Cursor, first_cursor
+from moe_gemm.backends.cutedsl.kernels.ring import PipelineState, initial_state
 from moe_gemm.backends.cutedsl.kernels.scheduler import divide, next_work, receive_work
 from moe_gemm.backends.cutedsl.kernels.specs import GemmArgs
+from moe_gemm.backends.cutedsl.kernels.split_k import chunk_count
 from moe_gemm.backends.sm100.kernels import tcgen05
 from moe_gemm.backends.sm100.kernels.images import stage_count
 from moe_gemm.backends.sm100.kernels.schedule import run_tiles
@@ -22,15 +22,15 @@ from moe_gemm.formats.geometry import (
 )
 
 
-def accumulator(spec: Sm100Spec, lap: Cursor) -> Int32:
+def accumulator(spec: Sm100Spec, acc_state: PipelineState) -> Int32:
     """0 or 1. Accumulators that overlap are one slot of their ring, and alternate by its phase."""
-    return lap.phase if spec.sums_overlap else lap.slot
+    return acc_state.phase if spec.accs_overlap else acc_state.slot
 
 
 def multiply_step(
     spec: Sm100Spec,
     tmem: Int32,
-    sums: Int32,
+    acc: Int32,
     stage: Int32,
     step: int,
     accumulate: Boolean,
@@ -61,51 +61,56 @@ def multiply_step(
     tokens = tcgen05.Operand(*codes(IMAGE_SCALE_BYTES, None), token_scales)
     weights = tcgen05.Operand(*codes(spec.weight_codes_offset, short), weight_scales)
     m_side, n_side = (weights, tokens) if spec.swapped else (tokens, weights)
-    tcgen05.multiply(sums, m_side, n_side, accumulate, spec.mma_shape, spec.tile_ctas)
+    tcgen05.multiply(acc, m_side, n_side, accumulate, spec.mma_shape, spec.tile_ctas)
 
 
-def await_stage(spec: Sm100Spec, shared: Shared, cursor: Cursor) -> Int32:
+def await_stage(spec: Sm100Spec, shared: Shared, state: PipelineState) -> Int32:
     """Waits until the tensor cores may read a stage, and returns its descriptor."""
-    shared.stages.full.wait(cursor)
+    shared.stages.full.wait(state)
     if spec.tile_ctas == 2:
         ptx.asm("fence.proxy.async::generic.acquire.sync_restrict::shared::cluster.cluster;")
     if spec.is_fc1:
         # The gather wrote the tokens through the generic proxy.
         cute.arch.fence_view_async_shared()
     tcgen05.fence_after_sync()
-    return tcgen05.descriptor_base(shared.stages.slot(cursor))
+    return tcgen05.descriptor_base(shared.stages.slot(state))
 
 
-def release_stage(spec: Sm100Spec, shared: Shared, cursor: Cursor) -> None:
+def release_stage(spec: Sm100Spec, shared: Shared, state: PipelineState) -> None:
     """Once its MMAs are done, every CTA of the cluster may fill the stage again."""
     everyone = Int32((1 << spec.cluster_ctas) - 1) if spec.cluster_ctas > 1 else None
-    tcgen05.commit(shared.stages.empty.address(cursor), everyone, spec.tile_ctas)
+    tcgen05.commit(shared.stages.empty.address(state), everyone, spec.tile_ctas)
 
 
 @cute.jit
 def multiply_tile(
-    spec: Constexpr[Sm100Spec], shared: Shared, cursor: Cursor, tmem: Int32, sums: Int32, k: Int32
-) -> Cursor:
+    spec: Constexpr[Sm100Spec],
+    shared: Shared,
+    state: PipelineState,
+    tmem: Int32,
+    acc: Int32,
+    k: Int32,
+) -> PipelineState:
     """All `k` chunks: the whole stages, and then a short one if chunks are left."""
     whole, short = divide(k, STAGE_STEPS)
     for index in cutlass.range(whole, unroll=1):
-        stage = await_stage(spec, shared, cursor)
+        stage = await_stage(spec, shared, state)
         with cute.arch.elect_one():
-            multiply_step(spec, tmem, sums, stage, 0, index > 0)
+            multiply_step(spec, tmem, acc, stage, 0, index > 0)
             for step in cutlass.range_constexpr(1, STAGE_STEPS):
-                multiply_step(spec, tmem, sums, stage, step, Boolean(True))
-            release_stage(spec, shared, cursor)
-        cursor = shared.stages.after(cursor)
+                multiply_step(spec, tmem, acc, stage, step, Boolean(True))
+            release_stage(spec, shared, state)
+        state = shared.stages.after(state)
     if short > 0:
-        last = await_stage(spec, shared, cursor)
+        last = await_stage(spec, shared, state)
         with cute.arch.elect_one():
-            multiply_step(spec, tmem, sums, last, 0, whole > 0, short)
+            multiply_step(spec, tmem, acc, last, 0, whole > 0, short)
             for later in cutlass.range_constexpr(1, STAGE_STEPS - 1):
                 if later < short:
-                    multiply_step(spec, tmem, sums, last, later, Boolean(True), short)
-            release_stage(spec, shared, cursor)
-        cursor = shared.stages.after(cursor)
-    return cursor
+                    multiply_step(spec, tmem, acc, last, later, Boolean(True), short)
+            release_stage(spec, shared, state)
+        state = shared.stages.after(state)
+    return state
 
 
 @cute.jit
@@ -114,32 +119,32 @@ def multiply_tiles(
 ) -> None:
     """Fills the two accumulators in turn."""
     pair = Int32(3) << rank if const_expr(spec.tile_ctas == 2) else None
-    place, cursor, lap = first_cursor(), first_cursor(), first_cursor()
-    work = receive_work(shared.queue, place)
+    queue_state, state, acc_state = initial_state(), initial_state(), initial_state()
+    work = receive_work(shared.queue, queue_state)
     while work.rows > 0:
-        for _ in cutlass.range(run_tiles(spec, shared, place), unroll=1):
-            shared.sums.acquire(lap)
-            sums = tmem + accumulator(spec, lap) * spec.second_sum_column
-            cursor = multiply_tile(spec, shared, cursor, tmem, sums, chunk_count(spec, args, work))
+        for _ in cutlass.range(run_tiles(spec, shared, queue_state), unroll=1):
+            shared.acc.acquire(acc_state)
+            acc = tmem + accumulator(spec, acc_state) * spec.second_acc_column
+            state = multiply_tile(spec, shared, state, tmem, acc, chunk_count(spec, args, work))
             with cute.arch.elect_one():
-                tcgen05.commit(shared.sums.full.address(lap), pair, spec.tile_ctas)
-            lap = shared.sums.after(lap)
-        work, place = next_work(shared.queue, place)
+                tcgen05.commit(shared.acc.full.address(acc_state), pair, spec.tile_ctas)
+            acc_state = shared.acc.after(acc_state)
+        work, queue_state = next_work(shared.queue, queue_state)
     if const_expr(spec.tile_ctas == 2):
-        cluster.await_readers(shared.sums, lap)
+        cluster.await_readers(shared.acc, acc_state)
 
 
 @cute.jit
 def report_stages(spec: Constexpr[Sm100Spec], args: GemmArgs, shared: Shared, rank: Int32) -> None:
     """Plain bulk copies and `cp.async` can signal only their own CTA, so this passes it on."""
-    place, cursor = first_cursor(), first_cursor()
-    work = receive_work(shared.queue, place)
+    queue_state, state = initial_state(), initial_state()
+    work = receive_work(shared.queue, queue_state)
     while work.rows > 0:
-        stages = run_tiles(spec, shared, place) * stage_count(args.k_chunks)
+        stages = run_tiles(spec, shared, queue_state) * stage_count(args.k_chunks)
         for _ in cutlass.range(stages, unroll=1):
-            shared.stages.full.wait(cursor)
+            shared.stages.full.wait(state)
             ptx.asm("fence.proxy.async::generic.release.sync_restrict::shared::cta.cluster;")
             with cute.arch.elect_one():
-                cluster.arrive_in(rank - 1, shared.stages.full.address(cursor))
-            cursor = shared.stages.after(cursor)
-        work, place = next_work(shared.queue, place)
+                cluster.arrive_in(rank - 1, shared.stages.full.address(state))
+            state = shared.stages.after(state)
+        work, queue_state = next_work(shared.queue, queue_state)

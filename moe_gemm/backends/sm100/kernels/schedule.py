@@ -9,10 +9,10 @@ import cutlass
 from cutlass import Constexpr, Int32, const_expr, cute
 
 from moe_gemm.backends.cutedsl.kernels import cluster, ptx, specs
-from moe_gemm.backends.cutedsl.kernels.parts import find_part
-from moe_gemm.backends.cutedsl.kernels.ring import Cursor, first_cursor
+from moe_gemm.backends.cutedsl.kernels.ring import PipelineState, initial_state
 from moe_gemm.backends.cutedsl.kernels.scheduler import Work, divide, find_work, send_work
 from moe_gemm.backends.cutedsl.kernels.specs import GemmArgs
+from moe_gemm.backends.cutedsl.kernels.split_k import find_split
 from moe_gemm.backends.sm100.kernels.shared import Shared
 from moe_gemm.backends.sm100.kernels.spec import Sm100Spec
 from moe_gemm.formats.geometry import ROW_GROUP, STAGE_STEPS
@@ -55,7 +55,7 @@ def own_run(
     blocks = cluster_blocks(spec, args)
     if spec.splits_k:
         # Parts start with a stage, so only the last can end in a short image.
-        return find_part(spec, args, ticket, blocks, STAGE_STEPS), Int32(1)
+        return find_split(spec, args, ticket, blocks, STAGE_STEPS), Int32(1)
     in_runs = args._replace(slab_blocks=divide_up(args.slab_blocks, run))
     work = find_work(in_runs, ticket, divide_up(blocks, run), spec.token_tile)
     first = work.block * run
@@ -64,19 +64,21 @@ def own_run(
     return half_of(work, half) if spec.tile_ctas == 2 else work, cutlass.min(blocks - first, run)
 
 
-def send_run(spec: Sm100Spec, shared: Shared, place: Cursor, work: Work, tiles: Int32) -> None:
+def send_run(
+    spec: Sm100Spec, shared: Shared, queue_state: PipelineState, work: Work, tiles: Int32
+) -> None:
     """Queues it for the other warps."""
     if spec.has_runs:
-        shared.queue.acquire(place)
-        ptx.store(shared.runs + 4 * place.slot, tiles)
-    send_work(shared.queue, place, work)
+        shared.queue.acquire(queue_state)
+        ptx.store(shared.runs + 4 * queue_state.slot, tiles)
+    send_work(shared.queue, queue_state, work)
 
 
-def run_tiles(spec: Sm100Spec, shared: Shared, place: Cursor) -> Int32 | int:
+def run_tiles(spec: Sm100Spec, shared: Shared, queue_state: PipelineState) -> Int32 | int:
     """How many tiles the work that a warp has received stands for."""
     if not spec.has_runs:
         return 1
-    return Int32(cute.arch.make_warp_uniform(ptx.load(shared.runs + 4 * place.slot)[0]))
+    return Int32(cute.arch.make_warp_uniform(ptx.load(shared.runs + 4 * queue_state.slot)[0]))
 
 
 def tile_of(spec: Sm100Spec, work: Work, index: Int32) -> Work:
@@ -86,22 +88,26 @@ def tile_of(spec: Sm100Spec, work: Work, index: Int32) -> Work:
 
 @cute.jit
 def draw_ticket(
-    spec: Constexpr[Sm100Spec], args: GemmArgs, shared: Shared, letter: Cursor, rank: Int32
-) -> tuple[Int32, Cursor]:
+    spec: Constexpr[Sm100Spec],
+    args: GemmArgs,
+    shared: Shared,
+    mail_state: PipelineState,
+    rank: Int32,
+) -> tuple[Int32, PipelineState]:
     """The same in every CTA of the cluster."""
     counter = specs.FC1_TICKET if const_expr(spec.is_fc1) else specs.FC2_TICKET
     ticket = Int32(0)
     if rank == 0:
         ticket = ptx.fetch_increment(args.counters + counter)
     if const_expr(spec.cluster_ctas > 1):
-        ticket = cluster.broadcast(shared.mail, letter, ticket, rank, spec.cluster_ctas)
-    return ticket, shared.mail.after(letter)
+        ticket = cluster.broadcast(shared.mail, mail_state, ticket, rank, spec.cluster_ctas)
+    return ticket, shared.mail.after(mail_state)
 
 
 @cute.jit
 def schedule(spec: Constexpr[Sm100Spec], args: GemmArgs, shared: Shared, rank: Int32) -> None:
     """One thread's role. It draws only when due, so that tickets go to the SMs that are free."""
-    place, letter = first_cursor(), first_cursor()
+    queue_state, mail_state = initial_state(), initial_state()
     clusters = divide(cute.arch.grid_dim()[0], spec.cluster_ctas)[0]
     if const_expr(spec.is_fc1):
         # FC1's clusters all start together, so their first tickets need no counter.
@@ -109,17 +115,17 @@ def schedule(spec: Constexpr[Sm100Spec], args: GemmArgs, shared: Shared, rank: I
         dealt, run = clusters, 1
     else:
         token_tiles = ptx.load(args.counters + specs.TILE_COUNT)[0]
-        ticket, letter = draw_ticket(spec, args, shared, letter, rank)
+        ticket, mail_state = draw_ticket(spec, args, shared, mail_state, rank)
         dealt = 0
         run = choose_run(spec, args, token_tiles, clusters) if const_expr(spec.has_runs) else 1
     work, tiles = own_run(spec, args, ticket, rank, run)
-    send_run(spec, shared, place, work, tiles)
+    send_run(spec, shared, queue_state, work, tiles)
     while work.rows > 0:
-        shared.due.wait(place)
-        ticket, letter = draw_ticket(spec, args, shared, letter, rank)
+        shared.due.wait(queue_state)
+        ticket, mail_state = draw_ticket(spec, args, shared, mail_state, rank)
         work, tiles = own_run(spec, args, ticket + dealt, rank, run)
-        place = shared.queue.after(place)
-        send_run(spec, shared, place, work, tiles)
+        queue_state = shared.queue.after(queue_state)
+        send_run(spec, shared, queue_state, work, tiles)
     if const_expr(spec.cluster_ctas > 1):
         if rank == 0:
-            cluster.await_readers(shared.mail, letter)
+            cluster.await_readers(shared.mail, mail_state)

@@ -7,37 +7,37 @@ from cutlass import Constexpr, Int32, const_expr, cute
 from moe_gemm.backends.cutedsl.kernels import ptx
 from moe_gemm.backends.cutedsl.kernels.cluster import MAIL_DEPTH, MAIL_SLOT_BYTES, across_ctas
 from moe_gemm.backends.cutedsl.kernels.ring import BARRIER_BYTES, Barriers, Ring
-from moe_gemm.backends.cutedsl.kernels.specs import GATHER_THREADS, VERDICT_BYTES
+from moe_gemm.backends.cutedsl.kernels.specs import GATHER_THREADS, SPLIT_FLAG_BYTES
 from moe_gemm.backends.sm100.kernels.spec import EPILOGUE_WARPS, Sm100Spec
 
 
 @dataclass(frozen=True)
 class Shared:
-    """`epilogue` and `due` have a barrier per queue slot, and `runs` and `verdicts` have a word.
+    """For each queue slot, `epilogue` and `due` have a barrier; `runs` and `is_last_split` a word.
 
     Attributes:
         stages: The operands.
         queue: This CTA's work.
-        sums: Only barriers: the accumulators are in tensor memory.
+        acc: Only barriers: the accumulators are in tensor memory.
         mail: Tickets, from the cluster's first CTA to the others.
         epilogue: In FC1 "the tile is stored", in FC2 "its rows are routed".
         due: "It is time to draw the next ticket."
         runs: How many tiles FC2's work stands for.
         staging: The epilogue warps' own.
         tmem_address: Where the allocation of tensor memory leaves its result.
-        verdicts: Where K is split, for `parts.join_parts`.
+        is_last_split: Under split-K, the flags of `split_k.reduce_splits`.
     """
 
     stages: Ring
     queue: Ring
-    sums: Ring
+    acc: Ring
     mail: Ring
     epilogue: Barriers
     due: Barriers
     runs: Int32
     staging: Int32
     tmem_address: Int32
-    verdicts: Int32 | None
+    is_last_split: Int32 | None
 
 
 def carve_shared(spec: Sm100Spec) -> Shared:
@@ -60,14 +60,14 @@ def carve_shared(spec: Sm100Spec) -> Shared:
     return Shared(
         ring(stages, spec.stages, spec.stage_bytes, spec.cluster_ctas),
         ring(queue, spec.queue_depth, spec.queue_slot_bytes),
-        ring(base, 1 if spec.sums_overlap else 2, 0, spec.tile_ctas),
+        ring(base, 1 if spec.accs_overlap else 2, 0, spec.tile_ctas),
         ring(take(MAIL_DEPTH * MAIL_SLOT_BYTES), MAIL_DEPTH, MAIL_SLOT_BYTES, spec.cluster_ctas),
         Barriers(take(spec.queue_depth * BARRIER_BYTES)),
         Barriers(take(spec.queue_depth * BARRIER_BYTES)),
         take(spec.queue_depth * 4),
         staging,
         take(4),
-        take(spec.queue_depth * VERDICT_BYTES) if spec.splits_k else None,
+        take(spec.queue_depth * SPLIT_FLAG_BYTES) if spec.splits_k else None,
     )
 
 
@@ -85,9 +85,9 @@ def init_barriers(spec: Constexpr[Sm100Spec], shared: Shared, rank: Int32) -> No
         shared.queue.empty.init(slot, spec.warps - 1)
         shared.epilogue.init(slot, EPILOGUE_WARPS if const_expr(spec.is_fc1) else 1)
         shared.due.init(slot, 1)
-    if slot < shared.sums.depth:
-        shared.sums.full.init(slot, 1)
-        shared.sums.empty.init(slot, EPILOGUE_WARPS * spec.tile_ctas)
+    if slot < shared.acc.depth:
+        shared.acc.full.init(slot, 1)
+        shared.acc.empty.init(slot, EPILOGUE_WARPS * spec.tile_ctas)
     if const_expr(spec.cluster_ctas > 1):
         if slot < MAIL_DEPTH:
             shared.mail.full.init(slot, 1)

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from moe_gemm.backends.cutedsl.kernels.arch import SM100, Arch
 from moe_gemm.backends.cutedsl.kernels.specs import (
-    RESERVED_SHARED_BYTES,
-    SM_SHARED_BYTES,
     WARP,
     WORK_BYTES,
     Fc1Args,
@@ -62,6 +61,7 @@ class Sm100Spec(CuteSpec):
     splits_k: bool = False
 
     module: ClassVar[str] = "moe_gemm.backends.sm100.kernels.gemm"
+    arch: ClassVar[Arch] = SM100
     has_ragged_x: ClassVar[bool] = True
     chunk_k: ClassVar[int] = CHUNK_K
     weight_scale: ClassVar[float] = 1.0
@@ -142,24 +142,24 @@ class Sm100Spec(CuteSpec):
         return (self.n_tile, self.token_tile) if self.swapped else (self.token_tile, self.n_tile)
 
     @property
-    def sum_columns(self) -> int:
+    def acc_columns(self) -> int:
         """Of one of the two accumulators."""
         return max(self.mma_shape[1], STRIP)
 
     @property
-    def sums_overlap(self) -> bool:
+    def accs_overlap(self) -> bool:
         """Whether the accumulators share a batch of columns, to leave room for the scales."""
-        return 2 * self.sum_columns == TMEM_COLUMNS
+        return 2 * self.acc_columns == TMEM_COLUMNS
 
     @property
-    def second_sum_column(self) -> int:
+    def second_acc_column(self) -> int:
         """Where the second accumulator starts."""
-        return self.sum_columns - BATCH * self.sums_overlap
+        return self.acc_columns - BATCH * self.accs_overlap
 
     @property
     def token_scale_column(self) -> int:
         """After the accumulators."""
-        return self.second_sum_column + self.sum_columns
+        return self.second_acc_column + self.acc_columns
 
     @property
     def weight_scale_column(self) -> int:
@@ -204,7 +204,7 @@ class Sm100Spec(CuteSpec):
         return staging + queue_depth * self.queue_slot_bytes + BARRIER_AREA_BYTES
 
     def _stages(self, queue_depth: int) -> int:
-        free = SM_SHARED_BYTES - RESERVED_SHARED_BYTES - self._fixed_shared_bytes(queue_depth)
+        free = self.arch.cta_shared_bytes() - self._fixed_shared_bytes(queue_depth)
         return free // self.stage_bytes
 
     @property

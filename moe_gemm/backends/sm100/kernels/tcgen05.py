@@ -66,7 +66,7 @@ def copy_scales(column: Int32, descriptor: Int32, ctas: int) -> None:
 
 
 def multiply(
-    sums: Int32,
+    acc: Int32,
     m_side: Operand,
     n_side: Operand,
     accumulate: Boolean,
@@ -80,7 +80,7 @@ def multiply(
         f"tcgen05.mma.cta_group::{ctas}.kind::mxf4nvf4.block_scale.block16.collector::a::discard "
         "[$0], a, b, $7, [$3], [$6], $8; }"
     )
-    ptx.asm(text, [sums, *m_side, *n_side, Int32(instruction), accumulate])
+    ptx.asm(text, [acc, *m_side, *n_side, Int32(instruction), accumulate])
 
 
 def commit(barrier: Int32, ranks: Int32 | None, ctas: int) -> None:
@@ -94,7 +94,7 @@ def commit(barrier: Int32, ranks: Int32 | None, ctas: int) -> None:
         ptx.asm(text, [barrier, ranks])
 
 
-def load_sums(address: Int32, columns: int) -> list[Float32]:
+def load_acc(address: Int32, columns: int) -> list[Float32]:
     """Consecutive columns of each thread's own lane."""
     text = (
         f"tcgen05.ld.sync.aligned.32x32b.x{columns}.b32 {ptx.operands(0, columns)}, [${columns}];\n"

@@ -13,11 +13,13 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Uint32, cute
 from cutlass.cute.nvgpu import warpgroup
 
 from moe_gemm.backends.cutedsl.kernels import ptx
-from moe_gemm.backends.cutedsl.kernels.ring import Cursor
+from moe_gemm.backends.cutedsl.kernels.decoders.specs import HALF_K
+from moe_gemm.backends.cutedsl.kernels.persistent.a8.spec import SCALE_SET_BYTES
+from moe_gemm.backends.cutedsl.kernels.persistent.shared import Shared
+from moe_gemm.backends.cutedsl.kernels.persistent.weights import weight_offsets
+from moe_gemm.backends.cutedsl.kernels.ring import PipelineState
 from moe_gemm.backends.sm90.kernels import wgmma
-from moe_gemm.backends.sm90.kernels.a8_spec import HALF_K, SCALE_SET_BYTES, A8Spec, Batch
-from moe_gemm.backends.sm90.kernels.mainloop import weight_offsets
-from moe_gemm.backends.sm90.kernels.shared import Shared
+from moe_gemm.backends.sm90.kernels.a8_spec import Batch, Sm90A8Spec
 from moe_gemm.formats.geometry import FP8_PANEL_CHUNK_BYTES, PANEL_UNITS, cdiv
 
 Fragments: TypeAlias = list[list[Uint32]]
@@ -33,62 +35,64 @@ class Offsets(NamedTuple):
 
 
 def stages_ahead(
-    spec: A8Spec, shared: Shared, cursor: Cursor, chunks_left: Int32, batches: int
-) -> list[Cursor]:
+    spec: Sm90A8Spec, shared: Shared, state: PipelineState, chunks_left: Int32, batches: int
+) -> list[PipelineState]:
     """Those of so many batches. Past the end of K the last repeats, which needs no branch."""
-    cursors = [cursor]
+    states = [state]
     for chunk in range(1, spec.chunks_of(batches)):
-        after = shared.stages.after(cursors[-1])
+        after = shared.stages.after(states[-1])
         if chunk >= spec.pass_chunks:
-            choices = zip(after, cursors[-1], strict=True)
-            after = Cursor(*(Int32(cutlass.select_(chunks_left > chunk, *two)) for two in choices))
-        cursors.append(after)
-    return cursors
+            choices = zip(after, states[-1], strict=True)
+            after = PipelineState(
+                *(Int32(cutlass.select_(chunks_left > chunk, *two)) for two in choices)
+            )
+        states.append(after)
+    return states
 
 
-def await_stages(spec: A8Spec, shared: Shared, cursors: list[Cursor]) -> None:
+def await_stages(spec: Sm90A8Spec, shared: Shared, states: list[PipelineState]) -> None:
     """Waits until they may be multiplied."""
-    for cursor in cursors:
-        shared.stages.full.wait(cursor)
-    if cursors and spec.is_fc1:
+    for state in states:
+        shared.stages.full.wait(state)
+    if states and spec.is_fc1:
         # The gather wrote the tokens through the generic proxy.
         cute.arch.fence_view_async_shared()
 
 
 def load_places(
-    spec: A8Spec, shared: Shared, offsets: Offsets, cursors: list[Cursor], index: int
+    spec: Sm90A8Spec, shared: Shared, offsets: Offsets, states: list[PipelineState], index: int
 ) -> list[Uint32]:
     """What the addresses of a batch's other loads depend on."""
     batch, load = spec.batch(index), spec.decoder.code.load_places
-    return load(spec, shared.stages.slot(cursors[batch.chunk]), offsets.weights, batch.unit)
+    return load(spec, shared.stages.slot(states[batch.chunk]), offsets.weights, batch.unit)
 
 
 def load_batch(
-    spec: A8Spec,
+    spec: Sm90A8Spec,
     shared: Shared,
     offsets: Offsets,
-    cursors: list[Cursor],
+    states: list[PipelineState],
     index: int,
     places: list[Uint32],
 ) -> Loaded:
     """Reads its weights."""
     batch, load = spec.batch(index), spec.decoder.code.load_half
-    stage, table = shared.stages.slot(cursors[batch.chunk]), shared.staging + spec.table_offset
+    stage, table = shared.stages.slot(states[batch.chunk]), shared.staging + spec.table_offset
     halves = range(batch.half, batch.half + spec.batch_halves)
     return [load(spec, stage, offsets.weights, table, places, batch.unit, h) for h in halves]
 
 
-def decode(spec: A8Spec, loaded: Loaded) -> Fragments:
+def decode(spec: Sm90A8Spec, loaded: Loaded) -> Fragments:
     """The A operands of a batch's K steps."""
     return [fragment for half in loaded for fragment in spec.decoder.code.make_fragments(half)]
 
 
 def start_batch(
-    spec: A8Spec,
+    spec: Sm90A8Spec,
     tokens: Int32,
     batch: Batch,
     fragments: Fragments,
-    sums: list[Float32],
+    acc: list[Float32],
     never: Boolean,
 ) -> list[Float32]:
     """Starts its wgmmas.
@@ -100,13 +104,13 @@ def start_batch(
     warpgroup.fence()
     for step, fragment in enumerate(fragments):
         operand = descriptor + wgmma.descriptor_offset(header, 2 * batch.half + step, spec.is_fc1)
-        keep = never if batch.starts_run and step == 0 else Boolean(True)
-        sums = wgmma.multiply_e4m3(sums, keep, fragment, operand, gathered=spec.is_fc1)
+        keep = never if batch.starts_interval and step == 0 else Boolean(True)
+        acc = wgmma.multiply_e4m3(acc, keep, fragment, operand, gathered=spec.is_fc1)
     warpgroup.commit_group()
-    return sums
+    return acc
 
 
-class RunScales(NamedTuple):
+class IntervalScales(NamedTuple):
     """The weights' block scales, if any, and in FC2 a byte for each of this thread's tokens."""
 
     rows: list[Float32]
@@ -114,21 +118,21 @@ class RunScales(NamedTuple):
 
 
 def load_scales(
-    spec: A8Spec, shared: Shared, offsets: Offsets, at: Cursor, batch: Batch, width: int
-) -> RunScales:
+    spec: Sm90A8Spec, shared: Shared, offsets: Offsets, at: PipelineState, batch: Batch, width: int
+) -> IntervalScales:
     """Those of the run that a batch ends."""
     rows: list[Float32] = []
     if spec.decoder.has_block_scales:
         # Only gate and up, which alternate in FC1, have different ones.
         rows = ptx.load(shared.stages.slot(at) + offsets.block_scales, 1 + spec.is_fc1, Float32)
     if spec.is_fc1:
-        return RunScales(rows, [])
+        return IntervalScales(rows, [])
     first = shared.tokens.slot(at) + batch.half * HALF_K // spec.scale_k * SCALE_SET_BYTES
     first += (cute.arch.lane_idx() & 3) * (SCALE_SET_BYTES // 4)
     words = cdiv(width, 16)
     count = words if words <= 2 else 4
     loads = (ptx.load(first + 4 * word, count, Uint32) for word in range(0, words, 4))
-    return RunScales(rows, [word for some in loads for word in some])
+    return IntervalScales(rows, [word for some in loads for word in some])
 
 
 def top_byte(word: Uint32, byte: int) -> Float32:
@@ -137,91 +141,91 @@ def top_byte(word: Uint32, byte: int) -> Float32:
     return bits.bitcast(Float32)
 
 
-def add_run(sums: list[Float32], scales: RunScales, totals: cute.Tensor, unit: int) -> None:
+def promote(acc: list[Float32], scales: IntervalScales, totals: cute.Tensor, unit: int) -> None:
     """Adds a finished run to a unit's totals."""
     rows, words = scales
     if not words:
-        for index, value in enumerate(sums):
+        for index, value in enumerate(acc):
             # A plain addition would be moved to the end of the pass.
             scale = rows[index // 2 % 2] if rows else Float32(1.0)
             totals[index, unit] = ptx.fma(value, scale, totals[index, unit])
         return
-    for token in range(len(sums) // 2):
+    for token in range(len(acc) // 2):
         scale = top_byte(words[token // 4], token % 4)
         scale = scale * rows[0] if rows else scale
         for index in (token // 2 * 4 + token % 2 + 2 * row for row in range(2)):
-            totals[index, unit] = ptx.fma(sums[index], scale, totals[index, unit])
+            totals[index, unit] = ptx.fma(acc[index], scale, totals[index, unit])
 
 
 def multiply_pass(
-    spec: A8Spec,
+    spec: Sm90A8Spec,
     shared: Shared,
     offsets: Offsets,
     totals: cute.Tensor,
-    cursor: Cursor,
+    state: PipelineState,
     fragments: Fragments,
     ahead: list[Loaded],
-    sums: list[Float32],
+    acc: list[Float32],
     chunks_left: Int32,
-) -> tuple[Cursor, Fragments, list[Loaded], list[Float32]]:
+) -> tuple[PipelineState, Fragments, list[Loaded], list[Float32]]:
     """Takes its first batch decoded and any `ahead` of that loaded, and leaves the next pass's so.
 
     No wgmma outlasts it.
     """
     batches, never = spec.pass_batches, shared.staging < 0
-    cursors = stages_ahead(spec, shared, cursor, chunks_left, len(batches) + spec.read_ahead)
+    states = stages_ahead(spec, shared, state, chunks_left, len(batches) + spec.read_ahead)
     last_uses = {batch.chunk: batch for batch in batches}.values()
     for index, batch in enumerate(batches):
-        at, to_load = cursors[batch.chunk], index + spec.read_ahead
-        sums = start_batch(spec, shared.tokens.slot(at), batch, fragments, sums, never)
-        if not batch.starts_run:
+        at, to_load = states[batch.chunk], index + spec.read_ahead
+        acc = start_batch(spec, shared.tokens.slot(at), batch, fragments, acc, never)
+        if not batch.starts_interval:
             warpgroup.wait_group(1)
             if batches[index - 1] in last_uses:
-                shared.stages.empty.arrive_for_warp(cursors[batches[index - 1].chunk])
+                shared.stages.empty.arrive_for_warp(states[batches[index - 1].chunk])
         decoded = [decode(spec, loaded) for loaded in ahead]
-        await_stages(spec, shared, cursors[spec.chunks_of(to_load) : spec.chunks_of(to_load + 1)])
-        places = load_places(spec, shared, offsets, cursors, to_load)
-        if batch.ends_run:
-            scales = load_scales(spec, shared, offsets, at, batch, 2 * len(sums))
-            sums = wgmma.finished(sums)
-        ahead = [load_batch(spec, shared, offsets, cursors, to_load, places)]
+        await_stages(spec, shared, states[spec.chunks_of(to_load) : spec.chunks_of(to_load + 1)])
+        places = load_places(spec, shared, offsets, states, to_load)
+        if batch.ends_interval:
+            scales = load_scales(spec, shared, offsets, at, batch, 2 * len(acc))
+            acc = wgmma.finished(acc)
+        ahead = [load_batch(spec, shared, offsets, states, to_load, places)]
         fragments = decoded[0] if decoded else decode(spec, ahead.pop())
-        if batch.ends_run:
-            add_run(sums, scales, totals, batch.unit)
+        if batch.ends_interval:
+            promote(acc, scales, totals, batch.unit)
             if batch in last_uses:
                 shared.stages.empty.arrive_for_warp(at)
-    return shared.stages.after(cursors[spec.pass_chunks - 1]), fragments, ahead, sums
+    return shared.stages.after(states[spec.pass_chunks - 1]), fragments, ahead, acc
 
 
 def load_first_batches(
-    spec: A8Spec, shared: Shared, offsets: Offsets, cursor: Cursor, k_chunks: Int32
+    spec: Sm90A8Spec, shared: Shared, offsets: Offsets, state: PipelineState, k_chunks: Int32
 ) -> tuple[Fragments, list[Loaded]]:
     """What the first pass takes."""
-    cursors = stages_ahead(spec, shared, cursor, k_chunks, spec.read_ahead)
-    await_stages(spec, shared, cursors)
-    places = [load_places(spec, shared, offsets, cursors, i) for i in range(spec.read_ahead)]
-    first, *ahead = (load_batch(spec, shared, offsets, cursors, *at) for at in enumerate(places))
+    states = stages_ahead(spec, shared, state, k_chunks, spec.read_ahead)
+    await_stages(spec, shared, states)
+    places = [load_places(spec, shared, offsets, states, i) for i in range(spec.read_ahead)]
+    first, *ahead = (load_batch(spec, shared, offsets, states, *at) for at in enumerate(places))
     return decode(spec, first), ahead
 
 
 @cute.jit
 def multiply_tile(
-    spec: Constexpr[A8Spec],
+    spec: Constexpr[Sm90A8Spec],
     shared: Shared,
-    cursor: Cursor,
+    state: PipelineState,
     warp: Int32,
     k_chunks: Int32,
     width: Constexpr[int],
-) -> tuple[cute.Tensor, Cursor]:
+) -> tuple[cute.Tensor, PipelineState]:
     """The sums over all of K."""
     totals = cute.make_rmem_tensor((width // 2, spec.warp_units), Float32)
     totals.fill(0.0)
     panel = warp * spec.warp_units // PANEL_UNITS * spec.stage_panel_bytes
     offsets = Offsets(weight_offsets(spec, warp), panel + FP8_PANEL_CHUNK_BYTES)
-    fragments, ahead = load_first_batches(spec, shared, offsets, cursor, k_chunks)
-    sums = [Float32(0.0) for _ in range(width // 2)]
+    fragments, ahead = load_first_batches(spec, shared, offsets, state, k_chunks)
+    acc = [Float32(0.0) for _ in range(width // 2)]
     for left in cutlass.range(k_chunks, 0, -spec.pass_chunks, unroll=1):
-        cursor, fragments, ahead, sums = multiply_pass(
-            spec, shared, offsets, totals, cursor, fragments, ahead, sums, left
+        state, fragments, ahead, acc = multiply_pass(
+            spec, shared, offsets, totals, state, fragments, ahead, acc, left
         )
-    return totals, cursor
+    return totals, state

@@ -10,19 +10,19 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32, const_exp
 
 from moe_gemm.backends.cutedsl.kernels import cluster, ptx
 from moe_gemm.backends.cutedsl.kernels.gather import PIECE_BYTES, gather_rows, row_and_piece
-from moe_gemm.backends.cutedsl.kernels.ring import Ring, first_cursor
-from moe_gemm.backends.cutedsl.kernels.scheduler import Work, divide
-from moe_gemm.backends.cutedsl.kernels.specs import WARP
-from moe_gemm.backends.sm90.kernels.gemm import FIRST_TOKEN_WARP, WEIGHT_WARP, start
-from moe_gemm.backends.sm90.kernels.mainloop import multiply_tile
-from moe_gemm.backends.sm90.kernels.shared import carve_shared, init_barriers
-from moe_gemm.backends.sm90.kernels.spec import LinearArgs, Sm90LinearSpec
-from moe_gemm.backends.sm90.kernels.weights import (
+from moe_gemm.backends.cutedsl.kernels.persistent.gemm import FIRST_TOKEN_WARP, WEIGHT_WARP, start
+from moe_gemm.backends.cutedsl.kernels.persistent.shared import carve_shared, init_barriers
+from moe_gemm.backends.cutedsl.kernels.persistent.weights import (
     MapParameter,
     load_weight_chunks,
     map_address,
     plain_map,
 )
+from moe_gemm.backends.cutedsl.kernels.ring import Ring, initial_state
+from moe_gemm.backends.cutedsl.kernels.scheduler import Work, divide
+from moe_gemm.backends.cutedsl.kernels.specs import WARP
+from moe_gemm.backends.sm90.kernels.a16_mainloop import multiply_tile
+from moe_gemm.backends.sm90.kernels.a16_spec import LinearArgs, Sm90LinearSpec
 from moe_gemm.formats.geometry import CHUNK_ROW_BYTES, ROW_GROUP, UNIT_ROWS
 
 QUAD = 4
@@ -51,13 +51,11 @@ def load_tokens(
     rows = [cutlass.min(at + row, work.rows - 1) for at in range(0, spec.token_tile, ROW_GROUP)]
     sources = [ptx.row_address(column, work.first_row + r, args.x_stride_bytes) for r in rows]
     row_bytes = cutlass.min(2 * args.k, end * CHUNK_ROW_BYTES) - first_byte
-    gather_rows(spec, sources, row_bytes, stages, first_cursor())
+    gather_rows(spec, sources, row_bytes, stages, initial_state())
     ptx.asm("cp.async.wait_all;")
 
 
-def store_partial_sums(
-    spec: Sm90LinearSpec, sums: cute.Tensor, partial: Int32, warp: Int32
-) -> None:
+def store_partials(spec: Sm90LinearSpec, acc: cute.Tensor, partial: Int32, warp: Int32) -> None:
     """As `[token, weight row]`. `epilogues` describes the order of the sums."""
     lane = cute.arch.lane_idx()
     column = warp * spec.warp_units * UNIT_ROWS + (lane >> 2)
@@ -65,7 +63,7 @@ def store_partial_sums(
     for unit in range(spec.warp_units):
         for index in range(spec.token_tile // 2):
             token, row = index // 4 * ROW_GROUP + index % 2, unit * UNIT_ROWS + index // 2 % 2 * 8
-            ptx.store(own + (token * spec.partial_row_bytes + 4 * row), sums[index, unit])
+            ptx.store(own + (token * spec.partial_row_bytes + 4 * row), acc[index, unit])
 
 
 def load_from_rank_if(wanted: Boolean, rank: Int32, address: Int32) -> list[Float32]:
@@ -119,9 +117,9 @@ def compute(
     alpha, threads, quads = Float32(1), spec.math_warps * WARP, spec.n_tile // QUAD
     if const_expr(not spec.decoder.is_plain):
         alpha = ptx.load(args.global_scale, kind=Float32)[0] * spec.weight_scale
-    sums, _ = multiply_tile(spec, stages, first_cursor(), warp, chunks, spec.token_tile)
+    acc, _ = multiply_tile(spec, stages, initial_state(), warp, chunks, spec.token_tile)
     cute.arch.barrier(barrier_id=1, number_of_threads=threads)
-    store_partial_sums(spec, sums, stages.data, warp)
+    store_partials(spec, acc, stages.data, warp)
     cluster.synchronise()
     # Warps are dealt to the ranks in turn, so that even a few tokens keep many SMs busy.
     first = (warp * args.splits + rank) * WARP + cute.arch.lane_idx()
@@ -151,7 +149,7 @@ def run(spec: Constexpr[Sm90LinearSpec], args: LinearArgs) -> None:
             cute.arch.setmaxregister_decrease(spec.register_split[1])
         if warp == spec.math_warps + WEIGHT_WARP:
             with cute.arch.elect_one():
-                load_weight_chunks(spec, args, work, shared.stages, first_cursor(), begin, end)
+                load_weight_chunks(spec, args, work, shared.stages, initial_state(), begin, end)
         elif warp >= spec.math_warps + FIRST_TOKEN_WARP:
             load_tokens(spec, args, work, shared.stages, begin, end)
         cluster.meet()

@@ -3,10 +3,9 @@
 from cutlass import Boolean, Float32, Int32, Uint32, cute
 
 from moe_gemm.backends.cutedsl.kernels import ptx
-from moe_gemm.backends.cutedsl.kernels.specs import GROUP_BYTES
-from moe_gemm.backends.sm90.kernels.spec import STEP_K
+from moe_gemm.backends.cutedsl.kernels.decoders.specs import STEP_K
+from moe_gemm.backends.cutedsl.kernels.specs import CORE_MATRIX_BYTES, GROUP_BYTES
 
-CORE_MATRIX_BYTES = 128
 SWIZZLE_128_BYTES = 1 << 30
 
 
@@ -29,7 +28,7 @@ def _with_descriptor(operand: int, gathered: bool, instruction: str) -> str:
 
 
 def multiply(
-    sums: cute.Tensor,
+    acc: cute.Tensor,
     unit: int,
     fragment: list[Uint32],
     descriptor: Int32,
@@ -38,7 +37,7 @@ def multiply(
     *,
     gathered: bool,
 ) -> None:
-    """Starts `sums[:, unit] += fragment @ tokens` for the first `width` tokens.
+    """Starts `acc[:, unit] += fragment @ tokens` for the first `width` tokens.
 
     Gathered tokens are K-major and swizzled. FC1's output is token-major and not swizzled, which
     is the order in which FC1's threads hold it.
@@ -49,32 +48,32 @@ def multiply(
         f"{ptx.operands(2 * count, 4)}, tokens, 1, 1, 1, {int(not gathered)}"
     )
     text = _with_descriptor(2 * count + 4, gathered, instruction)
-    before = [sums[index, unit] for index in range(count)]
+    before = [acc[index, unit] for index in range(count)]
     after = ptx.asm(text, [*before, *fragment, descriptor], [Float32] * count, tied=count)
     for index, value in enumerate(after):
-        sums[index, unit] = value
+        acc[index, unit] = value
 
 
 def multiply_e4m3(
-    sums: list[Float32], keep: Boolean, fragment: list[Uint32], descriptor: Int32, *, gathered: bool
+    acc: list[Float32], keep: Boolean, fragment: list[Uint32], descriptor: Int32, *, gathered: bool
 ) -> list[Float32]:
     """Starts `fragment @ tokens`, plus the sums if it is to `keep` them. Tokens are K-major."""
-    count = len(sums)
+    count = len(acc)
     instruction = (
         f"m64n{2 * count}k{2 * STEP_K}.f32.e4m3.e4m3 {ptx.operands(0, count)}, "
         f"{ptx.operands(2 * count, 4)}, tokens, ${2 * count + 5}, 1, 1"
     )
     text = _with_descriptor(2 * count + 4, gathered, instruction)
-    return ptx.asm(text, [*sums, *fragment, descriptor, keep], [Float32] * count, tied=count)
+    return ptx.asm(text, [*acc, *fragment, descriptor, keep], [Float32] * count, tied=count)
 
 
-def finished(sums: list[Float32]) -> list[Float32]:
+def finished(acc: list[Float32]) -> list[Float32]:
     """Waits for every wgmma. The sums are operands, so that no read of them moves above it."""
-    return ptx.asm("wgmma.wait_group.sync.aligned 0;", sums, [Float32] * len(sums), tied=len(sums))
+    return ptx.asm("wgmma.wait_group.sync.aligned 0;", acc, [Float32] * len(acc), tied=len(acc))
 
 
-def wait_for_sums(sums: cute.Tensor, width: int, units: int) -> None:
+def wait_for_acc(acc: cute.Tensor, width: int, units: int) -> None:
     """`finished`, in place."""
     places = [(index, unit) for unit in range(units) for index in range(width // 2)]
-    for place, value in zip(places, finished([sums[place] for place in places]), strict=True):
-        sums[place] = value
+    for place, value in zip(places, finished([acc[place] for place in places]), strict=True):
+        acc[place] = value

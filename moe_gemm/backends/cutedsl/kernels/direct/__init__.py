@@ -1,0 +1,1 @@
+"""The kernels for up to eight tokens, which need no sort."""

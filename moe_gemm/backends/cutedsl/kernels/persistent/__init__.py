@@ -1,0 +1,1 @@
+"""The persistent GEMM for weights in registers. A family adds the main loop."""

@@ -1,0 +1,1 @@
+"""What the persistent GEMM does with 8-bit activations."""
