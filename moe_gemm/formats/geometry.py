@@ -91,6 +91,11 @@ class INT4Layout(NamedTuple):
         return f"int4{group}{'_zp' * self.has_zero_points}{dtype}"
 
     @property
+    def packed(self) -> "INT4Layout":
+        """The variant that kernels take it for, since each chunk has its own copy of a scale."""
+        return self._replace(group_size=CHUNK_K // self.chunk_groups)
+
+    @property
     def chunk_groups(self) -> int:
         """The number of scales that a row has in each packed chunk."""
         return 2 if self.group_size == CHUNK_K // 2 else 1

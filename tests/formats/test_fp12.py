@@ -30,10 +30,11 @@ def test_float32_is_rounded_as_to_bfloat16():
     assert quantize_fp12(torch.full((1, 16), 3.4e38)).dequantize().isfinite().all()
 
 
-def test_rows_of_any_size_survive_packing_and_pickling():
-    sizes = 2.0 ** torch.linspace(-135, 125, 40)[:, None]
+@pytest.mark.parametrize("exponents", [(-135, 12), (30, 125)])
+def test_rows_of_any_size_survive_packing_and_pickling(exponents):
+    sizes = 2.0 ** torch.linspace(*exponents, 40)[:, None]
+    sizes[3] = 0
     matrix = quantize_fp12(gaussian(40, 208) * sizes)
-    assert (matrix.shifts.min(), matrix.shifts.max() > 230) == (0, True)
     state = pickle.loads(pickle.dumps(Linear(matrix))).state_dict()
     torch.testing.assert_close(tuple(state.values()), parts_of(matrix), rtol=0, atol=0)
 
@@ -48,11 +49,13 @@ def test_a_layer_gives_what_the_bfloat16_layer_gives():
 
 def test_bad_input_is_named():
     codes, high_bits, shifts = parts_of(quantize_fp12(torch.ones(4, 32)))
+    far_apart = torch.tensor([[3e38], [1]]).expand(2, 16)
     for make, message in (
         (lambda: quantize_fp12(torch.ones(4, 24)), "K a multiple of 16"),
         (lambda: quantize_fp12(torch.full((4, 16), torch.inf)), "must be finite"),
         (lambda: FP12Tensor(codes, codes, shifts), r"high_bits must have shape \[4, 16\]"),
         (lambda: Linear(FP12Tensor(codes, high_bits, shifts | 255)), "from 0 to 239, got 255"),
+        (lambda: Linear(quantize_fp12(far_apart)), r"2\^100, but that at \[0, 1\]"),
     ):
         with pytest.raises(ValueError, match=message):
             make()

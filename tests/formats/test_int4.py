@@ -9,7 +9,8 @@ from moe_gemm.formats.int4 import INT4_FORMATS, int4_format
 from moe_gemm.formats.registry import format_of
 from moe_gemm.formats.storage import PackedWeights
 from moe_gemm.ops.linear import DENSE_PACKINGS
-from tests.support.int4 import any_int4, int4_values
+from tests.support import reference
+from tests.support.every_value import any_int4
 
 EVERY_VARIANT = pytest.mark.parametrize("weights", INT4_FORMATS, ids=lambda each: each.name)
 
@@ -38,7 +39,7 @@ def test_a_variant_is_recognised_and_kept_bit_for_bit(weights):
     matrices = layer_matrices(weights)
     up = matrices["up"]
     assert format_of("up", up) == weights == pickle.loads(pickle.dumps(weights))
-    assert torch.equal(up.dequantize(), int4_values(up).float())
+    assert torch.equal(up.dequantize(), reference.values(up).float())
     assert_same(pickle.loads(pickle.dumps(up)), up)
     packed = PackedWeights(matrices, torch.device("cpu"), DENSE_PACKINGS[weights.name])
     for name, matrix in packed.row_major().items():

@@ -14,9 +14,12 @@ def table(values, like):
     return torch.tensor(values, dtype=torch.float64, device=like.device)
 
 
+def split_nibbles(codes):
+    return torch.stack([codes % 16, codes // 16], -1).flatten(-2).long()
+
+
 def decode_e2m1(codes):
-    nibbles = torch.stack([codes % 16, codes // 16], -1).flatten(-2).long()
-    return table(E2M1 + [-v for v in E2M1], codes)[nibbles]
+    return table(E2M1 + [-v for v in E2M1], codes)[split_nibbles(codes)]
 
 
 def decode_fp8(codes, scales):
@@ -38,7 +41,28 @@ def decode_mxfp4(codes, block_scales):
     return decode_e2m1(codes) * scales.repeat_interleave(32, -1)
 
 
-DECODERS = {"NVFP4Tensor": decode, "MXFP4Tensor": decode_mxfp4, "FP8Tensor": decode_fp8}
+def decode_int4(codes, scales, zero_points):
+    codes = split_nibbles(codes).double()
+    size = codes.shape[-1] // scales.shape[-1]
+    zero = 8 if zero_points is None else zero_points.repeat_interleave(size, -1)
+    return (codes - zero) * scales.double().repeat_interleave(size, -1)
+
+
+def decode_fp12(codes, high_bits, shifts):
+    high = split_nibbles(high_bits)
+    exponents, mantissas = high % 8 * 2 + codes // 128, codes % 128 + 128.0
+    mantissas = torch.where(exponents > 0, mantissas, mantissas - 128) * (1 - high // 8 * 2)
+    powers = table([2.0 ** (exponent - 134) for exponent in range(255)], codes)
+    return mantissas * powers[exponents.clamp(min=1) + shifts]
+
+
+DECODERS = {
+    "NVFP4Tensor": decode,
+    "MXFP4Tensor": decode_mxfp4,
+    "FP8Tensor": decode_fp8,
+    "INT4Tensor": decode_int4,
+    "FP12Tensor": decode_fp12,
+}
 
 
 def values(matrix):

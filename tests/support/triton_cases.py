@@ -11,11 +11,13 @@ from moe_gemm.backends.launch import Call, Padding
 from moe_gemm.backends.triton.family import TritonFamily
 from moe_gemm.backends.triton.linear import TILES, TritonLinear
 from moe_gemm.backends.triton.tactics import TOKEN_TILES, TritonTactic
+from moe_gemm.formats.registry import MAIN_FORMATS
 from moe_gemm.formats.storage import PackedWeights
 from moe_gemm.ops.linear import LinearProblem, Operands, pack_operands
 from moe_gemm.ops.moe import Problem
 from tests.support import reference
 from tests.support.cases import InFormat, Random, nvfp4, poison
+from tests.support.every_value import INT4_KERNELS, as_multiplied, every_fp12, every_int4
 
 TRITON = TritonFamily()
 
@@ -171,10 +173,12 @@ def every_tactic(rows_for, formats=(("nvfp4", "w4a16"), ("bf16", "bf16")), **opt
 
 # FP8 blocks end in the middle of these, and MXFP4's chunks too.
 ODD = {"sizes": (288, 160)}
-FURTHER_FORMATS = [pair for pair in TRITON.packings if pair[0] not in ("nvfp4", "bf16")]
+FURTHER_FORMATS = [p for p in TRITON.packings if p[0] in MAIN_FORMATS.keys() - {"nvfp4", "bf16"}]
 FORMATS = [
     *(LayerCase(precision, weights=name, **ODD) for name, precision in FURTHER_FORMATS),
     LayerCase("w4a16", weights="mxfp4", activation=CLAMPED, biased=True, dtype="float16", **ODD),
+    LayerCase(weights="int4_g128_zp_f16", dtype="float16", sizes=(256, 128), rows=(3, 5)),
+    LayerCase(weights="int4_channel_f32", activation=ReLU2(), sizes=(144, 80)),
     LayerCase("w8a16", activation=ReLU2(), dtype="float16", deterministic=True),
     LayerCase("w8a8", activation=CLAMPED, biased=True, dtype="float16", offset=4, share=3),
     LayerCase("w8a8", weights="fp8_channel", activation=ReLU2(), fp8_x=True),
@@ -297,11 +301,15 @@ LINEAR_FORMATS = [
 
 
 EXACT = [(w, d) for w in ("nvfp4", "fp8_tensor") for d in ("bfloat16", "float16")]
-EXACT.append(("mxfp4", "bfloat16"))
+EXACT += [(weights, "bfloat16") for weights in ("mxfp4", "fp12", *INT4_KERNELS)]
 
 
 def every_value(weights, device):
     """`[127, 64]`, with every code under every scale; for MXFP4, the 101 that a matrix may span."""
+    if weights == "fp12":
+        return every_fp12(127, 64, device)
+    if weights in INT4_KERNELS:
+        return every_int4(weights, 127, 64, device)
     if weights == "fp8_tensor":
         codes = torch.arange(127 * 64, device=device) % 256
         codes = codes.where(codes % 128 != 127, 0).to(torch.uint8).view(127, 64)
@@ -319,4 +327,4 @@ def exact_products(weights, dtype, device):
     """Each token picks out one column, so no sum rounds."""
     matrix, x = every_value(weights, device), torch.eye(64, device=device).to(getattr(torch, dtype))
     case = LinearCase(weights, tokens=64, n=127, k=64, dtype=dtype, in_float32=True, biased=False)
-    return case, x, pack_operands(weights, matrix), reference.values(matrix).T
+    return case, x, pack_operands(weights, matrix), as_multiplied(matrix).T

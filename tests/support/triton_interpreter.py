@@ -52,6 +52,18 @@ def narrow(values, dtype):
     return rounded.view(torch.uint16).numpy()
 
 
+def on_words(text, words):
+    """A byte permutation, or a fused multiply-add of pairs of bfloat16."""
+    words = np.stack(np.broadcast_arrays(*words), -1).astype(np.uint32)
+    if selector := re.fullmatch(r"prmt.b32 \$0, \$1, \$2, 0x([0-7]{4});", text):
+        parts = words.view(np.uint8)[..., [int(digit) for digit in reversed(selector[1])]]
+    else:
+        assert text == "fma.rn.bf16x2 $0, $1, $2, $3;"
+        a, b, c = np.split(widen(words.view(np.uint16), tl.bfloat16).astype(np.float64), 3, -1)
+        parts = narrow(a * b + c, tl.bfloat16)
+    return np.ascontiguousarray(parts).view(np.uint32)[..., 0]
+
+
 class Builder(InterpreterBuilder):
     spans = ()
 
@@ -104,6 +116,9 @@ class Builder(InterpreterBuilder):
     def create_inline_asm(self, text, _, operands, *rest):
         if text == "mov.b32 $0, $1;":
             return mock.Mock(get_result=lambda _: operands[0])
+        if text.startswith(("fma", "prmt")):
+            result = TensorHandle(on_words(text, [word.data for word in operands]), tl.uint32)
+            return mock.Mock(get_result=lambda _: result)
         half, kind = re.search(
             r"scale, \{(\w+), \1\}; \S+\.(b?f16)x2 \$0, \$1, scale", text
         ).groups()

@@ -15,6 +15,8 @@ from moe_gemm.backends.triton.pipeline import TritonPipeline, kernel_specs, scra
 from moe_gemm.backends.triton.tactics import TOKEN_TILES, TritonTactic, TritonTiling
 from moe_gemm.formats.packings.bf16_rows import BF16_ROWS
 from moe_gemm.formats.packings.fp8_rows import FP8_ROWS
+from moe_gemm.formats.packings.fp12_fragments import FP12_FRAGMENTS
+from moe_gemm.formats.packings.int4_fragments import INT4_FRAGMENTS
 from moe_gemm.formats.packings.mxfp4_fragments import MXFP4_FRAGMENTS
 from moe_gemm.formats.packings.nvfp4_fragments import NVFP4_FRAGMENTS
 from moe_gemm.formats.storage import PackedWeights, Weights
@@ -34,6 +36,8 @@ class TritonFamily(Family):
             ("mxfp4", "w4a16"): MXFP4_FRAGMENTS,
             **{(name, "w8a16"): packing for name, packing in FP8_ROWS.items()},
             **{(name, "w8a8"): packing for name, packing in FP8_ROWS.items()},
+            **{(name, "w4a16"): packing for name, packing in INT4_FRAGMENTS.items()},
+            ("fp12", "w12a16"): FP12_FRAGMENTS,
             ("bf16", "bf16"): BF16_ROWS,
         }
     )

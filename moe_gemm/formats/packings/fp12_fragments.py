@@ -19,6 +19,8 @@ from moe_gemm.formats.packings.fragments import GROUP_ORDER, UnitPacking
 
 BIAS = 127
 """That of bfloat16's and float32's exponents, and also the largest exponent."""
+MAX_BINADES = 100
+"""How far a row may lie below the largest in a matrix with a factor, to stay within float32."""
 # Row-major axes: panel, unit, row half, row; then chunk,
 _LOW_ORDER = (0, 4, 1, 5, 3, 8, 6, 7, 2, 9)  # two of step, K half, lane of the quad, element;
 _HIGH_ORDER = (0, 4, 1, 3, 7, 5, 6, 2, 8)  # step, K half, lane of the quad, element.
@@ -38,6 +40,19 @@ class FP12Fragments(UnitPacking[FP12Tensor]):
     """A matrix's factor is one, unless a row's power of two would be beyond bfloat16 without it."""
 
     unit_bytes = FP12_UNIT_BYTES
+
+    @override
+    def validate(self, name: str, matrix: FP12Tensor) -> None:
+        top = matrix.shifts.amax((1, 2), keepdim=True)
+        too_deep = (top > BIAS) & (top - matrix.shifts > MAX_BINADES)
+        if not too_deep.any():
+            return
+        too_deep &= matrix.codes.any(-1, keepdim=True).bool() | (matrix.shifts > 0)
+        if too_deep.any():
+            raise ValueError(
+                f"{name} has a weight of 2^16 or more, so on this GPU its rows may span a factor "
+                f"of 2^{MAX_BINADES}, but that at {too_deep.nonzero()[0, :2].tolist()} is smaller"
+            )
 
     @override
     def pack(self, matrices: Sequence[FP12Tensor]) -> Packed:

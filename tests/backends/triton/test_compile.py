@@ -39,8 +39,7 @@ def loop_of(spec):
     decoder = next(
         d
         for d in DECODERS.values()
-        if (f"decode_{d.name}", d.pointee and d.granularity)
-        == (constants["decoder"].stem, constants["granularity"])
+        if (str(d), d.pointee and d.granularity) == (constants["variant"], constants["granularity"])
     )
     sizes = (constants[name] for name in ("mma", "n_tile", "token_tile", "stage_k"))
     return TritonLoop(decoder, *sizes, spec.stages)
@@ -79,6 +78,8 @@ def check_compiles(spec, arch, folder):
         LinearCase(splits=4, arch="sm_86"),
         LINEAR_OPTIONS[0],
         LayerCase("w4a16", 32, (128, 128), weights="mxfp4", arch="sm_90"),
+        LinearCase("int4_zp_f16", (128, 64), k=416, arch="sm_90"),
+        LinearCase("fp12", (128, 64), arch="sm_90"),
         LayerCase("w8a16", 16, (128, 128), arch="sm_80"),
         LayerCase("w8a8", 64, (128, 128), arch="sm_100"),
         LinearCase("fp8_channel", precision="w8a8", arch="sm_89"),

@@ -4,11 +4,12 @@ import triton
 import triton.language as tl
 
 from moe_gemm.backends.triton.kernels import fragments
+from moe_gemm.formats import geometry
 
 SCALE = tl.constexpr(0.5)
 """Decoded weights are twice their value."""
 IN_REGISTERS = tl.constexpr(True)
-SCALE_WORDS = tl.constexpr(1)
+UNIT_WORDS = tl.constexpr(geometry.MXFP4_UNIT_BYTES // 4)
 
 
 @triton.jit
@@ -19,17 +20,25 @@ def locate_rows(
     n: tl.tensor,
     k: tl.tensor,
     n_tile: tl.constexpr,
+    variant: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Where the codes and the scales of each pair of rows start."""
-    return fragments.locate_pairs(weights, expert, block, n, k, n_tile, SCALE_WORDS)
+    units, pair = fragments.locate_units(weights, expert, block, n, k, n_tile, UNIT_WORDS)
+    return units + pair * 16, units + fragments.UNIT_CODE_WORDS + pair
 
 
 @triton.jit
 def load_stage(
-    starts: tl.tuple, first_k: tl.tensor, k: tl.tensor, x: tl.tensor, mma: tl.constexpr
+    starts: tl.tuple,
+    first_k: tl.tensor,
+    k: tl.tensor,
+    x: tl.tensor,
+    mma: tl.constexpr,
+    variant: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """A stage's weights, and x with its K in their order."""
-    codes, words = fragments.load_words(starts, first_k, k, x.shape[0], SCALE_WORDS)
+    codes = fragments.load_section(starts[0], first_k, k, x.shape[0], UNIT_WORDS, 16)
+    words = fragments.load_section(starts[1], first_k, k, x.shape[0], UNIT_WORDS, 1)
     blocks = tl.join(words, (words << 8) | (words >> 24)) & 0x7F807F80
     # Two steps share a scale.
-    return fragments.operands(codes, tl.join(blocks, blocks), x, mma)
+    return fragments.e2m1_operands(codes, tl.join(blocks, blocks), x, mma)

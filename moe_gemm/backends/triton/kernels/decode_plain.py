@@ -15,6 +15,7 @@ def locate_rows(
     n: tl.tensor,
     k: tl.tensor,
     n_tile: tl.constexpr,
+    variant: tl.constexpr,
 ) -> tuple[tl.tensor]:
     """Where each row starts."""
     row = tl.minimum(block * n_tile + tl.arange(0, n_tile), n - 1)
@@ -23,7 +24,12 @@ def locate_rows(
 
 @triton.jit
 def load_stage(
-    starts: tl.tuple, first_k: tl.tensor, k: tl.tensor, x: tl.tensor, mma: tl.constexpr
+    starts: tl.tuple,
+    first_k: tl.tensor,
+    k: tl.tensor,
+    x: tl.tensor,
+    mma: tl.constexpr,
+    variant: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """A stage's weights, and x as it is."""
     along = first_k + tl.arange(0, x.shape[0])

@@ -35,6 +35,7 @@ def triton_fc1(
     cubic: tl.tensor,
     beta: tl.tensor,
     decoder: tl.constexpr,
+    variant: tl.constexpr,
     n_tile: tl.constexpr,
     token_tile: tl.constexpr,
     stage_k: tl.constexpr,
@@ -54,11 +55,11 @@ def triton_fc1(
             rows, is_row = first_row + tl.arange(0, token_tile), tl.arange(0, token_tile) < count
             tokens = tl.load(row_routes + rows, mask=is_row, other=0) // top_k
             w_rows = block * n_tile + tl.arange(0, n_tile)
-            starts = decoder.locate_rows(weights, expert, block, n, k, n_tile)
+            starts = decoder.locate_rows(weights, expert, block, n, k, n_tile, variant)
             w = starts, locate_scales(scales, expert, w_rows, n, k, parts, granularity)
             x_rows = x + tokens.to(tl.int64) * x_stride, x_scales + tokens, is_row
             values = multiply(
-                decoder, w, x_rows, k, 0, stages, stage_k, mma, granularity, x_granularity
+                decoder, variant, w, x_rows, k, 0, stages, stage_k, mma, granularity, x_granularity
             )
             values += load_biases(biases, biased, expert, w_rows, n)[:, None]
             if gated:
@@ -90,6 +91,7 @@ def triton_fc2(
     weighted: tl.tensor,
     top_k: tl.tensor,
     decoder: tl.constexpr,
+    variant: tl.constexpr,
     n_tile: tl.constexpr,
     token_tile: tl.constexpr,
     stage_k: tl.constexpr,
@@ -106,11 +108,11 @@ def triton_fc2(
         if count > 0:
             rows, is_row = first_row + tl.arange(0, token_tile), tl.arange(0, token_tile) < count
             columns, wide_rows = block * n_tile + tl.arange(0, n_tile), rows.to(tl.int64)
-            starts = decoder.locate_rows(weights, expert, block, n, k, n_tile)
+            starts = decoder.locate_rows(weights, expert, block, n, k, n_tile, variant)
             w = starts, locate_scales(scales, expert, columns, n, k, 1, granularity)
             x_rows = x + wide_rows * k, x_scales + wide_rows * tl.cdiv(k, GROUP), is_row
             values = multiply(
-                decoder, w, x_rows, k, 0, stages, stage_k, mma, granularity, x_granularity
+                decoder, variant, w, x_rows, k, 0, stages, stage_k, mma, granularity, x_granularity
             )
             values += load_biases(biases, biased, expert, columns, n)[:, None]
             routes = tl.load(row_routes + rows, mask=is_row, other=0)

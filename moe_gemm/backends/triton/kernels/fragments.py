@@ -1,4 +1,4 @@
-"""What the decoders of 4-bit codes share. docs/internals/hopper.md describes the layout.
+"""What the decoders of packed units share. docs/internals/hopper.md describes the layout.
 
 A word holds a thread's share of an MMA's A operand. The reshapes here only say so to Triton, which
 then keeps every value in the thread that loaded it.
@@ -26,97 +26,107 @@ def _scaling_ptx(half: str, is_bfloat16: bool) -> str:
 
 
 @triton.jit
-def _pair(bits: tl.tensor, scales: tl.tensor, half: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    """Two weights along a new last axis, from codes at mask 0x81C0 of each half."""
+def multiply_add(pairs: tl.tensor, factors: tl.tensor, addends: tl.tensor) -> tl.tensor:
+    """A fused multiply-add on words that each hold two bfloat16."""
+    operands = pairs, tl.cast(factors, tl.uint32), tl.cast(addends, tl.uint32)
+    text: tl.constexpr = "fma.rn.bf16x2 $0, $1, $2, $3;"
+    return tl.inline_asm_elementwise(text, "=r,r,r,r", operands, tl.uint32, True, 1)
+
+
+@triton.jit
+def _e2m1_pair(
+    bits: tl.tensor, scales: tl.tensor, half: tl.constexpr, dtype: tl.constexpr
+) -> tl.tensor:
+    """A word of two weights, from codes at mask 0x81C0 of each half."""
     codes = bits & 0x81C081C0
     if dtype == tl.float16:
         # Times nine leaves the sign in place and copies the magnitude three bits up.
         codes = (codes * 9) & 0x8E008E00
     text: tl.constexpr = _scaling_ptx(half, dtype == tl.bfloat16)
-    product = tl.inline_asm_elementwise(text, "=r,r,r", [codes, scales], tl.uint32, True, 1)
-    halves = tl.join(product.to(tl.uint16), (product >> 16).to(tl.uint16))
-    return halves.to(dtype, bitcast=True)
+    return tl.inline_asm_elementwise(text, "=r,r,r", [codes, scales], tl.uint32, True, 1)
 
 
 @triton.jit
-def _decode(
-    codes: tl.tensor, steps: tl.tensor, dtype: tl.constexpr, by_fours: tl.constexpr
-) -> tl.tensor:
-    """From `[row pairs, chunks, 16]` words and their steps' scales to `[rows, K]` weights.
-
-    With `by_fours`, K is in the order of `_in_fours`.
-    """
-    pairs: tl.constexpr = codes.shape[0]
-    chunks: tl.constexpr = codes.shape[1]
-    words = tl.reshape(codes, (pairs, chunks, 4, 4))
-    scales = tl.reshape(steps, (pairs, chunks, 1, 4))
+def e2m1_operands(
+    codes: tl.tensor, steps: tl.tensor, x: tl.tensor, mma: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Decodes `[row pairs, chunks, 16]` words. `steps` has both rows' scales for each step."""
+    words = tl.reshape(codes, (codes.shape[0], codes.shape[1], 4, 4))
+    scales = tl.reshape(steps, (codes.shape[0], codes.shape[1], 1, 4))
     # The fourth pair has the bits that are left over; one multiplication moves all four home.
     scattered = ((words >> 8) & 0x006C006C) * 0x421
-    first_half = tl.join(
-        _pair(words, scales, "low", dtype), _pair(words << 3, scales, "high", dtype)
+    first_row = tl.join(
+        _e2m1_pair(words, scales, "low", x.dtype), _e2m1_pair(words << 6, scales, "low", x.dtype)
     )
-    second_half = tl.join(
-        _pair(words << 6, scales, "low", dtype), _pair(scattered, scales, "high", dtype)
+    second_row = tl.join(
+        _e2m1_pair(words << 3, scales, "high", x.dtype),
+        _e2m1_pair(scattered, scales, "high", x.dtype),
     )
-    # Unit, row, chunk, lane of the quad, step, element, row half, K half.
-    values = tl.reshape(tl.join(first_half, second_half), (pairs // 8, 8, chunks, 4, 4, 2, 2, 2))
-    if by_fours:
-        values = tl.permute(values, (0, 6, 1, 2, 4, 3, 7, 5))
+    return in_order(tl.join(first_row, second_row), x, mma)
+
+
+@triton.jit
+def in_order(words: tl.tensor, x: tl.tensor, mma: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns `[rows, K]` weights, and x with its K in their order.
+
+    A word holds two decoded weights. Their axes are the row pair, the chunk, the lane of the quad,
+    the step, the K half and the row half.
+    """
+    pairs: tl.constexpr = words.shape[0]
+    chunks: tl.constexpr = words.shape[1]
+    halves = tl.join(words.to(tl.uint16), (words >> 16).to(tl.uint16)).to(x.dtype, bitcast=True)
+    values = tl.reshape(halves, (pairs // 8, 8, chunks, 4, 4, 2, 2, 2))
+    if mma == "sync":
+        # For mma.sync, Triton gives a thread four adjacent K of an operand that is decoded.
+        values = tl.permute(values, (0, 6, 1, 2, 4, 3, 5, 7))
+        steps = tl.reshape(x, (x.shape[0] // 16, 2, 4, 2, x.shape[1]))
+        x = tl.reshape(tl.permute(steps, (0, 2, 1, 3, 4)), x.shape)
     else:
-        values = tl.permute(values, (0, 6, 1, 2, 4, 7, 3, 5))
-    return tl.reshape(values, (2 * pairs, 64 * chunks))
+        values = tl.permute(values, (0, 6, 1, 2, 4, 5, 3, 7))
+    return tl.reshape(values, (2 * pairs, 64 * chunks)), x
 
 
 @triton.jit
-def _in_fours(x: tl.tensor) -> tl.tensor:
-    """Reorders `[K, tokens]` so that the four values which a thread has of a step are adjacent."""
-    steps = tl.reshape(x, (x.shape[0] // 16, 2, 4, 2, x.shape[1]))
-    return tl.reshape(tl.permute(steps, (0, 2, 1, 3, 4)), x.shape)
-
-
-@triton.jit
-def locate_pairs(
+def locate_units(
     weights: tl.tensor,
     expert: tl.tensor,
     block: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
     n_tile: tl.constexpr,
-    scale_words: tl.constexpr,
+    unit_words: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Where each pair of rows has its codes, and the `scale_words` that go with a chunk."""
-    unit_words: tl.constexpr = UNIT_CODE_WORDS + 8 * scale_words
+    """For each pair of rows, where its unit's first chunk starts, and its place in that unit."""
     panels, pair = tl.cdiv(n, PANEL_ROWS), tl.arange(0, n_tile // 2)
     unit = block * (n_tile // 16) + pair // 8
     panel = expert.to(tl.int64) * panels + tl.minimum(unit // PANEL_UNITS, panels - 1)
     start = weights + panel * tl.cdiv(k, CHUNK_K) * (PANEL_UNITS * unit_words)
-    start += unit % PANEL_UNITS * unit_words
-    return start + pair % 8 * 16, start + UNIT_CODE_WORDS + pair % 8 * scale_words
+    return start + unit % PANEL_UNITS * unit_words, pair % 8
 
 
 @triton.jit
-def load_words(
-    starts: tl.tuple,
+def load_section(
+    starts: tl.tensor,
     first_k: tl.tensor,
     k: tl.tensor,
     stage_k: tl.constexpr,
-    scale_words: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """A stage's codes and scales, each `[row pairs, chunks, words]`."""
+    unit_words: tl.constexpr,
+    words: tl.constexpr,
+) -> tl.tensor:
+    """`[row pairs, chunks, words]` of a stage, from where each pair's lie in the first chunk."""
     chunk = (tl.arange(0, stage_k // CHUNK_K) + first_k // CHUNK_K)[None, :, None]
-    along, exists = chunk * (PANEL_UNITS * (UNIT_CODE_WORDS + 8 * scale_words)), chunk * CHUNK_K < k
-    codes = starts[0][:, None, None] + (along + tl.arange(0, 16)[None, None, :])
-    scales = starts[1][:, None, None] + (along + tl.arange(0, scale_words)[None, None, :])
-    return tl.load(codes, mask=exists, other=0), tl.load(scales, mask=exists, other=0)
+    along = chunk * (PANEL_UNITS * unit_words) + tl.arange(0, words)[None, None, :]
+    return tl.load(starts[:, None, None] + along, mask=chunk * CHUNK_K < k, other=0)
 
 
 @triton.jit
-def operands(
-    codes: tl.tensor, steps: tl.tensor, x: tl.tensor, mma: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The weights, and x with its K in their order. `steps` has both rows' scales for each step."""
-    # For mma.sync, Triton gives a thread four adjacent K of an operand that is decoded.
-    w = _decode(codes, steps, x.dtype, mma == "sync")
-    if mma == "sync":
-        x = _in_fours(x)
-    return w, x
+def load_halves(
+    starts: tl.tensor,
+    first_k: tl.tensor,
+    k: tl.tensor,
+    stage_k: tl.constexpr,
+    unit_words: tl.constexpr,
+) -> tl.tensor:
+    """A section with 16 bits for each pair. Only loads of whole words are pipelined."""
+    words = load_section(starts, first_k, k, stage_k, unit_words, 1)
+    return words >> (tl.arange(0, words.shape[0]) % 2 * 16)[:, None, None] & 0xFFFF

@@ -21,6 +21,7 @@ def triton_linear(
     tokens: tl.tensor,
     split_stages: tl.tensor,
     decoder: tl.constexpr,
+    variant: tl.constexpr,
     n_tile: tl.constexpr,
     token_tile: tl.constexpr,
     stage_k: tl.constexpr,
@@ -36,11 +37,13 @@ def triton_linear(
     is_row, expert = rows < tokens, tl.zeros((), tl.int32)
     first = split * split_stages
     end = tl.minimum(first + split_stages, tl.cdiv(k, stage_k))
-    starts = decoder.locate_rows(weights, expert, block, n, k, n_tile)
+    starts = decoder.locate_rows(weights, expert, block, n, k, n_tile, variant)
     columns = block * n_tile + tl.arange(0, n_tile)
     w = starts, locate_scales(scales, expert, columns, n, k, 1, granularity)
     x_rows = x + rows * x_stride, x_scales + rows, is_row
-    values = multiply(decoder, w, x_rows, k, first, end, stage_k, mma, granularity, x_granularity)
+    values = multiply(
+        decoder, variant, w, x_rows, k, first, end, stage_k, mma, granularity, x_granularity
+    )
     values += load_biases(biases, tl.where(split == 0, biased, 0), expert, columns, n)[:, None]
     targets = out + (split.to(tl.int64) * tokens + rows)[None, :] * n + columns[:, None]
     inside = is_row[None, :] & (columns < n)[:, None]

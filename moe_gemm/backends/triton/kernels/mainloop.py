@@ -42,6 +42,7 @@ def locate_scales(
 @triton.jit
 def multiply(
     decoder: tl.constexpr,
+    variant: tl.constexpr,
     weight_rows: tl.tuple,
     token_rows: tl.tuple,
     k: tl.tensor,
@@ -64,7 +65,7 @@ def multiply(
         along, group = stage * stage_k + tl.arange(0, stage_k), stage * stage_k // GROUP
         in_x = is_row[None, :] & (along < k)[:, None]
         x = tl.load(x_rows[None, :] + along[:, None], mask=in_x, other=0.0)
-        w, x = decoder.load_stage(starts, stage * stage_k, k, x, mma)
+        w, x = decoder.load_stage(starts, stage * stage_k, k, x, mma, variant)
         if granularity == "block" or x_granularity is not None:
             part = tl.dot(w, x)
             if granularity == "block":

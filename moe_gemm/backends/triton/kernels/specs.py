@@ -191,6 +191,7 @@ def _gemm(
         multiples={**pointers, "n": 16, "k": 16, "x_stride": VECTOR_BYTES // loop.x_bytes},
         constants={
             "decoder": DeviceModule(f"decode_{decoder.name}"),
+            "variant": str(decoder),
             "n_tile": loop.n_tile,
             "token_tile": loop.token_tile,
             "stage_k": loop.stage_k,
