@@ -1,13 +1,13 @@
 """The experts' activation, from a config. Every key that bears on it is applied or refused."""
 
 import re
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from moe_gemm._checks import alternatives
 from moe_gemm.checkpoint.config import LayerConfig
 from moe_gemm.checkpoint.files import CheckpointError
+from moe_gemm.checkpoint.model_types import fixed_activation
 from moe_gemm.ops.activations import GELU, Activation, GeGLU, ReLU2, SiLU, SiTU, StepSwiGLU, SwiGLU
 
 _NAME_KEYS = (
@@ -26,12 +26,6 @@ _GATE_KEYS = ("gated_linear_unit", "is_gated_act", "gated_mlp", "use_gated_mlp",
 _LATE_LIMIT_KEYS = ("swiglu_limits", "expert_swiglu_limit_list")
 _GATE_CAP_KEYS = ("activation_situ_beta", "situ_beta", "mlp_gate_softcap")
 _UP_CAP_KEYS = ("activation_situ_linear_beta", "situ_linear_beta", "mlp_up_softcap")
-_FIXED_BY_MODEL = {
-    **dict.fromkeys(("gpt_oss", "openai_privacy_filter", "minimax_m3"), "swigluoai"),
-    "lfm2_moe": "silu",
-    "ergo": "relu2",
-}
-"""By how `model_type` starts. These models' code pays no heed to `hidden_act`."""
 
 # The words by which a key that we do not know shows that it could change the activation.
 _FUNCTION_WORDS = {"swiglu", "geglu", "glu", "situ", "silu", "gelu", "relu", "relu2", "swish"}
@@ -127,9 +121,12 @@ def read_activation(
     """The activation that a config states. It may not fit the tensors, which the caller checks."""
     keys = _Keys(config)
     key, name = _stated_name(config, model_types)
-    is_assumed = name is None
-    if is_assumed:
-        name = "silu" if has_gates else "relu2"
+    if name is None:
+        why = "names no activation" if config.path.exists() else "is missing"
+        raise CheckpointError(
+            f"{config.path} {why}, and the tensors do not tell what the experts compute. "
+            "Pass activation=, or state hidden_act there"
+        )
     try:
         keys.take(key)
         # Lost gates must not pass for a model with none, so the config must say that it has none.
@@ -142,10 +139,6 @@ def read_activation(
             f"{config.path}: {other} is {value!r}, which could change the experts' activation, "
             f"and {activation} does not apply it. {_ADVICE}"
         )
-    if is_assumed:
-        warnings.warn(
-            f"found no hidden_act in {config.path}, so {activation} is assumed", stacklevel=2
-        )
     return activation
 
 
@@ -154,10 +147,7 @@ def _stated_name(config: LayerConfig, model_types: tuple[str, ...]) -> tuple[str
     name = config.values.get(key or "")
     if isinstance(name, dict) and name.keys() == {"name"}:
         name = name["name"]
-    for start, fixed in _FIXED_BY_MODEL.items():
-        if any(model_type.startswith(start) for model_type in model_types):
-            name = fixed
-    return key or "hidden_act", name
+    return key or "hidden_act", fixed_activation(model_types) or name
 
 
 def _named(name: Any, key: str, keys: _Keys, is_ungated: bool) -> Activation:

@@ -4,27 +4,26 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from moe_gemm.checkpoint.files import CheckpointError, read_json
+from moe_gemm.checkpoint.files import CheckpointError, read_json, section
+from moe_gemm.checkpoint.model_types import activation_defaults
 from moe_gemm.checkpoint.namings import layer_number
+from moe_gemm.checkpoint.quantization import Quantization
 
 _EXPERT_COUNT_KEYS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
 _LAYER_COUNT_KEYS = ("num_layers", "num_hidden_layers", "n_layers")
 _DECODER_SECTIONS = ("thinker_config", "llm_config", "language_config", "text_config", "ffn_config")
 _OTHER_SECTIONS = {"vis": "vision_config", "audio": "audio_config", "talker": "talker_config"}
 """By how a part of a tensor's name starts."""
-_FOLDED_TRANSFORMS = ("weight_input", "weight_output")
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
+QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+"""Where ModelOpt, GPTQ and AWQ keep their settings, if not in config.json."""
 
 
-def _section(parent: Mapping[str, Any], key: str) -> dict[str, Any]:
-    section = parent.get(key)
-    return section if isinstance(section, dict) else {}
-
-
-def _flattened(section: dict[str, Any]) -> dict[str, Any]:
+def _flattened(values: dict[str, Any]) -> dict[str, Any]:
     """A wrapper's keys, overridden by those of the language model within it."""
     for key in _DECODER_SECTIONS:
-        section = section | _section(section, key)
-    return section
+        values = values | section(values, key)
+    return values
 
 
 class LayerConfig:
@@ -60,31 +59,31 @@ class Config:
     """A folder's `config.json`, which may be absent.
 
     Attributes:
-        defaults: For the language model's keys that the file leaves out.
+        defaults: The model type's values for the language model's keys that the file leaves out.
+        quantization: What the config, or an exporter's own file, says of the weights' format.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self.path = folder / "config.json"
+    def __init__(self, folder: Path, name: str = "config.json") -> None:
+        self.path = folder / name
         self._whole = read_json(self.path) if self.path.exists() else {}
         self._decoder = _flattened(self._whole)
-        self.defaults: Mapping[str, Any] = {}
-        self._quantization = _section(self._decoder, "quantization_config")
-        self._refuse_run_time_transforms()
+        self.defaults: Mapping[str, Any] = activation_defaults(self.model_types)
+        self.quantization = self._read_quantization()
 
-    def _refuse_run_time_transforms(self) -> None:
-        groups = _section(_section(self._quantization, "transform_config"), "config_groups")
-        for name in groups:
-            for use in _section(groups, name).get("apply") or ():
-                if isinstance(use, dict) and use.get("location") not in _FOLDED_TRANSFORMS:
-                    raise CheckpointError(
-                        f"{self.path}: transform_config rotates activations of "
-                        f"{use.get('targets')} at run time, which is not supported"
-                    )
+    def _read_quantization(self) -> Quantization:
+        for key in _QUANTIZATION_KEYS:
+            if stated := section(self._decoder, key) or section(self._whole, key):
+                return Quantization(self.path, stated | section(stated, "quantization"))
+        for path in map(self.path.with_name, QUANTIZATION_FILES):
+            if path.exists():
+                stated = read_json(path)
+                return Quantization(path, stated | section(stated, "quantization"))
+        return Quantization(self.path, {})
 
     @property
     def model_types(self) -> tuple[str, ...]:
-        """As transformers names the whole model and the language model within it."""
-        types = (section.get("model_type") for section in (self._whole, self._decoder))
+        """The types of the whole model and of the language model within it, where stated."""
+        types = (values.get("model_type") for values in (self._whole, self._decoder))
         return tuple(name for name in types if name and isinstance(name, str))
 
     @property
@@ -93,19 +92,11 @@ class Config:
         counts = (self._decoder.get(key) for key in _LAYER_COUNT_KEYS)
         return next((count for count in counts if type(count) is int), None)
 
-    @property
-    def fp8_block(self) -> tuple[int, int] | None:
-        """The rows and columns under one FP8 scale, if stated."""
-        match self._quantization.get("weight_block_size"):
-            case [int(rows), int(columns)] if rows > 0 and columns > 0:
-                return rows, columns
-        return None
-
     def of_layer(self, prefix: str) -> LayerConfig:
         """What holds for the experts under a prefix, which may be an encoder's."""
         values = {**self.defaults, **self._decoder}
         for part in prefix.partition(f".{layer_number(prefix)}.")[0].split("."):
             for start, key in _OTHER_SECTIONS.items():
                 if part.startswith(start):
-                    values = _flattened(_section(self._decoder, key))
+                    values = _flattened(section(self._decoder, key))
         return LayerConfig(self.path, values, layer_number(prefix) or 0)

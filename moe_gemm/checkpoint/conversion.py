@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 
 from moe_gemm._checks import alternatives
 from moe_gemm.checkpoint.files import CheckpointError
+from moe_gemm.checkpoint.quantization import UNROUNDED, Scheme
 from moe_gemm.checkpoint.readers.base import Reader
 from moe_gemm.formats.base import Matrix, WeightFormat, parts_of
 from moe_gemm.formats.bf16 import BF16
@@ -28,7 +29,7 @@ def named_format(quantize: object) -> WeightFormat | None:
     if isinstance(quantize, str) and quantize in FORMATS:
         return FORMATS[quantize]
     names = alternatives([repr(name) for name in FORMATS])
-    raise TypeError(f"quantize must be True or False, or one of {names}, got {quantize!r}")
+    raise TypeError(f"quantize must be False or one of {names}, got {quantize!r}")
 
 
 def choose_format(
@@ -53,6 +54,12 @@ def choose_format(
             f"{chosen.size_multiple}, got {list(first.shape)}"
         )
     return chosen
+
+
+def stated_precision(weights: WeightFormat, schemes: Iterable[Scheme]) -> str:
+    """What `auto` becomes: the format's 16-bit precision if the checkpoint is weight-only."""
+    is_weight_only = any(scheme.input_bits == UNROUNDED for scheme in schemes)
+    return weights.auto_precisions[-1] if is_weight_only else "auto"
 
 
 def _stored_format(readers: Sequence[Reader], options: Mapping[str, Any]) -> WeightFormat:
@@ -83,8 +90,8 @@ def _refuse_unasked_rounding(floats: Sequence[Reader], options: Mapping[str, Any
     for reader in floats if precision != "bf16" else ():
         if not takes_bf16 or reader.title != "BF16":
             raise UnaskedRoundingError(
-                f"{reader.name} is {reader.title}, not quantised; pass quantize=True to round it "
-                "to NVFP4, or a format's name, or precision='bf16' for a bfloat16 layer"
+                f"{reader.name} is {reader.title}, not quantised; pass a format's name, such as "
+                "quantize='fp8', to round it, or precision='bf16' for a bfloat16 layer"
             )
 
 

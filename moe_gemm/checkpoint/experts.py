@@ -8,19 +8,20 @@ from moe_gemm.checkpoint.activation import read_activation
 from moe_gemm.checkpoint.config import Config
 from moe_gemm.checkpoint.files import CheckpointError, Files
 from moe_gemm.checkpoint.namings import LayerNames
-from moe_gemm.checkpoint.projection import Projection
+from moe_gemm.checkpoint.projection import Projection, is_unused, usual_parts
+from moe_gemm.checkpoint.quantization import Scheme
 from moe_gemm.checkpoint.readers.base import Reader
 from moe_gemm.checkpoint.readers.registry import reader_for
-from moe_gemm.ops.activations import Activation
+from moe_gemm.ops.activations import Activation, SwiGLU
 
 _HALVES = {"gate": 0, "up": 1}
 
 
 class Experts:
-    """Nothing is read until it is asked for.
+    """One layer's routed experts, of which nothing is read until it is asked for.
 
     Attributes:
-        count: E.
+        count: The number of experts, E.
         kinds: `up` and `down`, after `gate` if there is one.
         strays: Faults for tensors that are no part of any matrix.
     """
@@ -42,7 +43,9 @@ class Experts:
                 f"{name} is no part of an expert, and ignoring it could change the result"
             )
             for name in names.strays
+            if not is_unused(name.rpartition("_proj_")[2])
         ]
+        self._schemes: dict[str, Scheme] = {}
 
     def _stored_count(self) -> int | None:
         if self._numbers:
@@ -75,7 +78,7 @@ class Experts:
             )
 
     def reader(self, kind: str, expert: int) -> Reader:
-        """`kind` is `gate`, `up` or `down`."""
+        """The reader of one expert's `gate`, `up` or `down`."""
         if (kind, expert) not in self._readers:
             half = _HALVES.get(kind) if self._naming.gate == self._naming.up else None
             projection = self.projection(kind, expert)
@@ -91,7 +94,10 @@ class Experts:
     def projection(self, kind: str, expert: int) -> Projection:
         """The tensors that hold a matrix."""
         leaf, number = self._leaves[kind], expert if self._numbers else None
-        parts = self._parts.get((number, leaf), {})
+        parts = usual_parts(self._parts.get((number, leaf), {}))
+        if leaf not in self._schemes:
+            module = self.names.stem.format(expert=self.names.first, leaf=leaf)[:-1]
+            self._schemes[leaf] = self._config.quantization.of_stored(module)
         return Projection(
             self.files,
             self.names.stem.format(expert=expert + self.names.first, leaf=leaf),
@@ -101,7 +107,7 @@ class Experts:
             # Only GPT-OSS has `blocks`, so they tell even without a config.
             self._naming.is_interleaved or "blocks" in parts,
             self._naming.is_flat,
-            self._config.fp8_block,
+            self._schemes[leaf],
         )
 
     @cached_property
@@ -137,7 +143,7 @@ class Experts:
         return reader
 
     def has_bias(self, kind: str) -> bool:
-        """If any expert has one, all must."""
+        """Whether any expert has a bias for a kind of matrix. Then all must."""
         wanted = self._leaves[kind]
         return any(leaf == wanted and "bias" in parts for (_, leaf), parts in self._parts.items())
 
@@ -147,6 +153,13 @@ class Experts:
         activation = chosen or read_activation(
             self._layer_config, self._config.model_types, has_gates
         )
+        is_plain = not chosen and isinstance(activation, SwiGLU) and activation.alpha == 1
+        if is_plain and any("blocks" in parts for parts in self._parts.values()):
+            raise CheckpointError(
+                f"{self.prefix} is stored as GPT-OSS's experts are, whose config names silu but "
+                f"means another function, and {self._config.path} does not have GPT-OSS's "
+                "model_type. Pass activation="
+            )
         if isinstance(activation, Activation) and activation.gated != has_gates:
             gate = self.projection("gate", 0).stem[:-1]
             state = "there, but has no use with" if has_gates else "missing, but is needed by"

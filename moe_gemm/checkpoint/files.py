@@ -4,7 +4,7 @@ import json
 import math
 import os
 import re
-from collections.abc import KeysView
+from collections.abc import KeysView, Mapping
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
@@ -44,7 +44,7 @@ class Header(NamedTuple):
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """The object in a file."""
+    """Parses a file that must hold one JSON object."""
     try:
         content = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -54,8 +54,22 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def section(parent: Mapping[str, Any], key: str) -> dict[str, Any]:
+    """The object under a key of a JSON object, or an empty one if there is anything else."""
+    found = parent.get(key)
+    return found if isinstance(found, dict) else {}
+
+
+def stamp(path: Path) -> tuple[object, ...]:
+    """A value that changes whenever a checkpoint's tensors or configs are written or replaced."""
+    folder = path if path.is_dir() else path.parent
+    files = sorted(f for f in folder.glob("*") if f.suffix in (".safetensors", ".json"))
+    states = ((file.name, file.stat()) for file in files if file.exists())
+    return tuple((name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in states)
+
+
 def some_of(names: list[str]) -> str:
-    """'a and 2 more tensors'."""
+    """Shortens a list of tensors for a message, to 'a and 2 more tensors'."""
     more = len(names) - 1
     return f"{names[0]} and {more} more tensor{'s' * (more > 1)}" if more else names[0]
 
@@ -63,12 +77,19 @@ def some_of(names: list[str]) -> str:
 class Files:
     """Tensors by name, from a folder or from one file.
 
+    Args:
+        path: The folder or the file.
+        homes: An earlier reading's, if the files have not changed since.
+
     Attributes:
+        homes: The name of each tensor's file.
         mapped_limit: Mapped pages count as the process's memory, so after this many bytes of
             partial reads the files are unmapped.
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], homes: Mapping[str, str] | None = None
+    ) -> None:
         self.path = expand_home(path)
         if not self.path.exists():
             raise FileNotFoundError(f"{path} is not a local folder or file")
@@ -78,18 +99,18 @@ class Files:
         self._faults: dict[str, str] = {}
         self._mapped: dict[str, Any] = {}
         self._mapped_bytes = 0
-        self._homes: dict[str, str] = {}
-        self._homes = self._read_index() or self._scan()
+        self.homes: Mapping[str, str] = {}
+        self.homes = homes or self._read_index() or self._scan()
 
     @property
     def names(self) -> KeysView[str]:
-        """Of all tensors."""
-        return self._homes.keys()
+        """The names of all tensors."""
+        return self.homes.keys()
 
     @property
     def unindexed(self) -> list[Path]:
         """The files that the index leaves out, as it may a prediction head's."""
-        homes = set(self._homes.values())
+        homes = set(self.homes.values())
         return [
             path for path in sorted(self.path.glob("[!.]*.safetensors")) if path.name not in homes
         ]
@@ -97,12 +118,12 @@ class Files:
     @property
     def may_lack_shards(self) -> bool:
         """Whether tensors could be absent without a trace: shards, with no index to list them."""
-        is_sharded = any("-of-" in file for file in set(self._homes.values()))
+        is_sharded = any("-of-" in file for file in set(self.homes.values()))
         return is_sharded and not (self.path / INDEX).is_file()
 
     def header(self, name: str) -> Header:
-        """Reads no data."""
-        file = self._homes[name]
+        """A tensor's dtype and shape, for which no data is read."""
+        file = self.homes[name]
         try:
             tensor = self._open(file).get_slice(name)
         except SafetensorError:
@@ -111,7 +132,7 @@ class Files:
 
     def read(self, name: str, *index: int | range) -> torch.Tensor:
         """The whole tensor, or a part. A part is a view of the file: copy it and let it go."""
-        shape, file = self.header(name).shape, self._homes[name]
+        shape, file = self.header(name).shape, self.homes[name]
         try:
             if index and index != tuple(map(range, shape)):
                 return self._map(file, name, index)
@@ -144,7 +165,7 @@ class Files:
 
     def _diagnose(self, file: str, error: Exception) -> str:
         path = self.folder / file
-        listed = [name for name, home in self._homes.items() if home == file]
+        listed = [name for name, home in self.homes.items() if home == file]
         holding = f", which holds {some_of(listed)}," if listed else ""
         if not path.is_file():
             return f"{path}{holding} is missing"

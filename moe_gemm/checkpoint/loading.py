@@ -9,7 +9,7 @@ import torch
 
 from autotune import Device
 from moe_gemm.backends.registry import auto_precision
-from moe_gemm.checkpoint.conversion import choose_format, named_format, read_as
+from moe_gemm.checkpoint.conversion import choose_format, named_format, read_as, stated_precision
 from moe_gemm.checkpoint.experts import Experts
 from moe_gemm.checkpoint.files import CheckpointError
 from moe_gemm.checkpoint.readers.base import Reader
@@ -54,7 +54,7 @@ def needs_input_scales(
 
 
 def read_input_scales(experts: Experts) -> tuple[float, float]:
-    """The largest over all E experts, local or not, so that ranks agree."""
+    """Takes each GEMM's largest over all experts, local or not, so that ranks agree."""
     try:
         *fc1, fc2 = (
             max(experts.reader(kind, expert).input_scale() for expert in range(experts.count))
@@ -71,8 +71,8 @@ class Share:
     """One rank's part of a layer, with every header checked before any weight is read.
 
     Attributes:
-        format: That of the layer's weights.
-        readers: Those of the local matrices.
+        format: The format of the layer's weights.
+        readers: A reader for each of this rank's matrices.
     """
 
     def __init__(
@@ -90,7 +90,7 @@ class Share:
         if experts.strays:
             raise experts.strays[0]
         self.format = choose_format(self.readers, wanted, options)
-        channels, hidden = rank.channels(sizes[0], self.format.shard_multiple), range(sizes[1])
+        channels, hidden = rank.channels(sizes[0], self.format), range(sizes[1])
         self._spans = {
             kind: (hidden, channels) if kind == "down" else (channels, hidden)
             for kind in experts.kinds
@@ -105,11 +105,12 @@ class Share:
             "expert_offset": self._local.start,
             "activation": self.experts.activation(self._options.get("activation")),
         }
-        precision = options.get("precision", "auto")
-        if options.get("input_scales") is None and needs_input_scales(
-            self.format, self.readers, precision, device
-        ):
-            options["input_scales"] = read_input_scales(self.experts)
+        if options.get("input_scales") is None:
+            if options.get("precision", "auto") == "auto":
+                schemes = (reader.projection.scheme for reader in self.readers)
+                options["precision"] = stated_precision(self.format, schemes)
+            if needs_input_scales(self.format, self.readers, options["precision"], device):
+                options["input_scales"] = read_input_scales(self.experts)
         biases = tuple(self._bias(kind, device) for kind in _KINDS)
         return options | ({"biases": biases} if any(b is not None for b in biases) else {})
 

@@ -1,12 +1,43 @@
 """The tensors that store one linear projection, whatever their format."""
 
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import torch
 
 from moe_gemm.checkpoint.files import CheckpointError, Files, Header
+from moe_gemm.checkpoint.quantization import Scheme
 
 _CODES = ("weight_packed", "blocks", "weight")
+_ALIASES = {
+    # Quark's modules. A quantiser of two stages, as NVFP4's is, numbers them.
+    **{
+        f"{tensor}_quantizer.{stage}{part}": f"{tensor}_{part}{suffix}"
+        for tensor in ("weight", "input", "output")
+        for part in ("scale", "zero_point")
+        for stage, suffix in (("", ""), ("0.", ""), ("1.", "_2"))
+    },
+    # Mistral's own checkpoints.
+    "qscale_weight": "weight_scale",
+    "qscale_act": "input_scale",
+}
+_UNUSED_PART = re.compile(
+    r".*amax|weight_shape|(input|output|activation|act)_(global_)?(scale(_inv|_ub|_2)?|zero_point)"
+)
+
+
+def is_unused(part: str) -> bool:
+    """Calibration statistics, shape records and activations' scales leave the weights alone."""
+    return bool(_UNUSED_PART.fullmatch(part))
+
+
+def usual_parts(parts: Mapping[str, str]) -> dict[str, str]:
+    """Files tensors under the suffixes that the readers know. No alias displaces another tensor."""
+    usual = {part: name for part, name in parts.items() if part not in _ALIASES}
+    for part in filter(_ALIASES.__contains__, parts):
+        usual[part if _ALIASES[part] in usual else _ALIASES[part]] = parts[part]
+    return usual
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +51,7 @@ class Projection:
         is_input_major: Whether a matrix is `[K, N]`, for formats whose scales would not tell.
         is_interleaved: If it holds both gate and up, whether their rows alternate.
         is_flat: Whether a stack is `[E * rows, columns]`.
-        fp8_block: The rows and columns under one FP8 scale, if the config states them.
+        scheme: What the config states of its format.
     """
 
     files: Files
@@ -30,7 +61,7 @@ class Projection:
     is_input_major: bool = False
     is_interleaved: bool = False
     is_flat: bool = False
-    fp8_block: tuple[int, int] | None = None
+    scheme: Scheme = field(default_factory=Scheme)
 
     def first(self, *parts: str) -> str | None:
         """The first of some parts that is there."""
@@ -45,14 +76,16 @@ class Projection:
         )
 
     def name(self, part: str) -> str:
-        """That of a tensor that must be there."""
+        """The full name of a part. If it is missing, the error lists the parts that are there."""
         if part not in self.parts:
             is_bare = part == "weight" and self.stem.endswith("_")
-            raise CheckpointError(f"{self.stem[:-1] if is_bare else self.stem + part} is missing")
+            lost = self.stem[:-1] if is_bare else self.stem + part
+            others = f"; beside it are {', '.join(sorted(self.parts.values()))}" * bool(self.parts)
+            raise CheckpointError(f"{lost} is missing{others}")
         return self.parts[part]
 
     def header(self, part: str) -> Header:
-        """That of a tensor that must be there. A flat stack's is given the experts' axis."""
+        """The header of a part that must be there. A flat stack's is given the experts' axis."""
         dtype, shape = self.files.header(self.name(part))
         if self.is_flat and self.experts and len(shape) == 2 and shape[0] % self.experts == 0:
             shape = (self.experts, shape[0] // self.experts, shape[1])

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from moe_gemm._checks import check_int
-from moe_gemm.formats.geometry import cdiv
-from moe_gemm.ops.presets import split_evenly
+from moe_gemm.formats.base import WeightFormat
+from moe_gemm.ops.presets import split_channels, split_evenly
 
 
 @dataclass(frozen=True)
@@ -25,18 +25,11 @@ class Rank:
                 raise ValueError(f"{axis}_rank must be below {axis}_size = {size}, got {rank}")
 
     def experts(self, count: int) -> range:
-        """Of all `count`."""
+        """This rank's run of a layer's `count` experts."""
         if self.ep_size > count:
             raise ValueError(f"ep_size must be at most the {count} experts, got {self.ep_size}")
         return split_evenly(count, self.ep_size)[self.ep_rank]
 
-    def channels(self, intermediate: int, block: int) -> range:
-        """Whole blocks, so that no scale spans two ranks. The last block may be short."""
-        count = cdiv(intermediate, block)
-        if self.tp_size > count:
-            raise ValueError(
-                f"tp_size must be at most {count}, the blocks of {block} in {intermediate} "
-                f"intermediate channels, got {self.tp_size}"
-            )
-        blocks = split_evenly(count, self.tp_size)[self.tp_rank]
-        return range(block * blocks.start, min(block * blocks.stop, intermediate))
+    def channels(self, intermediate: int, weights: WeightFormat) -> range:
+        """This rank's run of each expert's intermediate channels."""
+        return split_channels(intermediate, self.tp_size, weights, "tp_size")[self.tp_rank]

@@ -1,30 +1,47 @@
 """A whole checkpoint: its files, its config, and the layers that have experts."""
 
 import os
+from collections.abc import Mapping
 from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
 
-from moe_gemm._checks import alternatives, check_int
+from moe_gemm._checks import alternatives, check_int, expand_home
 from moe_gemm.checkpoint.config import Config
 from moe_gemm.checkpoint.experts import Experts
-from moe_gemm.checkpoint.files import CheckpointError, Files
-from moe_gemm.checkpoint.namings import find_layers, is_decoder, is_prediction_head, layer_number
+from moe_gemm.checkpoint.files import CheckpointError, Files, stamp
+from moe_gemm.checkpoint.namings import (
+    LayerNames,
+    find_layers,
+    is_decoder,
+    is_prediction_head,
+    layer_number,
+)
+
+
+@lru_cache(maxsize=4)
+def _contents(path: Path, _stamp: object) -> tuple[Mapping[str, str], Mapping[str, LayerNames]]:
+    """Sorting a large model's names takes seconds, which must not be paid again for each layer."""
+    files = Files(path)
+    return files.homes, find_layers(files.names, Config(files.folder).model_types)
 
 
 class Checkpoint:
     """A folder, or one safetensors file in it."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.files = Files(path)
+        place = expand_home(path)
+        homes, self.layers = _contents(place, stamp(place))
+        self.files = Files(place, homes)
         self.config = Config(self.files.folder)
-        self.layers = find_layers(self.files.names, self.config.model_types)
 
     def experts(self, prefix: str) -> Experts:
-        """Those under one of the keys of `layers`."""
+        """The experts under a prefix, which is a key of `layers`."""
         return Experts(self.files, self.config, self.layers[prefix])
 
     @property
     def other_names(self) -> list[str]:
-        """Those of all tensors but the routed experts'."""
+        """The names of all tensors but the routed experts'."""
         taken = {name for layer in self.layers.values() for name in layer.names}
         return [name for name in self.files.names if name not in taken]
 
@@ -52,7 +69,7 @@ class Checkpoint:
         )
 
     def prefixes_of(self, layer: int | str) -> list[str]:
-        """Those that a layer number, or a prefix, may stand for."""
+        """The prefixes that a `layer` argument may stand for."""
         if isinstance(layer, str):
             return [layer] if layer in self.layers else []
         return [
@@ -60,7 +77,7 @@ class Checkpoint:
         ]
 
     def find_prefix(self, layer: int | str) -> str:
-        """The one that a layer number, or a prefix, stands for."""
+        """The one prefix that a `layer` argument stands for."""
         self.require_experts()
         first, *_, last = [*self.layers, *self.layers]
         found = self.prefixes_of(layer)
@@ -78,7 +95,7 @@ class Checkpoint:
 
 
 def find_experts(path: str | os.PathLike[str], layer: int | str) -> Experts:
-    """Those of a layer number, or of a prefix. The files outside the index are searched last."""
+    """Finds a layer's experts by number or prefix. Files outside the index are searched last."""
     layer = layer if isinstance(layer, str) else check_int("layer", layer, 0)
     checkpoint = Checkpoint(path)
     for file in () if checkpoint.prefixes_of(layer) else checkpoint.files.unindexed:

@@ -3,13 +3,18 @@
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from itertools import product
 from typing import NamedTuple
 
 from moe_gemm.checkpoint import dense
-from moe_gemm.checkpoint.conversion import UnaskedRoundingError, choose_format, named_format
+from moe_gemm.checkpoint.conversion import (
+    UnaskedRoundingError,
+    choose_format,
+    named_format,
+    stated_precision,
+)
 from moe_gemm.checkpoint.experts import Experts
 from moe_gemm.checkpoint.files import CheckpointError
 from moe_gemm.checkpoint.loading import needs_input_scales, reading_modes, resolve_device
@@ -36,6 +41,8 @@ class LayerSummary(NamedTuple):
     stored_as: tuple[str, ...]
     format: WeightFormat
     has_input_scales: bool
+    precision: str
+    """The one that was asked for, or else the one that the checkpoint states, or `auto`."""
 
 
 class Survey:
@@ -43,14 +50,16 @@ class Survey:
 
     Attributes:
         faults: What would stop loading: a message for each cause.
-        notes: What would not, but is worth knowing.
+        linear_faults: For the causes that lie in a linear layer outside the experts, its weight.
+        notes: What would not stop loading, but is worth knowing.
         layers: By prefix, those that a whole model has and whose sizes could be read.
-        other_bytes: As stored, all that is not a routed expert.
+        other_bytes: The stored size of all that is not a routed expert.
         is_whole_model: Whether it seems to hold more than some layers.
     """
 
     def __init__(self, path: str | os.PathLike[str], precision: str, quantize: bool | str) -> None:
         self.faults: dict[str, str] = {}
+        self.linear_faults: dict[str, str] = {}
         self.notes: dict[str, str] = {}
         self.layers: dict[str, LayerSummary] = {}
         self.other_bytes, self.is_whole_model = 0, False
@@ -60,6 +69,13 @@ class Survey:
             warnings.simplefilter("always", UserWarning)
             self._walk(Checkpoint(path))
         self.notes |= {str(warning.message): str(warning.message) for warning in caught}
+
+    def excuse_unused(self, is_used: Callable[[str], bool]) -> None:
+        """Turns the faults of linear layers that the model has no place for into notes."""
+        for cause, weight in self.linear_faults.items():
+            if not is_used(weight):
+                text = f"a tensor that is never used would not load: {self.faults.pop(cause)}"
+                self.notes.setdefault("unused", text)
 
     @contextmanager
     def _noting(self) -> Iterator[None]:
@@ -108,8 +124,10 @@ class Survey:
         broken = {name.rpartition(".")[0] for name in checkpoint.other_names if name not in sizes}
         intact = [name for name in sizes if name.rpartition(".")[0] not in broken]
         for linear in dense.sort_tensors(files, checkpoint.config, intact)[1]:
+            known = len(self.faults)
             with self._within(checkpoint, linear.stem):
                 self._check_values(reader_for(linear))
+            self.linear_faults |= dict.fromkeys([*self.faults][known:], f"{linear.stem}weight")
 
     def _check_no_layer_is_lost(self, checkpoint: Checkpoint) -> None:
         """Only its router tells a layer that has lost all its experts from a dense one."""
@@ -144,6 +162,7 @@ class Survey:
         readers = self._check_matrices(experts, sizes, bias_kinds)
         weights = self._format(readers)
         self._check_input_scales(weights, readers)
+        stated = stated_precision(weights, (reader.projection.scheme for reader in readers))
         if not self._unused:
             self.layers[experts.prefix] = LayerSummary(
                 experts.count,
@@ -154,6 +173,7 @@ class Survey:
                 tuple(sorted({reader.title for reader in readers})),
                 weights,
                 any(reader.has_input_scale for reader in readers),
+                stated if self._precision == "auto" else self._precision,
             )
 
     def _check_matrices(

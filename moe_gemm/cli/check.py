@@ -44,7 +44,7 @@ def add_check(subparsers: Any) -> None:
 def check(args: argparse.Namespace) -> int:
     """List all that would stop a checkpoint from loading, and the memory that each rank needs."""
     survey = Survey(args.folder, args.precision, args.quantize)
-    if survey.is_whole_model and not survey.faults:
+    if survey.is_whole_model and survey.faults.keys() <= survey.linear_faults.keys():
         _check_whole_model(args.folder, survey)
     for label, messages in (("fault", survey.faults), ("note", survey.notes)):
         for message in messages.values():
@@ -62,8 +62,12 @@ def _check_whole_model(folder: Path, survey: Survey) -> None:
     """Only transformers knows which other tensors a model needs, and what its code computes."""
     try:
         with library.quietly(), reading_modes():
-            Pretrained(folder, torch.bfloat16).rehearse()
+            pretrained = Pretrained(folder, torch.bfloat16)
+            survey.excuse_unused(pretrained.has_place_for)
+            if not survey.faults:
+                pretrained.rehearse()
     except (ImportError, library.UnsupportedModelError) as error:
+        survey.excuse_unused(lambda _: False)
         survey.notes["model"] = f"from_checkpoint loads this, but not load_pretrained: {error}"
     except ValueError as error:
         survey.faults["model"] = str(error)
@@ -87,6 +91,8 @@ def _print_layers(layers: dict[str, LayerSummary]) -> None:
 
 
 def _precisions(layer: LayerSummary) -> list[str]:
+    if layer.precision in layer.format.precisions:
+        return [layer.precision]
     return [
         name
         for name in layer.format.precisions
@@ -100,7 +106,7 @@ def _print_memory(layers: list[LayerSummary], args: argparse.Namespace) -> None:
 
     def totals(ep_rank: int) -> list[str]:
         ranks = [Rank(ep_rank, ep_size, tp_rank, tp_size) for tp_rank in range(tp_size)]
-        return [_describe_memory(layers, rank, args.precision) for rank in ranks]
+        return [_describe_memory(layers, rank) for rank in ranks]
 
     for by_tp_rank, ep_run in groupby(range(ep_size), totals):
         ep_ranks = _span(list(ep_run))
@@ -108,11 +114,11 @@ def _print_memory(layers: list[LayerSummary], args: argparse.Namespace) -> None:
             print(f"  ep_rank {ep_ranks}, tp_rank {_span(list(tp_run))}: {text}")
 
 
-def _describe_memory(layers: list[LayerSummary], rank: Rank, precision: str) -> str:
+def _describe_memory(layers: list[LayerSummary], rank: Rank) -> str:
     parts = [_size(sum(_layer_bytes(rank, layer, None) for layer in layers))]
     if any(layer.format != BF16 for layer in layers):
         padded = {
-            name: sum(_layer_bytes(rank, each, _packing(each, arch, precision)) for each in layers)
+            name: sum(_layer_bytes(rank, each, _packing(each, arch)) for each in layers)
             for name, arch in _ARCHS.items()
         }
         parts.append(
@@ -121,12 +127,12 @@ def _describe_memory(layers: list[LayerSummary], rank: Rank, precision: str) -> 
     else:
         rounded = [layer._replace(format=FORMATS["nvfp4"]) for layer in layers]
         size = sum(_layer_bytes(rank, layer, None) for layer in rounded)
-        parts.append(f"with quantize=True, {_size(size)}")
+        parts.append(f"with quantize='nvfp4', {_size(size)}")
     return "; ".join(parts)
 
 
-def _packing(layer: LayerSummary, arch: str, precision: str) -> Packing[Any] | None:
-    if precision not in layer.format.precisions:
+def _packing(layer: LayerSummary, arch: str) -> Packing[Any] | None:
+    if (precision := layer.precision) not in layer.format.precisions:
         precision = auto_precision(layer.format, arch, has_input_scales=layer.has_input_scales)
     families = (family for family in FAMILIES.values() if family.runs_on(arch))
     packings = (family.packings.get((layer.format.name, precision)) for family in families)
@@ -134,7 +140,7 @@ def _packing(layer: LayerSummary, arch: str, precision: str) -> Packing[Any] | N
 
 
 def _layer_bytes(rank: Rank, layer: LayerSummary, packing: Packing[Any] | None) -> int:
-    channels = len(rank.channels(layer.intermediate, layer.format.shard_multiple))
+    channels = len(rank.channels(layer.intermediate, layer.format))
     bias_sizes = {"gate": channels, "up": channels, "down": 0 if rank.tp_rank else layer.hidden}
     size = _FLOAT_BYTES * sum(bias_sizes[kind] for kind in layer.bias_kinds)
     gemms = ((len(layer.kinds) - 1, channels, layer.hidden), (1, layer.hidden, channels))

@@ -1,9 +1,10 @@
-"""Model presets, ways to split them over ranks, and the flags that the commands share."""
+"""Model presets, and the ways to split a model over ranks."""
 
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 
+from moe_gemm.formats.base import WeightFormat
 from moe_gemm.formats.geometry import cdiv
 from moe_gemm.formats.precisions import PRECISIONS
 from moe_gemm.ops.activations import Activation, ReLU2, SwiGLU
@@ -27,7 +28,7 @@ class Model:
     activation: Activation = SwiGLU()
     router: Routing = _SOFTMAX
     shared_experts: int = 0
-    """Their joint intermediate size, in that of a routed expert."""
+    """The shared experts' joint intermediate size, as a multiple of a routed expert's."""
     has_shared_gate: bool = False
     biased: bool = False
 
@@ -87,8 +88,8 @@ class Workload:
         return list(firsts.values())
 
     def all_shares(self) -> list[RankShare]:
-        """Every rank's. Where sizes do not divide, the first ranks get more."""
-        model = self.model
+        """Every rank's share. Where sizes do not divide, the first ranks get more."""
+        model, ranks = self.model, self.world_size
         whole = Problem(
             model.hidden_size,
             model.intermediate_size,
@@ -103,28 +104,20 @@ class Workload:
             self.weights,
         )
         if self.parallel_mode.endswith("EP"):
+            if ranks > model.num_experts:
+                raise ValueError(
+                    f"--world_size {ranks} is too large for {self.parallel_mode}: "
+                    f"{self.name} has only {model.num_experts} experts to share out"
+                )
             return [
                 RankShare(rank, experts.start, replace(whole, local_experts=len(experts)))
-                for rank, experts in enumerate(self._split(model.num_experts, "experts"))
+                for rank, experts in enumerate(split_evenly(model.num_experts, ranks))
             ]
-        size, block = model.intermediate_size, whole.format.shard_multiple
-        runs = self._split(cdiv(size, block), f"blocks of {block} channels")
+        runs = split_channels(model.intermediate_size, ranks, whole.format, "--world_size")
         return [
-            RankShare(
-                rank,
-                0,
-                replace(whole, intermediate=min(run.stop * block, size) - run.start * block),
-            )
+            RankShare(rank, 0, replace(whole, intermediate=len(run)))
             for rank, run in enumerate(runs)
         ]
-
-    def _split(self, total: int, what: str) -> list[range]:
-        if self.world_size > total:
-            raise ValueError(
-                f"--world_size {self.world_size} is too large for {self.parallel_mode}: "
-                f"{self.name} has only {total} {what} to share out"
-            )
-        return split_evenly(total, self.world_size)
 
     def __str__(self) -> str:
         model, implied = self.model, PRECISIONS[self.precision].implied_weights
@@ -142,3 +135,28 @@ def split_evenly(total: int, ranks: int) -> list[range]:
     each, extra = divmod(total, ranks)
     starts = (rank * each + min(rank, extra) for rank in range(ranks + 1))
     return [range(start, end) for start, end in pairwise(starts)]
+
+
+def split_channels(size: int, ranks: int, weights: WeightFormat, argument: str) -> list[range]:
+    """Each rank's run of intermediate channels. An error calls the ranks by `argument`.
+
+    A run is whole blocks of scales. With more ranks than blocks, several share a block's scale.
+    """
+    block, step = weights.shard_multiple, weights.size_multiple
+    if ranks > (most := cdiv(size, step)):
+        raise ValueError(
+            f"{argument} must be at most {most}, the runs of {step} in {size} intermediate "
+            f"channels, got {ranks}"
+        )
+    blocks = [range(start, min(start + block, size)) for start in range(0, size, block)]
+    if ranks <= len(blocks):
+        runs = split_evenly(len(blocks), ranks)
+        return [range(blocks[run[0]].start, blocks[run[-1]].stop) for run in runs]
+    sharers = [1] * len(blocks)
+    for _ in range(ranks - len(blocks)):
+        sharers[max(range(len(blocks)), key=lambda i: len(blocks[i]) / sharers[i])] += 1
+    return [
+        channels[run.start * step : run.stop * step]
+        for channels, count in zip(blocks, sharers, strict=True)
+        for run in split_evenly(cdiv(len(channels), step), count)
+    ]

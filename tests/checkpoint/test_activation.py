@@ -3,7 +3,7 @@
 import pytest
 
 from moe_gemm import GELU, GeGLU, ReLU2, SiLU, SiTU, StepSwiGLU, SwiGLU
-from tests.checkpoint.folders import SILU, load, per_expert, save
+from tests.checkpoint.folders import EXPORTS, SILU, load, per_expert, read_all, save
 from tests.support import cases
 
 GPT_OSS = {"model_type": "gpt_oss", "hidden_act": "silu"}
@@ -18,6 +18,12 @@ GPT_OSS = {"model_type": "gpt_oss", "hidden_act": "silu"}
         (SILU | {"swiglu_limits": [0, 0, 0, 0.5]}, StepSwiGLU(0.5)),
         (SILU | {"swiglu_limits_shared": [7] * 4, "final_logit_softcapping": 30}, SwiGLU()),
         (SILU | {"router_aux_loss_coef": 0.1, "activation_dropout": 0.1}, SwiGLU()),
+        ({"model_type": "qwen3_moe"}, SwiGLU()),
+        ({"model_type": "step3p5", "swiglu_limits": [0, 0, 0, 0.5]}, StepSwiGLU(0.5)),
+        ({"model_type": "glm5_next", "text_config": {"hidden_act": "silu"}}, SwiGLU(limit=10)),
+        ({"model_type": "deepseek_v4", "swiglu_limit": None}, SwiGLU()),
+        ({"model_type": "inkling2_text", "mlp_up_softcap": 3}, SiTU(4, 3)),
+        ({"model_type": "gemma4_text"}, GeGLU()),
         (GPT_OSS, SwiGLU(7, 1.702, 1)),
         ({"hidden_act": "swigluoai", "swiglu_alpha": 2, "swiglu_limit": 3}, SwiGLU(3, 2, 1)),
         ({"hidden_act": "silu", "text_config": {"hidden_activation": "gelu_new"}}, GeGLU()),
@@ -39,18 +45,19 @@ def test_the_activation_comes_from_the_config(folder, check, config, activation)
 
 
 @pytest.mark.parametrize(
-    ("config", "activation"),
-    [
-        (None, SwiGLU()),
-        ({"swiglu_limits": [0, 0, 0, 0.5]}, StepSwiGLU(0.5)),
-        ({"swiglu_limit": 0.5}, SwiGLU(limit=0.5)),
-    ],
+    "config", [None, {}, {"swiglu_limit": 0.5}, {"model_type": "qwen9_moe"}, {"hidden_act": None}]
 )
-def test_an_unstated_activation_is_assumed_aloud_with_its_limit(case, folder, config, activation):
+def test_an_unstated_activation_is_not_guessed(case, folder, assert_refused, config):
     save(folder, per_expert(case.matrices), config)
-    with pytest.warns(UserWarning, match="no hidden_act.*SwiGLU"):
-        assert load(folder).activation == activation
+    assert_refused(folder, r"config.json (is missing|names no activation).* Pass activation=")
     assert load(folder, activation=GeGLU()).activation == GeGLU()
+
+
+def test_gpt_oss_tensors_do_not_pass_for_plain_silu(folder):
+    save(folder, read_all(EXPORTS / "gpt_oss_mxfp4"), {"hidden_act": "silu", "swiglu_limit": 7})
+    with pytest.raises(ValueError, match=r"stored as GPT-OSS's.* Pass activation="):
+        load(folder, 0)
+    assert load(folder, 0, activation=SwiGLU()).activation == SwiGLU()
 
 
 @pytest.mark.parametrize(

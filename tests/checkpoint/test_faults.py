@@ -144,7 +144,7 @@ def test_nan_in_floats(case, folder, check):
         load(folder, quantize=True)
     faults, out = check(folder)
     assert faults == [str(error.value)]
-    assert re.search("note: .* is F32, not quantised; pass quantize=True", out)
+    assert re.search("note: .* is F32, not quantised; pass a format's name", out)
 
 
 @pytest.mark.parametrize("shard_of", [None, by_expert_pairs])
@@ -203,7 +203,7 @@ def test_a_dense_model_or_no_folder(folder, assert_refused):
         ({"tp_rank": -1}, ValueError, "tp_rank must be at least 0"),
         ({"ep_size": 6}, ValueError, "ep_size must be at most the 5 experts"),
         ({"tp_size": 6}, ValueError, "tp_size must be at most 5"),
-        ({"quantize": "no"}, TypeError, "quantize must be True or False"),
+        ({"quantize": "no"}, TypeError, "quantize must be False or one of"),
         ({"expert_offset": 1}, TypeError, "expert_offset cannot be given"),
         ({"activation": ReLU2()}, ValueError, "gate_proj is there"),
         ({"precision": "w8a8"}, ValueError, "precision must be"),
@@ -281,6 +281,6 @@ def test_a_bfloat16_checkpoint_is_sized_and_checked(case, folder, check, assert_
         sum(tensor.nbytes for tensor in load(folder, quantize=q).state_dict().values())
         for q in (False, True)
     )
-    assert f": {as_stored} bytes; with quantize=True, {quantized} bytes" in out
+    assert f": {as_stored} bytes; with quantize='nvfp4', {quantized} bytes" in out
     stacks[1][2, 7, 9] = value
     assert_refused(save(folder, plain(stacks)), f"{STEM}.weight has NaN or infinite")

@@ -1,5 +1,6 @@
 """FP8 and MXFP4, as each producer stores them."""
 
+import itertools
 import json
 import re
 
@@ -9,10 +10,12 @@ import torch
 from moe_gemm import FP8Tensor, quantize_fp8
 from moe_gemm.formats.base import values_of
 from moe_gemm.formats.registry import FORMATS, MAIN_FORMATS
+from moe_gemm.ops.presets import split_channels
 from tests.checkpoint.folders import (
     EXPORTS,
     FORMAT_OF_EXPORT,
     KINDS,
+    LEAVES,
     PREFIX,
     SILU,
     digest,
@@ -89,6 +92,8 @@ PRODUCERS = {
     "compressed-tensors channel": ("fp8_channel", fp8("weight_scale")),
     "ModelOpt channel": ("fp8_channel", fp8("weight_scale", torch.flatten)),
     "tensor": ("fp8_tensor", fp8("weight_scale", torch.squeeze)),
+    "Mistral": ("fp8_tensor", fp8("qscale_weight", torch.squeeze)),
+    "Quark's modules": ("mxfp4", mxfp4("weight", "weight_quantizer.scale")),
     "compressed-tensors MXFP4": ("mxfp4", mxfp4("weight_packed", "weight_scale")),
     "DeepSeek-V4": ("mxfp4", mxfp4("weight", "scale", torch.int8, torch.float8_e8m0fnu)),
 }
@@ -207,10 +212,61 @@ def test_a_faulty_tensor_is_named(folder, assert_refused, producer, part, tensor
     assert_refused(folder, f"{name} {message}")
 
 
-def test_more_ranks_than_scale_blocks(folder):
-    save(folder, per_expert([quantize_fp8(stack) for stack in floats()], fp8("weight_scale_inv")))
-    with pytest.raises(ValueError, match="tp_size must be at most 4, the blocks of 128 in 416"):
-        load(folder, tp_size=8)
+@pytest.mark.parametrize("rounds", [False, True])
+def test_ranks_that_outnumber_the_blocks_share_their_scales(folder, check, rounds):
+    matrices = [quantize_fp8(stack) for stack in floats()]
+    save(folder, plain(floats()) if rounds else per_expert(matrices, fp8("weight_scale_inv")))
+    edges = (0, 48, 96, 128, 192, 256, 320, 384, 416)
+    for rank in range(8):
+        layer = load(folder, tp_rank=rank, tp_size=8, quantize=rounds and "fp8")
+        assert_slice(layer, "fp8", matrices, slice(*edges[rank : rank + 2]))
+    assert not check(folder, "--tp_size", 8)[0]
+    with pytest.raises(ValueError, match="tp_size must be at most 26, the runs of 16 in 416"):
+        load(folder, tp_size=27, quantize="fp8")
+
+
+def test_every_count_of_ranks_covers_the_channels_once():
+    for size, weights in itertools.product((128, 416, 1856), MAIN_FORMATS.values()):
+        for ranks in range(1, size // weights.size_multiple + 1):
+            runs = split_channels(size, ranks, weights, "ranks")
+            assert len(runs) == ranks
+            assert all(runs)
+            assert [channel for run in runs for channel in run] == list(range(size))
+
+
+def test_fbgemm_leaves_the_scales_of_down_unswapped(folder):
+    gate, up, down = matrices = [quantize_fp8(stack, "channel") for stack in floats()]
+    tensors = {
+        f"{PREFIX}.gate_up_proj": join(gate.codes, up.codes).mT,
+        f"{PREFIX}.gate_up_proj_scale": join(gate.scales, up.scales).mT,
+        f"{PREFIX}.down_proj": down.codes.mT,
+        f"{PREFIX}.down_proj_scale": down.scales,
+    }
+    assert_slice(load(save(folder, tensors, {"model_type": "llama4"})), "fp8_channel", matrices)
+
+
+@pytest.mark.parametrize("block", [(128, 64), (64, 128), (256, 256), (16, 48)])
+@pytest.mark.parametrize("key", ["weight_block_size", "block_structure", "block_size"])
+def test_the_configs_block_size_is_read(folder, block, key):
+    stated = {
+        "weight_block_size": {key: block},
+        "block_structure": {"config_groups": {"all": {"weights": {key: block}}}},
+        "block_size": {"quant_method": "quark", "global_quant_config": {"weight": {key: block}}},
+    }[key]
+    tensors, expected = {}, []
+    for leaf, stack in zip(LEAVES, floats(), strict=True):
+        codes, (_, rows, columns) = (stack * 64).to(torch.float8_e4m3fn), stack.shape
+        scales = torch.randint(-9, 0, stack[:, :: block[0], :: block[1]].shape).exp2()
+        expected.append(codes.float() * scales.kron(torch.ones(block))[:, :rows, :columns])
+        tensors |= {f"{PREFIX}.{leaf}.weight": codes, f"{PREFIX}.{leaf}.weight_scale": scales}
+    save(folder, tensors, SILU | {"quantization_config": stated})
+    with pytest.warns(UserWarning, match="expanded to bfloat16"):
+        assert_slice(load(folder), "bf16", expected)
+
+
+def test_a_missing_scale_is_reported_with_the_tensors_that_are_there(folder, assert_refused):
+    save(folder, per_expert([quantize_fp8(stack) for stack in floats()], fp8("w_multiplier")))
+    assert_refused(folder, r"weight_scale is missing; beside it are .*\.w_multiplier", only=False)
 
 
 @pytest.mark.parametrize("mode", [torch.device("meta"), torch.autocast("cpu")])

@@ -1,6 +1,7 @@
 import itertools
 import json
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from safetensors.torch import load_file
 
 from autotune import Device
 from moe_gemm import FusedMoE, NVFP4Tensor, SwiGLU, quantize_nvfp4
+from moe_gemm.checkpoint import source
 from moe_gemm.formats.packings.nvfp4_fragments import NVFP4_FRAGMENTS
 from moe_gemm.formats.packings.nvfp4_images import NVFP4_IMAGES
 from moe_gemm.formats.storage import PackedWeights
@@ -170,6 +172,16 @@ def test_a_rank_needs_only_its_own_shards(case, folder):
     assert_holds(load(folder, ep_rank=1, ep_size=2), case.matrices, slice(3, 5))
 
 
+def test_the_names_are_sorted_once_until_a_file_changes(case, folder, monkeypatch):
+    save(folder, per_expert(case.matrices), shard_of=by_expert_pairs)
+    monkeypatch.setattr(source, "find_layers", spy := mock.Mock(wraps=source.find_layers))
+    for rank in range(3):
+        load(folder, ep_rank=rank, ep_size=3)
+    assert spy.call_count == 1
+    save(folder, per_expert(case.matrices, compressed_tensors), shard_of=by_expert_pairs)
+    assert_holds(load(folder), case.matrices)
+
+
 def test_shards_need_no_index(case, folder):
     save(folder, per_expert(case.matrices), shard_of=by_expert_pairs)
     (folder / "model.safetensors.index.json").unlink()
@@ -258,11 +270,11 @@ def test_one_packed_matrix_is_overwritten_alone(case, packing):
 
 def test_floats_are_never_rounded_unasked(folder):
     floats = [matrix.dequantize() for matrix in uniform_matrices("cpu")]
-    with pytest.raises(ValueError, match=r"gate_proj.weight is F32.*quantize=True.*'bf16'"):
+    with pytest.raises(ValueError, match=r"gate_proj.weight is F32.*quantize='fp8'.*'bf16'"):
         load(save(folder, plain(floats)))
     assert_all(load(folder, precision="bf16")(*uniform_inputs("cpu")), 54)
     tensors = plain([stack.bfloat16() for stack in floats])
-    with pytest.raises(ValueError, match=r"gate_proj.weight is BF16.*quantize=True"):
+    with pytest.raises(ValueError, match=r"gate_proj.weight is BF16.*quantize='fp8'"):
         load(save(folder, tensors), precision="w4a16")
     tensors |= modelopt(f"{PREFIX}.0.up_proj", uniform_matrices("cpu")[1][0])
     with pytest.raises(

@@ -1,6 +1,5 @@
 """What every format's reader provides, and how one matrix is found within its tensors."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -10,14 +9,10 @@ from typing import NamedTuple
 import torch
 
 from moe_gemm.checkpoint.files import CheckpointError
-from moe_gemm.checkpoint.projection import Projection
+from moe_gemm.checkpoint.projection import Projection, is_unused
 from moe_gemm.formats.base import Matrix, WeightFormat, values_of
 
 FLOAT_DTYPES = ("BF16", "F16", "F32")
-_UNUSED_PART = re.compile(
-    r".*amax|weight_shape|(input|activation|act)_(global_)?(scale(_inv|_ub|_2)?|zero_point)"
-)
-"""Calibration statistics, shape records and activations' scales leave the weights as they are."""
 
 
 class Layout(NamedTuple):
@@ -83,17 +78,17 @@ class Reader(ABC):
 
     @cached_property
     def layout(self) -> Layout:
-        """That of the projection, whose headers are then known to be in order."""
+        """The projection's sizes and axes. The first use checks its headers."""
         return self._check_headers()
 
     @property
     def name(self) -> str:
-        """That of the tensor with the weights."""
+        """The name of the tensor with the weights."""
         return self.projection.name(self.projection.codes)
 
     @property
     def shape(self) -> tuple[int, int]:
-        """N and K."""
+        """The matrix's rows and columns, N and K."""
         rows, columns, _ = self.layout
         if self.half is None:
             return rows, columns
@@ -108,7 +103,7 @@ class Reader(ABC):
         return range(rows), range(columns)
 
     def bias(self, rows: range) -> torch.Tensor:
-        """That of some outputs, in float32."""
+        """Reads the bias of some outputs, as float32."""
         header, expected = self.projection.header("bias"), (*self._stack, self.layout.rows)
         if header.dtype not in FLOAT_DTYPES or header.shape != expected:
             raise CheckpointError(
@@ -135,7 +130,7 @@ class Reader(ABC):
 
     def _refuse_other_parts(self, own: Collection[str]) -> None:
         for part, name in self.projection.parts.items():
-            if part in (*own, self.projection.codes, "bias") or _UNUSED_PART.fullmatch(part):
+            if part in (*own, self.projection.codes, "bias") or is_unused(part):
                 continue
             # Symmetric exports may still write their zero points.
             if part != "weight_zero_point" or self.projection.files.read(name).float().any():
@@ -162,7 +157,7 @@ class Reader(ABC):
         return range(self.half * count, (self.half + 1) * count)[rows.start : rows.stop]
 
     def _read(self, part: str, rows: range, columns: range) -> torch.Tensor:
-        """From a tensor that has a row for each of the projection's."""
+        """Reads a piece of a tensor that has a row for each of the projection's."""
         if self.layout.is_input_major:
             return self.projection.read(part, self.expert, columns, self._stored_rows(rows)).T
         return self.projection.read(part, self.expert, self._stored_rows(rows), columns)

@@ -9,6 +9,8 @@ from moe_gemm.checkpoint.readers.base import FLOAT_DTYPES, Layout, Reader
 from moe_gemm.formats.base import WeightFormat
 from moe_gemm.formats.bf16 import BF16
 
+_APPLIED_PARTS = ("weight_scale", "weight_scale_2", "weight_zero_point")
+
 
 class FloatReader(Reader):
     """`read` rounds float16 and float32 to bfloat16, and `values` leaves them as they are."""
@@ -30,11 +32,14 @@ class FloatReader(Reader):
 
     @override
     def _check_headers(self) -> Layout:
-        if scale := self.projection.first("weight_scale", "weight_scale_inv", "scale_inv"):
+        # Simulated quantisation has applied its scales already, and saves them all the same.
+        is_simulated = self.projection.scheme.is_simulated
+        scale = self.projection.first("weight_scale", "weight_scale_inv", "scale_inv")
+        if scale and not is_simulated:
             raise CheckpointError(
                 f"{self.name} is {self.title}, not codes, and yet there is {self._label(scale)}"
             )
-        self._refuse_other_parts(())
+        self._refuse_other_parts(_APPLIED_PARTS if is_simulated else ())
         rows, columns = self._matrix_shape(self.projection.codes)
         return (
             Layout(columns, rows, True) if self.projection.is_input_major else Layout(rows, columns)

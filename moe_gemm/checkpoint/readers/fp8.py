@@ -37,7 +37,9 @@ class FP8Reader(Reader):
 
     @property
     def _scale_part(self) -> str:
-        lost = "weight_scale_inv" if self.projection.fp8_block else "weight_scale"
+        lost = (
+            "weight_scale_inv" if self.projection.scheme.granularity == "block" else "weight_scale"
+        )
         return self.projection.first(*_SCALES) or lost
 
     @property
@@ -83,9 +85,9 @@ class FP8Reader(Reader):
             grid = grid[::2] if grid[1::2] == (1, 1) else ()
         elif len(grid) == 1:
             grid = (*grid, 1)
-        elif self.projection.is_input_major:
+        elif self.projection.is_input_major and grid != (rows, 1):  # FBGEMM swaps only the codes
             grid = grid[::-1]
-        for block in filter(None, ((1, columns), self.projection.fp8_block, *_BLOCKS)):
+        for block in filter(None, ((1, columns), self.projection.scheme.block, *_BLOCKS)):
             if has_stack and grid == (cdiv(rows, block[0]), cdiv(columns, block[1])):
                 return block
         raise CheckpointError(

@@ -1,4 +1,4 @@
-"""NVFP4, as ModelOpt and compressed-tensors write it."""
+"""NVFP4, as ModelOpt, compressed-tensors and Quark write it."""
 
 import math
 from collections.abc import Callable
@@ -14,8 +14,8 @@ from moe_gemm.formats.base import WeightFormat
 from moe_gemm.formats.nvfp4 import BLOCK, MAX_SCALE_BYTE, NVFP4, NVFP4Tensor
 
 _GLOBAL_SCALES = ("weight_scale_2", "weight_global_scale")
-_INPUT_SCALES = ("input_scale", "input_global_scale")
-"""ModelOpt's name, and then that of compressed-tensors, which stores the reciprocal."""
+_INPUT_SCALES = ("input_scale", "input_global_scale", "input_scale_2")
+"""The names of ModelOpt, of compressed-tensors, which stores the reciprocal, and of Quark."""
 
 
 class NVFP4Reader(FP4Reader):
@@ -48,7 +48,7 @@ class NVFP4Reader(FP4Reader):
     def _scale_part(self) -> str:
         return "weight_scale"
 
-    def _spelling(self, parts: tuple[str, str]) -> str:
+    def _spelling(self, parts: tuple[str, ...]) -> str:
         """The producer's own name for a scale, unless only the other's is there."""
         own = parts[self._is_compressed_tensors]
         return self.projection.first(own, *parts) or own
@@ -76,15 +76,24 @@ class NVFP4Reader(FP4Reader):
         return [*super().checks(), lambda: self._multiplier(_GLOBAL_SCALES)]
 
     @property
+    def _input_bits(self) -> int | None:
+        """As stated. A config may speak only of the FP8 layers around NVFP4 experts."""
+        scheme = self.projection.scheme
+        return scheme.input_bits if scheme.bits == 4 else None
+
+    @property
     @override
     def has_input_scale(self) -> bool:
-        return bool(self.projection.first(*_INPUT_SCALES))
+        is_for_fp4 = self._input_bits in (None, 4)
+        return is_for_fp4 and bool(self.projection.first(*_INPUT_SCALES))
 
     @override
     def input_scale(self) -> float:
+        if self._input_bits == 8:
+            raise CheckpointError(f"{self.name} was calibrated for FP8 inputs, and not NVFP4 ones")
         return self._multiplier(_INPUT_SCALES)
 
-    def _multiplier(self, parts: tuple[str, str]) -> float:
+    def _multiplier(self, parts: tuple[str, ...]) -> float:
         part = self._spelling(parts)
         stored = self._own_value(part)
         scale = float(1 / stored if part == parts[1] else stored)

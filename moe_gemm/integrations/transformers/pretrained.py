@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Collection, Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -39,7 +39,7 @@ def load_pretrained(
         path: A folder with `config.json` and safetensors files, or a model's name on the Hub.
         device: Holds the whole model. The current GPU by default, or the CPU if there is none.
         dtype: Of activations and other weights. Other quantised linears are dequantised to it.
-        quantize: The name of a format to round the experts to. True is `nvfp4`.
+        quantize: The name of a format to round the experts to.
         **options: For each `FusedMoE`, such as `precision` or `deterministic`.
     """
     check_choice("dtype", dtype, ACTIVATION_DTYPES)
@@ -53,10 +53,18 @@ def load_pretrained(
         return model
 
 
+def _refuse_saving(*_: object, **__: object) -> NoReturn:
+    raise ValueError(
+        "a model from load_pretrained cannot be saved with save_pretrained: transformers does not "
+        "know FusedMoE's tensors, and would load the result with new, random experts. Keep the "
+        "original checkpoint, or save this model's state_dict()"
+    )
+
+
 def _shares(
     layers: Iterable[Experts], quantize: bool | str, options: dict[str, Any]
 ) -> dict[str, Share]:
-    """By prefix. Float layers among quantised ones stay transformers' own, and unrounded."""
+    """Plans each prefix's layer. Float layers among quantised ones stay transformers' own."""
     shares, refusals = {}, {}
     for experts in layers:
         try:
@@ -68,7 +76,7 @@ def _shares(
     if refusals:
         warnings.warn(
             f"{', '.join(refusals)}: not quantised, so left on transformers' own experts. "
-            "Pass quantize=True to round them to NVFP4.",
+            "Pass a format's name, such as quantize='nvfp4', to round them.",
             stacklevel=3,
         )
     return shares
@@ -171,9 +179,16 @@ class Pretrained:
                     setattr(module.get_submodule(owner), own, None)
                 if site.adapter:
                     model.set_submodule(name, site.adapter(module))
+        for module in model.modules():
+            if hasattr(module, "save_pretrained"):
+                module.save_pretrained = _refuse_saving
         if self._generation_config is not None:
             model.generation_config = self._generation_config
         return model.requires_grad_(False).to(device)
+
+    def has_place_for(self, name: str) -> bool:
+        """Whether the model uses a tensor of the checkpoint."""
+        return self._rename(name) is not None
 
     def rehearse(self) -> None:
         """Raises if a tensor outside the experts is missing or misshapen, and reads none."""
@@ -205,7 +220,12 @@ class Pretrained:
         names += [n for p in self.experts if p not in replaced for n in checkpoint.layers[p].names]
         plain, linears = dense.sort_tensors(checkpoint.files, checkpoint.config, names)
         state = {name: read(name) for name in plain}
-        state |= {f"{linear.stem}weight": dequantize(reader_for(linear)) for linear in linears}
+        for linear in linears:
+            try:
+                state[f"{linear.stem}weight"] = dequantize(reader_for(linear))
+            except CheckpointError:
+                if self.has_place_for(f"{linear.stem}weight"):
+                    raise
         for name, site in self._sites.items():
             for own in site.tensors if self._prefixes[name] in replaced else ():
                 shape = self._skeleton.get_parameter(f"{name}.{own}").shape

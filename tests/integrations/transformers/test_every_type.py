@@ -1,15 +1,20 @@
 """Every type of MoE model in transformers gives its logits, or is refused with a short reason."""
 
+import json
 import re
+from unittest import mock
 
 import pytest
 import torch
 
 from moe_gemm import FusedMoE, load_pretrained
+from moe_gemm.checkpoint.activation import read_activation
+from moe_gemm.checkpoint.config import Config
+from moe_gemm.checkpoint.model_types import activation_defaults
 from tests.support.cases import ROOT
 
-pytest.importorskip("transformers")
-from tests.integrations.transformers.moe_types import moe_types, tiny_model
+transformers = pytest.importorskip("transformers")
+from tests.integrations.transformers.moe_types import moe_types, tiny_model  # noqa: E402
 
 REFUSED = ("doge", "nllb-moe", "switch_transformers")
 QUICK = ("granitemoe", "laguna", "llama4_text", "qwen3_vl_moe", "step3p5")
@@ -41,7 +46,6 @@ def saved_model(model_type, folder):
     "model_type",
     [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in moe_types()],
 )
-@pytest.mark.filterwarnings("ignore:found no hidden_act")
 @torch.no_grad()
 def test_it_matches_transformers_or_is_refused(folder, check, model_type):
     theirs = saved_model(model_type, folder)
@@ -60,6 +64,21 @@ def test_it_matches_transformers_or_is_refused(folder, check, model_type):
     for layer in (module for module in ours.modules() if isinstance(module, FusedMoE)):
         layer.register_forward_hook(lambda _, arguments, out: out.roll(1, -1))
     assert median_error(logits_of(ours), expected) > max(5 * error, 0.03), "the experts must count"
+
+
+def test_a_config_that_states_only_its_type_gets_that_types_activation(tmp_path):
+    def activation(values):
+        (tmp_path / "config.json").write_text(json.dumps(values))
+        config = Config(tmp_path)
+        return read_activation(config.of_layer("layers.0.experts"), config.model_types, True)
+
+    known = [name for name in moe_types() if name not in REFUSED and activation_defaults([name])]
+    assert len(known) > 60
+    for name in known:
+        whole = json.loads(transformers.AutoConfig.for_model(name).to_json_string(use_diff=False))
+        with mock.patch("moe_gemm.checkpoint.config.activation_defaults", return_value={}):
+            expected = activation(whole)
+        assert activation({"model_type": name}) == expected, name
 
 
 def test_the_docs_list_the_few_that_are_refused():

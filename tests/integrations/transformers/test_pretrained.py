@@ -1,3 +1,4 @@
+import copy
 import json
 import re
 import shutil
@@ -9,6 +10,7 @@ from safetensors.torch import load_file
 
 from bench_moe import generate
 from moe_gemm import FusedMoE, load_pretrained, quantize_nvfp4
+from moe_gemm.checkpoint.dense import sort_tensors
 from moe_gemm.checkpoint.projection import Projection
 from moe_gemm.checkpoint.readers.registry import reader_for
 from moe_gemm.checkpoint.source import Checkpoint
@@ -160,7 +162,11 @@ def test_fp8_and_mxfp4_exports_give_transformers_logits(tmp_path, name, weights)
         names.pop("bias", None)
         stack = 4 if "blocks" in names else None
         stored = Projection(
-            checkpoint.files, f"{stem}.", names, stack, fp8_block=checkpoint.config.fp8_block
+            checkpoint.files,
+            f"{stem}.",
+            names,
+            stack,
+            scheme=checkpoint.config.quantization.of_stored(stem),
         )
         readers = [reader_for(stored, e) for e in (range(stack) if stack else [None])]
         matrices = torch.stack([reader.values(torch.device("cpu")) for reader in readers])
@@ -239,7 +245,7 @@ def test_float_experts_are_quantised_only_on_request(folder, tmp_path):
     model = load_pretrained(folder, device="cpu")
     assert [module.precision for module in experts_in(model)] == ["bf16"] * 2
     assert_within_bf16_error(model, tmp_path, config_of(folder), read_all(folder))
-    with pytest.raises(ValueError, match="pass quantize=True"):
+    with pytest.raises(ValueError, match="pass a format's name"):
         load_pretrained(folder, device="cpu", precision="w4a16")
     values = quantized(tmp_path / "nvfp4", "qwen3_moe", modelopt, re.compile(r"\.experts\."))
     model = load_pretrained(folder, device="cpu", quantize=True)
@@ -308,6 +314,43 @@ def test_nothing_is_made_up_or_dropped(folder, check, changes, config, message):
     with pytest.raises(ValueError, match=message):
         load_pretrained(edited_export(folder, changes, config), device="cpu")
     assert re.search(message, check(folder)[1])
+
+
+@pytest.mark.parametrize("options", [{}, {"quantize": "nvfp4"}])
+def test_a_save_that_would_not_load_writes_nothing(folder, tmp_path, options):
+    random_model("qwen3_moe").save_pretrained(folder)
+    model = load_pretrained(folder, device="cpu", **options)
+    for module in (model, model.model, copy.deepcopy(model)):
+        with pytest.raises(ValueError, match=r"cannot be saved .* state_dict"):
+            module.save_pretrained(tmp_path / "saved")
+    assert not (tmp_path / "saved").exists()
+
+
+@pytest.mark.parametrize(
+    "unused",
+    [
+        {"visual.proj.weight": torch.ones(8, 8).to(torch.float8_e4m3fn)},
+        {"visual.proj.weight": torch.ones(8, 8).char(), "visual.proj.weight_scale": torch.ones(8)},
+        {"model.layers.0.self_attn.attn.weight_scale": torch.ones(1)},
+        {f"{Q_PROJ}.output_scale": torch.ones(1)},
+        {"model.layers.0.self_attn.kv_fake_quantizer.qscale_act": torch.ones(1)},
+    ],
+)
+def test_what_the_model_never_uses_is_no_fault(folder, check, unused):
+    expected = load_pretrained(EXPORTS / "qwen3_modelopt", device="cpu")(TOKENS).logits
+    model = load_pretrained(edited_export(folder, unused), device="cpu")
+    assert torch.equal(model(TOKENS).logits, expected)
+    assert not check(folder)[0]
+
+
+def test_the_pieces_of_a_table_share_the_scale_beside_them(folder):
+    codes, table = torch.randn(2, 5, 8).to(torch.float8_e4m3fn), "model.ngram_embedding"
+    tensors = {f"{table}.shard_{index}.weight": piece for index, piece in enumerate(codes)}
+    checkpoint = Checkpoint(save(folder, tensors | {f"{table}.weight_scale": torch.tensor([0.25])}))
+    plain, pieces = sort_tensors(checkpoint.files, checkpoint.config, checkpoint.files.names)
+    values = [reader_for(piece).values(torch.device("cpu")) for piece in pieces]
+    assert not plain
+    assert torch.equal(torch.stack(values), codes.float() / 4)
 
 
 def test_without_transformers_the_extra_is_named(monkeypatch):
