@@ -17,7 +17,7 @@ _BACKEND = "moe_gemm"
 
 
 def register() -> None:
-    """The entry point. If it fails, SGLang does not know the backend and refuses the flag."""
+    """Adds our backend. If this fails, SGLang does not know the backend and refuses the flag."""
     try:
         resolve_name(internals.PUBLISH)
         internals.HookRegistry.register(internals.PUBLISH, _after_publish, internals.HookType.AFTER)
@@ -35,32 +35,29 @@ def register() -> None:
         )
 
 
-def _fields_for_auto(model: str) -> dict[str, Any]:
-    backend, is_explicit = internals.BACKEND_FIELDS[model]
-    return {backend: "auto", is_explicit: False}
-
-
-def _given_backends(server_args: Any) -> dict[str, str | None]:
+def _our_models(server_args: Any) -> set[str]:
+    """Which of `target` and `draft` the operator has given us. A draft follows its target."""
     fields = internals.BACKEND_FIELDS.items()
-    return {model: getattr(server_args, backend, None) for model, (backend, _) in fields}
+    given = {model: getattr(server_args, backend, None) for model, (backend, _) in fields}
+    return {model for model in given if (given[model] or given["target"]) == _BACKEND}
 
 
 def _resolve_as_auto(server_args: Any, step: Callable[[Any], None]) -> None:
-    for model, backend in _given_backends(server_args).items():
-        if backend == _BACKEND:
-            internals.declare_resolution(server_args, _BACKEND, **_fields_for_auto(model))
+    if _our_models(server_args) and server_args.use_ray:
+        raise ValueError(
+            f"the {_BACKEND} MoE backend does not work with --use-ray, since SGLang's Ray actors "
+            "load no plug-ins. Leave out one of the two."
+        )
+    for backend, is_explicit in internals.BACKEND_FIELDS.values():
+        if getattr(server_args, backend, None) == _BACKEND:
+            fields = {backend: "auto", is_explicit: False}
+            internals.declare_resolution(server_args, _BACKEND, **fields)
     step(server_args)
 
 
 def _after_publish(context: Any, server_args: Any, *, role: str = "", **_: Any) -> None:
     """A scheduler publishes its arguments just before it builds its models."""
-    given = _given_backends(server_args)
-    models = {model for model in given if (given[model] or given["target"]) == _BACKEND}
-    if role != "scheduler" or not models:
-        return
-    from moe_gemm.integrations.sglang.takeover import take_over  # noqa: PLC0415
+    if role == "scheduler" and (models := _our_models(server_args)):
+        from moe_gemm.integrations.sglang.takeover import take_over  # noqa: PLC0415
 
-    if take_over(models):
-        # SGLang may have resolved `auto` to a kernel for which models change their own code.
-        for model in models:
-            context.override(_BACKEND, **_fields_for_auto(model))
+        take_over(models)

@@ -1,7 +1,8 @@
 """Every name that the plug-in takes from SGLang. Each is imported on first use."""
 
+from contextlib import AbstractContextManager
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, cast
 
 TESTED_VERSION = "1.0.1"
 PUBLISH = "sglang.srt.runtime_context.publish"
@@ -12,16 +13,27 @@ _NAMES_BY_MODULE = {
     "arg_groups.resolution_hooks": ("register_resolution_hook",),
     "environ": ("envs",),
     "layers.moe.ep_moe.layer": ("DeepEPMoE",),
-    "layers.moe.fused_moe_triton.layer": ("FusedMoE",),
+    "layers.moe.fused_moe_triton.layer": ("FusedMoE", "create_moe_dispatcher"),
     "layers.moe.token_dispatcher.deepep": ("DeepEPLLCombineInput", "DeepEPNormalCombineInput"),
     "layers.moe.token_dispatcher.standard": ("StandardCombineInput",),
-    "layers.moe.utils": ("get_deepep_mode", "get_moe_a2a_backend"),
+    "layers.moe.utils": (
+        "MoeRunnerBackend",
+        "current_moe_backends",
+        "get_deepep_mode",
+        "get_moe_a2a_backend",
+        "get_moe_runner_backend",
+    ),
     "layers.quantization.base_config": ("FusedMoEMethodBase",),
+    "layers.quantization.compressed_tensors.compressed_tensors": (
+        "CompressedTensorsConfig",
+        "CompressedTensorsW8A8Fp8MoE",
+    ),
     "layers.quantization.unquant": ("UnquantizedFusedMoEMethod",),
     "plugins.hook_registry": ("HookRegistry", "HookType"),
     "runtime_context": (
         "cutedsl_moe_max_num_tokens",
         "get_context",
+        "get_model",
         "get_parallel",
         "get_platform",
         "max_prefill_buffer_tokens",
@@ -42,6 +54,8 @@ ALIAS_STEP = "handle_mega_moe"
 """Where SGLang resolves an alias of its own, before any step reads the backend."""
 FOR_ALL_EXPERTS = "_sglang_require_global_experts"
 """Marks a parameter into which the loader writes the other ranks' experts too."""
+FOLDING_FLAG = "should_fuse_routed_scaling_factor_in_topk"
+"""The attribute of a layer that tells the model to scale the top-k weights."""
 
 
 def __getattr__(name: str) -> Any:
@@ -55,6 +69,15 @@ def import_all() -> None:
     """Raises one of `MOVED` now, so that nothing is missed once weights are loaded."""
     for name in _HOMES:
         __getattr__(name)
+
+
+def under_auto_backend() -> AbstractContextManager[Any]:
+    """In this context, SGLang takes the present model's MoE backend for `auto`."""
+    backends, auto = __getattr__("current_moe_backends")(), __getattr__("MoeRunnerBackend").AUTO
+    fields = {name: getattr(backends, name) for name in backends.__struct_fields__}
+    fields |= {"runner_backend": auto, "runner_backend_explicit": False}
+    model = __getattr__("get_model")()
+    return cast(AbstractContextManager[Any], model.override(moe_backends=type(backends)(**fields)))
 
 
 def route_to_method(layer: Any) -> None:

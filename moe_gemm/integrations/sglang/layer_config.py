@@ -42,7 +42,7 @@ _PLAIN_ACTIVATIONS: dict[tuple[str, bool], Activation] = {
     ("gelu", False): GELU(),
     ("relu2", False): ReLU2(),
 }
-"""Those with no parameters, by their name and whether they are gated."""
+"""The activations with no parameters, by their name and whether they are gated."""
 
 
 def _modelopt_nvfp4(method: Any) -> Scheme | None:
@@ -78,13 +78,17 @@ _SCHEMES: dict[str, Callable[[Any], Scheme | None]] = {
     "Mxfp4MoEMethod": lambda _: schemes.MXFP4,
     "CompressedTensorsW4A16Mxfp4MoE": lambda _: schemes.MXFP4_COMPRESSED,
 }
-"""By the exact class that makes the parameters, since a subclass may mean others by them."""
+"""The key is the exact class that makes the parameters, since a subclass may lay out others."""
+
+
+def name_of(layer: Any) -> str:
+    """How messages name a layer. Some models give theirs no prefix."""
+    return layer.layer_name or f"layer {layer.layer_id}"
 
 
 def read_layer_config(layer: Any, method: Any) -> LayerConfig:
-    """Raises `UnsupportedError` for a layer that we cannot run."""
-    _check_options(layer)
-    config, scheme = layer.moe_runner_config, _scheme(layer.scheme or method)
+    """Raises `UnsupportedError` unless we can run the parameters that `method` has made."""
+    config, scheme = layer.moe_runner_config, _scheme(method)
     _check_parameters(layer, scheme)
     inward, down = (getattr(layer, f"{w}_{scheme.parts[0]}") for w in ("w13", "w2"))
     # SGLang may have padded it.
@@ -92,7 +96,7 @@ def read_layer_config(layer: Any, method: Any) -> LayerConfig:
     if inward.shape[1] != intermediate_size * (2 if config.is_gated else 1):
         raise UnsupportedError(f"its weights are {list(inward.shape)} and {list(down.shape)}")
     layer_config = LayerConfig(
-        name=layer.layer_name or f"layer {layer.layer_id}",
+        name=name_of(layer),
         scheme=scheme,
         rows=_rows(config),
         activation=_activation(config),
@@ -110,7 +114,8 @@ def read_layer_config(layer: Any, method: Any) -> LayerConfig:
     return layer_config
 
 
-def _check_options(layer: Any) -> None:
+def check_options(layer: Any, sglangs_backend: Any) -> None:
+    """Raises `UnsupportedError` if the model asks something of a layer that we do not do."""
     if type(layer) not in (internals.FusedMoE, internals.DeepEPMoE):
         raise UnsupportedError(f"{type(layer).__name__} is a layer of the model's own")
     config = layer.moe_runner_config
@@ -120,6 +125,8 @@ def _check_options(layer: Any) -> None:
             raise UnsupportedError(f"the model sets {field.name}={value}")
     if config.apply_router_weight_on_input and internals.get_moe_a2a_backend().is_deepep():
         raise UnsupportedError("the model weights the experts' inputs, and DeepEP their outputs")
+    if config.activation == "situ" and sglangs_backend.is_flashinfer_mxfp4():
+        raise UnsupportedError("on this GPU, Kimi-K3 reads the unsummed rows of SGLang's kernel")
 
 
 def _scheme(maker: Any) -> Scheme:
@@ -152,7 +159,7 @@ def _rows(config: Any) -> Rows:
 
 
 def _activation(config: Any) -> Activation:
-    """As SGLang's Triton kernels read these fields."""
+    """Reads these fields as SGLang's Triton kernels do."""
     alpha, beta, limit = config.gemm1_alpha, config.gemm1_beta, config.gemm1_clamp_limit
     match config.activation, config.is_gated, alpha, beta, limit, config.swiglu_limit:
         case "silu", True, None, None, None, swiglu_limit:

@@ -1,6 +1,6 @@
 """The quantisation method, as SGLang calls what loads and runs a layer's experts."""
 
-from importlib.metadata import version
+from types import CodeType
 from typing import Any
 
 import torch
@@ -8,52 +8,44 @@ import torch
 from moe_gemm import FusedMoE
 from moe_gemm.integrations.serving.startup_report import Calls, StartupReport, UnsupportedError
 from moe_gemm.integrations.sglang import internals
-from moe_gemm.integrations.sglang.layer_config import read_layer_config
+from moe_gemm.integrations.sglang.layer_config import check_options, read_layer_config
 from moe_gemm.integrations.sglang.parameters import LoadedParameters
+from moe_gemm.integrations.sglang.routed_scaling import folds_into_top_k
+from moe_gemm.integrations.sglang.stock import create_parameters
 
 
 class MoeGemmMethod(internals.RestoredForEveryUpdate, internals.FusedMoEMethodBase):  # type: ignore[misc]
-    """Has SGLang's own method make a layer's parameters, and runs the layer or hands it back.
+    """Runs a layer whose parameters SGLang's own method has made.
 
     It names no runner, which SGLang takes for a kernel that wants a plain top-k with local ids.
     """
 
     experts: FusedMoE
+    fuse_routed_scaling_factor_in_topk = False
+    """SGLang passes this on to the model's router."""
 
-    def __init__(self, startup_report: StartupReport, models: set[str], models_own: Any) -> None:
-        self._startup_report, self._models, self._models_own = startup_report, models, models_own
+    def __init__(
+        self, startup_report: StartupReport, models: set[str], model_code: CodeType, models_own: Any
+    ) -> None:
+        """`model_code` is constructing the layer, and `models_own` is a method that it passed."""
+        self._startup_report, self._models = startup_report, models
+        self._model_code, self._models_own = model_code, models_own
+        self._sglangs_backend = internals.get_moe_runner_backend()
+
+    def is_offered(self, layer: Any) -> bool:
+        """Whether the operator chose our backend for the model that a layer belongs to."""
+        return ("draft" if layer.is_draft else "target") in self._models
 
     def create_weights(self, layer: Any, **sizes: Any) -> None:
-        """Leaves `layer.quant_method` as whichever method will run the layer."""
-        stock = self._stock_method(layer)
-        stock.create_weights(layer=layer, **sizes)
-        if self._accepts(layer, stock):
-            self._parameters = LoadedParameters(layer, self._layer_config)
-            self._startup_report.expect()
-        else:
-            layer.quant_method = stock
-
-    def _accepts(self, layer: Any, stock: Any) -> bool:
-        try:
-            if ("draft" if layer.is_draft else "target") in self._models:
-                self._layer_config, self._calls = read_layer_config(layer, stock), _calls(layer)
-                return True
-        except UnsupportedError as reason:
-            self._startup_report.decline(layer.layer_name or f"layer {layer.layer_id}", reason)
-        except internals.MOVED as cause:
-            self._startup_report.hooks_moved(
-                version("sglang"), internals.TESTED_VERSION, repr(cause)
-            )
-        return False
-
-    def _stock_method(self, layer: Any) -> Any:
-        method, config = self._models_own, layer.quant_config
-        if method is None and config is not None:
-            method = config.get_quant_method(layer, layer.layer_name)
-        if method is None:
-            flags = layer.use_flashinfer_trtllm_moe, layer.use_deep_gemm
-            method = internals.UnquantizedFusedMoEMethod(*flags)
-        return method
+        """Raises `UnsupportedError` for a layer that SGLang must run."""
+        if not self.is_offered(layer):
+            raise UnsupportedError("its model has another backend")
+        check_options(layer, self._sglangs_backend)
+        self.fuse_routed_scaling_factor_in_topk = folds_into_top_k(layer, self._model_code)
+        maker = create_parameters(layer, self._models_own, sizes)
+        self._layer_config = read_layer_config(layer, maker)
+        self._parameters = LoadedParameters(layer, self._layer_config)
+        self._calls = _calls(layer)
 
     def create_moe_runner(self, layer: Any, moe_runner_config: Any) -> None:
         """Keeps the options that each call reads."""
@@ -64,7 +56,11 @@ class MoeGemmMethod(internals.RestoredForEveryUpdate, internals.FusedMoEMethodBa
         if hasattr(self, "experts"):
             self._parameters.reload(self.experts)
             return
+        # A freed block that a later allocation splits stays pinned in PyTorch's cache, and SGLang
+        # sizes its KV cache from the memory that the driver has free.
+        torch.cuda.empty_cache()
         self.experts = self._parameters.build()
+        torch.cuda.empty_cache()
         if isinstance(layer, internals.DeepEPMoE):
             internals.route_to_method(layer)
         self._startup_report.warm_up(self.experts, self._layer_config.format.name, *self._calls)
@@ -75,7 +71,7 @@ class MoeGemmMethod(internals.RestoredForEveryUpdate, internals.FusedMoEMethodBa
             self._parameters.restore(self.experts)
 
     def apply(self, layer: Any, dispatch_output: Any) -> Any:
-        """From what a dispatcher has sent to what it combines."""
+        """Runs the experts on what a dispatcher has sent, and returns what it combines."""
         sent = dispatch_output
         if sent.hidden_states_scale is not None:
             raise UnsupportedError("moe-gemm was sent quantised activations by SGLang")
@@ -83,7 +79,6 @@ class MoeGemmMethod(internals.RestoredForEveryUpdate, internals.FusedMoEMethodBa
             return internals.StandardCombineInput(
                 self._routed(sent.hidden_states, sent.topk_output)
             )
-        # Under DeepEP the model applies its scaling factor to the combined rows.
         if sent.format.is_deepep_normal():
             summed = self.experts(sent.hidden_states, sent.topk_ids, sent.topk_weights)
             return internals.DeepEPNormalCombineInput(summed, sent.topk_ids, sent.topk_weights)
@@ -101,14 +96,14 @@ class MoeGemmMethod(internals.RestoredForEveryUpdate, internals.FusedMoEMethodBa
             if weights.shape[1] != 1:
                 raise UnsupportedError("moe-gemm weights the experts' inputs only for top-1")
             x, weights = (x * weights).to(x.dtype), torch.ones_like(weights)
-        if factor not in (None, 1):
+        if factor not in (None, 1) and not self.fuse_routed_scaling_factor_in_topk:
             weights = weights * factor
         summed: torch.Tensor = self.experts(x, top_k.topk_ids, weights)
         return summed
 
 
 def _calls(layer: Any) -> list[Calls]:
-    """The largest that the scheduler can make of a layer."""
+    """The largest calls that the scheduler can make of a layer."""
     parallel, dtype = internals.get_parallel(), layer.params_dtype
     # With prefill not chunked, one request can exceed every budget.
     prefill = internals.max_prefill_buffer_tokens() or internals.process_model_config().context_len

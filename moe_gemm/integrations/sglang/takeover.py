@@ -3,11 +3,16 @@
 import functools
 import inspect
 import logging
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
-from moe_gemm.integrations.serving.startup_report import StartupReport
+import torch
+
+from moe_gemm.integrations.serving.startup_report import StartupReport, UnsupportedError
 from moe_gemm.integrations.sglang import internals
+from moe_gemm.integrations.sglang.layer_config import name_of
+from moe_gemm.integrations.sglang.routed_scaling import constructing_code
 
 _PLAIN_LOADERS = (
     "auto",
@@ -71,19 +76,16 @@ _MODELS_TIED_TO_KERNELS = (
 )
 
 
-def take_over(models: set[str]) -> bool:
-    """Whether the layers of `models`, of `target` and `draft`, will be offered to our method."""
+def take_over(models: set[str]) -> None:
+    """Has SGLang offer us each MoE layer of `models`, which are `target`, `draft` or both."""
     startup_report = StartupReport("SGLang", logging.getLogger(__name__))
     try:
-        reason = _obstacle()
-        if reason is None:
+        if reason := _obstacle():
+            startup_report.decline("this model's experts", reason)
+        else:
             _attach(startup_report, models)
     except internals.MOVED as cause:
         startup_report.hooks_moved(version("sglang"), internals.TESTED_VERSION, repr(cause))
-        return False
-    if reason is not None:
-        startup_report.decline("this model's experts", reason)
-    return reason is None
 
 
 def _obstacle() -> str | None:
@@ -113,11 +115,43 @@ def _attach(startup_report: StartupReport, models: set[str]) -> None:
     server_args = internals.get_context().server_args
 
     @functools.wraps(layer_init)
-    def offering_init(*args: Any, quant_method: Any = None, **kwargs: Any) -> None:
+    def offering_init(self: Any, *args: Any, **kwargs: Any) -> None:
+        construct = functools.partial(layer_init, self, *args, **kwargs)
         # A process can go on to serve under other arguments.
         if internals.get_context().server_args is server_args:
-            quant_method = MoeGemmMethod(startup_report, models, quant_method)
-        layer_init(*args, quant_method=quant_method, **kwargs)
+            code = constructing_code(self, inspect.currentframe())
+            method = MoeGemmMethod(startup_report, models, code, kwargs.get("quant_method"))
+            if _try_to_take(self, construct, method, startup_report):
+                return
+        construct()
 
     # SGLang's registry of hooks would only log a failure.
     internals.FusedMoE.__init__ = offering_init
+
+
+def _try_to_take(
+    layer: Any, construct: Callable[..., None], method: Any, startup_report: StartupReport
+) -> bool:
+    """Constructs a layer around our method, or leaves it blank for SGLang to construct anew.
+
+    Under `auto` the parameters have the checkpoint's layout. That choice holds only in here, so a
+    layer that we decline, and all the rest of the model, meet the backend that SGLang chose.
+    """
+    blank = dict(vars(layer))
+    try:
+        with internals.under_auto_backend():
+            construct(quant_method=method)
+        # The model's code decides by the real backend what the dispatcher must gather.
+        layer.dispatcher = internals.create_moe_dispatcher(layer.moe_runner_config, method)
+    except UnsupportedError as reason:
+        if method.is_offered(layer):
+            startup_report.decline(name_of(layer), reason)
+    except internals.MOVED as cause:
+        startup_report.hooks_moved(version("sglang"), internals.TESTED_VERSION, repr(cause))
+    else:
+        startup_report.expect()
+        return True
+    vars(layer).clear()
+    vars(layer).update(blank)
+    torch.cuda.empty_cache()
+    return False

@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 
+from moe_gemm.integrations.serving.layer_config import LayerConfig
 from moe_gemm.integrations.serving.startup_report import UnsupportedError
 from moe_gemm.integrations.sglang import entry, internals
 from tests.support.sglang.server import BLACKWELL, EXPORTS, OURS, Blocks, pretend_gpu, start
@@ -14,6 +15,7 @@ from tests.support.sglang.server import BLACKWELL, EXPORTS, OURS, Blocks, preten
 # isort: split
 from sglang.srt import runtime_context
 from sglang.srt.layers.moe.fused_moe_triton import layer as layer_module
+from sglang.srt.layers.moe.token_dispatcher import standard
 from sglang.srt.layers.moe.utils import get_moe_runner_backend
 
 MODEL = EXPORTS / "qwen3_modelopt"
@@ -25,7 +27,8 @@ def our_lines(caplog):
 
 def what_sglang_made(layer):
     shapes = {name: value.shape for name, value in layer.named_parameters()}
-    return type(layer.quant_method), layer.runner_backend, shapes, get_moe_runner_backend()
+    kernel = type(layer.quant_method), type(layer.scheme), get_moe_runner_backend()
+    return kernel, layer.runner_backend, shapes, vars(layer).keys()
 
 
 def plain_layer(**options):
@@ -68,12 +71,49 @@ def test_an_argument_that_we_cannot_serve(flag, caplog, monkeypatch):
         start(MODEL, f"{OURS} {flag}")
 
 
-def test_sglangs_choice_for_the_model_is_undone_only_if_we_serve(monkeypatch):
+def test_a_declined_layer_keeps_the_kernel_that_sglang_chose_for_the_model(monkeypatch, caplog):
     pretend_gpu(monkeypatch, BLACKWELL)
-    start(MODEL, f"{OURS} --cpu-offload-gb 1")
-    assert get_moe_runner_backend().is_flashinfer_trtllm()
+    start(MODEL, "")
+    without_us = what_sglang_made(plain_layer(no_combine=True))
+    assert without_us[1].is_flashinfer_trtllm()
     start(MODEL)
-    assert get_moe_runner_backend().is_auto()
+    taken, declined = plain_layer(), plain_layer(no_combine=True)
+    assert what_sglang_made(declined) == without_us
+    assert "sets no_combine=True" in caplog.text
+    assert type(taken.quant_method).__name__ == "MoeGemmMethod"
+    # TRT-LLM pads the channels to 128, and we do not.
+    assert [layer.w2_weight.shape[2] for layer in (taken, declined)] == [32, 128]
+
+
+def test_a_declined_format_keeps_its_kernel(monkeypatch, caplog):
+    pretend_gpu(monkeypatch, BLACKWELL)
+    monkeypatch.setattr(LayerConfig, "unsupported", lambda _: "it has no kernel")
+    start(MODEL, "")
+    without_us = what_sglang_made(Blocks().experts())
+    start(MODEL)
+    assert what_sglang_made(Blocks().experts()) == without_us
+    assert without_us[1].is_flashinfer_trtllm()
+    assert "it has no kernel" in caplog.text
+
+
+def test_a_layer_of_ours_gathers_tokens_where_the_model_expects_it(monkeypatch):
+    """With FlashInfer's CUTLASS kernel, SGLang leaves that to the layer's dispatcher."""
+    monkeypatch.setattr(
+        standard,
+        "should_use_flashinfer_cutlass_moe_fp4_allgather",
+        lambda: get_moe_runner_backend().is_flashinfer_trtllm(),
+    )
+    pretend_gpu(monkeypatch, BLACKWELL)
+    start(MODEL)
+    layer = plain_layer()
+    assert type(layer.quant_method).__name__ == "MoeGemmMethod"
+    assert layer.dispatcher.fp4_allgather
+
+
+@pytest.mark.parametrize("flag", [OURS, "--speculative-moe-runner-backend moe_gemm"])
+def test_ray_is_refused_since_its_actors_load_no_plugins(flag):
+    with pytest.raises(ValueError, match="does not work with --use-ray"):
+        start(MODEL, f"{flag} --use-ray")
 
 
 @pytest.mark.parametrize(

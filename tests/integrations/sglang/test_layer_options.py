@@ -76,7 +76,7 @@ def test_activation(options, activation):
     assert_near(call(layer, *inputs), exact(matrices, *inputs, activation))
 
 
-def test_the_scaling_factor_is_applied_here_and_not_in_the_top_k():
+def test_the_scaling_factor_is_applied_here_for_a_model_that_would_not_fold_it():
     (layer, matrices), inputs = loaded(routed_scaling_factor=2.5), routed_tokens(HIDDEN)
     assert not layer.should_fuse_routed_scaling_factor_in_topk
     assert_near(call(layer, *inputs), 2.5 * exact(matrices, *inputs))

@@ -149,6 +149,39 @@ def test_experts_that_sglang_skipped_are_an_error(monkeypatch):
         serve(MXFP4)
 
 
+@for_each([folder for folder in FP8 if "llm_compressor" in folder.name])
+def test_weight_only_fp8_keeps_16_bit_activations(folder, tmp_path, caplog):
+    quantization = json.loads((folder / "config.json").read_text())["quantization_config"]
+    for group in quantization["config_groups"].values():
+        group["input_activations"] = None
+    tensors = {name: value for name, value in tensors_in(folder).items() if "input_s" not in name}
+    blocks = serve(write(tmp_path / "model", tensors, folder, quantization_config=quantization))
+    assert_serves(blocks, folder, precision="w8a16")
+    assert " as w8a16 on " in caplog.text
+
+
+def test_freed_weights_go_back_to_the_driver_before_the_next_layer_is_packed(monkeypatch):
+    start(NVFP4[0])
+    blocks, states = Blocks(), []
+
+    def note_state():
+        layers = blocks.experts(0), blocks.experts(1)
+        states.append(["loaded" if layer.w13_weight.ndim == 3 else "freed" for layer in layers])
+
+    monkeypatch.setattr(torch.cuda, "empty_cache", note_state)
+    blocks.load(tensors_in(NVFP4[0]))
+    assert ["freed", "loaded"] in states
+    assert states[-1] == ["freed", "freed"]
+
+
+def test_a_bad_scale_is_an_error_that_names_its_layer():
+    tensors = tensors_in(NVFP4[0])
+    tensors["model.layers.1.mlp.experts.2.up_proj.weight_scale_2"].fill_(torch.nan)
+    start(NVFP4[0])
+    with pytest.raises(ValueError, match=r"cannot load model\.layers\.1\.mlp\.experts: up"):
+        Blocks().load(tensors)
+
+
 @for_each(EVERY_FORMAT)
 def test_dummy_weights(folder):
     start(folder, f"{OURS} --load-format dummy")
