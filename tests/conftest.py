@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import autotune
+from moe_gemm.backends.registry import FAMILIES
 from moe_gemm.jit.cache import KernelCache
+from moe_gemm.verify.has_run import HAVE_RUN
 from tests.support.cases import uniform
 from tests.support.toy import CARD
 
@@ -50,6 +52,19 @@ def cache_dir(tmp_path, monkeypatch, kernel_folder):
     (folder / "kernels").symlink_to(kernel_folder)
     monkeypatch.setenv("MOE_GEMM_CACHE_DIR", str(folder))
     return folder
+
+
+@pytest.fixture(autouse=True)
+def have_run(monkeypatch):
+    """Under any compiler, the tests themselves are Hopper's check. Returns a way to add others."""
+
+    def add(family, arch):
+        if toolchain := FAMILIES[family].toolchain:
+            monkeypatch.setitem(HAVE_RUN, (family, arch), set(toolchain.versions().items()))
+
+    for family in FAMILIES:
+        add(family, "sm_90")
+    return add
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ from moe_gemm.ops.moe import Problem
 from moe_gemm.settings import read_settings
 from moe_gemm.tuning.expert_counts import ExpertCounts
 from moe_gemm.verify import first_use
+from moe_gemm.verify.subjects import subjects_of
 from tests.support.sample_modules import BUILDERS, output_of
 
 LOOP = Path(__file__).parent / "samples" / "loop"
@@ -84,12 +85,12 @@ def test_a_kernel_object_is_sound_under_the_name_that_this_version_gives_it(tmp_
 
 def test_a_record_of_the_first_use_check_names_its_fault(monkeypatch):
     problem, settings = Problem(256, 128, 8, 8, 2, "bfloat16", SwiGLU(), "w4a4"), read_settings()
-    path = first_use.record_path(problem, "sm_100", settings)
+    (subject,) = subjects_of(problem, "sm_100")
+    path = first_use.record_path(subject, "sm_100", settings)
     path.parent.mkdir()
     shutil.copy(RELEASE / "verified.json", path)
-    report = first_use._load_or_check(problem, torch.device("cpu"), "sm_100", settings)
-    assert report.faults == {
-        ("fc2", "n128_t128_x2"): "wrong result: relative error 0.5, above 0.006"
+    assert first_use._records(subject, "sm_100", settings) == {
+        path: {("fc2", "n128_t128_x2"): "wrong result: relative error 0.5, above 0.006"}
     }
 
 

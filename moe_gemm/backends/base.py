@@ -161,8 +161,6 @@ class Family(ABC):
     """What compiles its kernels, if it has any."""
     search_within: float = 1.2
     """Tilings whose estimate is further than this from the best are not timed."""
-    has_run: bool
-    """Whether it was tested on its devices. If not, it is checked before its first use."""
     linear_search: int = 0
     """How many of its tactics for the dense product are timed."""
 

@@ -33,16 +33,18 @@ from moe_gemm.ops.moe import Problem
 from moe_gemm.ops.presets import MODELS
 from moe_gemm.ops.route import RouteProblem
 from moe_gemm.settings import Settings, read_settings
-from moe_gemm.verify.cases import checked_tilings
 from moe_gemm.verify.first_use import build_id, record_path, save_record
+from moe_gemm.verify.has_run import has_run, what_is_new
 from moe_gemm.verify.rounds import Report, verify
-from moe_gemm.verify.subjects import AnyProblem, subject_of
+from moe_gemm.verify.subjects import AnyProblem, subjects_of
 
 LEAST_DRIVER = 580
 """The first that runs code built by CUDA 13."""
 NEEDED = ("nvidia-cutlass-dsl", "apache-tvm-ffi")
 _LIBRARIES = "nvidia-cutlass-dsl-libs-"
 _FILES_SHOWN = 5
+_ANY_SIZES = 256, 256, 1, 1, 1
+"""The sizes of a layer that stands for its kind: `--verify` chooses its own."""
 
 
 class Remark(NamedTuple):
@@ -97,7 +99,9 @@ def _gpus(cards: list[Device]) -> Iterator[Remark]:
         if (family := family_on(card.arch, "cutedsl")) is None:
             state = "no CuTeDSL kernels"
         else:
-            tested = "tested on this architecture" if family.has_run else "only simulated so far"
+            tested = "tested on this architecture with this compiler"
+            if not has_run(family, card.arch):
+                tested = f"they {what_is_new(family, card.arch)}, so are checked at first use"
             precisions = dict.fromkeys(precision for _, precision in family.packings)
             state = f"CuTeDSL kernels for {', '.join(precisions)}; {tested}"
         yield Remark(f"GPU {index}", f"{card.name}, {card.arch}, {card.sm_count} SMs: {state}")
@@ -154,9 +158,9 @@ def _round_the_layer() -> dict[str, AnyProblem]:
 
 
 def _verify(args: argparse.Namespace, card: Device, settings: Settings) -> Iterator[Remark]:
-    """What it finds replaces the record of the check that a first layer makes."""
+    """Its records spare later modules their first-use check."""
     cache = KernelCache(settings.cache_dir, card.arch)
-    options = Problem(0, 0, 0, 0, 0, "", ACTIVATIONS[args.activation], biased=args.biases)
+    options = Problem(*_ANY_SIZES, "bfloat16", ACTIVATIONS[args.activation], biased=args.biases)
     precisions = [args.precision] if args.precision else list(PRECISIONS)
     asked = (
         replace(options, precision=precision, weights=name)
@@ -165,7 +169,7 @@ def _verify(args: argparse.Namespace, card: Device, settings: Settings) -> Itera
         if precision in weights.precisions
         and name in ([args.weights] if args.weights else MAIN_FORMATS)
     )
-    problems = [problem for problem in asked if checked_tilings(problem, card.arch)]
+    problems = [problem for problem in asked if subjects_of(problem, card.arch)]
     if not problems:
         wanted = f"{' or '.join(precisions)} kernels" + f" for {args.weights}" * bool(args.weights)
         yield Remark("verify", f"{card.arch} has no {wanted}", True)
@@ -176,17 +180,16 @@ def _verify(args: argparse.Namespace, card: Device, settings: Settings) -> Itera
     if not (args.precision or args.weights):
         titled |= _round_the_layer()
     for title, problem in titled.items():
-        subject = subject_of(problem, card.arch)
-        if not any(rounds := subject.rounds()):
-            continue
-        yield Remark("verify", title)
-        report = verify(rounds, 0, cache)
-        if report.obstacle is None and not subject.has_run:
-            yield from _save(record_path(problem, card.arch, settings), report)
-        yield from _tactics(report)
-        if report.obstacle is not None:
-            yield Remark("verify", f"could not start: {report.obstacle}", True)
-            return
+        for own in subjects_of(problem, card.arch):
+            subject = own.every_size or own
+            yield Remark("verify", f"{title}, on {subject.family.backend}")
+            report = verify(subject.rounds(), 0, cache)
+            if report.obstacle is None and not has_run(subject.family, card.arch):
+                yield from _save(record_path(subject, card.arch, settings), report)
+            yield from _tactics(report)
+            if report.obstacle is not None:
+                yield Remark("verify", f"could not start: {report.obstacle}", True)
+                return
 
 
 def _remarks(args: argparse.Namespace) -> Iterator[Remark]:

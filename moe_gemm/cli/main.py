@@ -27,7 +27,7 @@ from moe_gemm.tuning.catalog import MoECatalog, kernels_by_arch
 from moe_gemm.tuning.linear import LinearRunner
 from moe_gemm.tuning.moe import LayerRunner
 from moe_gemm.tuning.planner import Planner
-from moe_gemm.verify.subjects import first_use_kernels, is_checked
+from moe_gemm.verify.subjects import first_use_kernels
 
 
 def _plan(args: argparse.Namespace, device: Device) -> tuple[Workload, Planner]:
@@ -118,11 +118,11 @@ def _route_kernels(problem: RouteProblem, arch: str) -> Iterator[KernelSpec]:
 
 
 def _first_use_kernels(runners: Sequence[Runner[Any]], arch: str) -> Iterator[KernelSpec]:
-    layers = [r.context.problem for r in runners if isinstance(r, LayerRunner)]
-    products = (r for r in runners if isinstance(r, LinearRunner))
-    checked = [r.problem for r in products if is_checked(r.problem, r.only_backend)]
-    for problem in dict.fromkeys(layers + checked):
-        yield from first_use_kernels(problem, arch)
+    contexts = (r.context for r in runners if isinstance(r, LayerRunner))
+    layers = [(context.problem, context.only_backend) for context in contexts]
+    products = [(r.problem, r.only_backend) for r in runners if isinstance(r, LinearRunner)]
+    for problem, wanted in dict.fromkeys(layers + products):
+        yield from first_use_kernels(problem, arch, wanted)
 
 
 def compile_kernels(args: argparse.Namespace) -> int:

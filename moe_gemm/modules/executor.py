@@ -20,7 +20,7 @@ from moe_gemm.formats.storage import Weights
 from moe_gemm.ops.moe import MAX_ROUTES, Problem
 from moe_gemm.settings import Settings
 from moe_gemm.tuning.dispatcher import Dispatcher
-from moe_gemm.tuning.moe import NO_FAULTS
+from moe_gemm.tuning.moe import UNCHECKED
 from moe_gemm.tuning.trial_inputs import LayerTrialInputs
 from moe_gemm.verify.first_use import known_faults
 
@@ -49,10 +49,13 @@ class Executor:
         self._device_index = weights.device.index
         self.scales = scales
         card, sample = Device.of(weights.device), problem(1, torch.bfloat16)
-        preferred = registry.offered(card, sample, backend)[0]
+        self._wanted_backend, self._checked = backend, {(sample.dtype, sample.ordered)}
+        faults = known_faults(sample, weights.device, settings, backend)
+        if all((UNCHECKED, t.backend) in faults for t in registry.offered(card, sample, backend)):
+            backend = "torch"
+        tilings = registry.offered(card, sample, backend)
+        preferred = next(t for t in tilings if (UNCHECKED, t.backend) not in faults)
         self.name, self.is_capturable = preferred.backend, preferred != LOOP
-        is_ours = self.name != "torch"
-        faults = known_faults(sample, weights.device, settings) if is_ours else NO_FAULTS
         self._dispatcher: Dispatcher[Launcher] = Dispatcher(
             "FusedMoE", "max_tokens, top_k", settings, weights.device, backend, faults
         )
@@ -82,14 +85,26 @@ class Executor:
 
     def __getstate__(self) -> tuple[object, ...]:
         # Plans hold addresses and loaded code, which a copy must not inherit.
-        return self.weights, self._problem, self._settings, self.scales, self._dispatcher.backend
+        return self.weights, self._problem, self._settings, self.scales, self._wanted_backend
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         Executor.__init__(self, *state)
 
+    def _checked_problem(self, top_k: int, dtype: torch.dtype) -> Problem:
+        """Another dtype or kind of sum has its own kernels, which are checked at first use."""
+        problem, planner = self._problem(top_k, dtype), self._dispatcher
+        if (variant := (problem.dtype, problem.ordered)) not in self._checked:
+            where = self.weights.device, self._settings, planner.backend
+            planner.faults = {
+                **planner.faults,
+                **known_faults(problem, *where, may_fall_back=False),
+            }
+            self._checked.add(variant)
+        return problem
+
     def explain(self, tokens: int, top_k: int, dtype: torch.dtype) -> dict[str, dict[str, Any]]:
         """What a call would run, and why."""
-        return self._dispatcher.explain(self._problem(top_k, dtype), tokens)
+        return self._dispatcher.explain(self._checked_problem(top_k, dtype), tokens)
 
     def warmup(self, max_tokens: int, top_k: int, dtype: torch.dtype) -> None:
         """Prepares every bucket up to `max_tokens`."""
@@ -97,7 +112,7 @@ class Executor:
 
     def prepare(self, token_counts: list[int], top_k: int, dtype: torch.dtype) -> None:
         """Compiles for all the counts at once, tunes if tuning is on, and launches each kernel."""
-        problem, device = self._problem(top_k, dtype), self.weights.device
+        problem, device = self._checked_problem(top_k, dtype), self.weights.device
         out = torch.empty(1, problem.hidden, dtype=dtype, device=device)
         x = torch.zeros_like(out, dtype=getattr(torch, problem.x_dtype))
         ids = torch.full((1, top_k), -1, dtype=torch.int32, device=device)
@@ -163,9 +178,12 @@ class Executor:
     def launcher(self, tokens: int, top_k: int, dtype: torch.dtype) -> Launcher:
         """What runs a call of this size."""
         key = autotune.bucket(tokens), tokens >= self._settings.fc2_n256_min_tokens, top_k, dtype
-        return self._dispatcher.get(key) or self._plan(key, self._problem(top_k, dtype), tokens)
+        return self._dispatcher.get(key) or self._plan(key, tokens, top_k, dtype)
 
-    def _plan(self, key: tuple[object, ...], problem: Problem, tokens: int) -> Launcher:
+    def _plan(
+        self, key: tuple[object, ...], tokens: int, top_k: int, dtype: torch.dtype
+    ) -> Launcher:
+        problem = self._checked_problem(top_k, dtype)
         build = partial(self._build, problem)
         bench = LayerTrialInputs(problem, self.weights, tokens, build)
         runner = self._dispatcher.runner(problem, tokens, bench)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
-from autotune import bucket
+from autotune import Device, bucket
 from autotune.keys import buckets_up_to
 from moe_gemm.backends.launch import dense_copy, has_aligned_rows, is_dense
 from moe_gemm.backends.registry import auto_precision
@@ -18,7 +18,6 @@ from moe_gemm.settings import Settings
 from moe_gemm.tuning.dispatcher import Dispatcher
 from moe_gemm.tuning.linear import LinearRunner
 from moe_gemm.verify.first_use import known_faults
-from moe_gemm.verify.subjects import is_checked
 
 
 class Product:
@@ -47,22 +46,20 @@ class Product:
         self._arguments = shape, quantized, in_float32, device, settings, backend, precision
         self.shape, self.quantized, self.in_float32 = shape, quantized, in_float32
         self.device = device
-        backend, out_dtype = (
-            moves.backend_on(device, backend),
-            "float32" if in_float32 else "bfloat16",
-        )
-        sample = LinearProblem(*shape, quantized or "bfloat16", "bfloat16", out_dtype)
-        faults = known_faults(sample, device, settings) if is_checked(sample, backend) else {}
+        self.precision, self._needs_bfloat16 = "", False
+        if quantized:
+            weights, arch = FORMATS[quantized], Device.of(device).arch
+            usual = auto_precision(weights, arch, has_input_scales=False)
+            self.precision = usual if precision == "auto" else precision
+            self._needs_bfloat16 = weights.needs_bfloat16
+        call = *shape, quantized or "bfloat16", "bfloat16", in_float32
+        sample = LinearProblem.of(*call, precision=self.precision)
+        backend = moves.backend_on(device, backend)
+        faults = known_faults(sample, device, settings, backend)
         self._dispatcher: Dispatcher[Multiply] = Dispatcher(
             "Linear", "max_tokens", settings, device, backend, faults
         )
         self._handle = handles.new_handle(self, device)
-        self.precision, self._needs_bfloat16 = "", False
-        if quantized:
-            weights, arch = FORMATS[quantized], self._dispatcher.device.arch
-            usual = auto_precision(weights, arch, has_input_scales=False)
-            self.precision = usual if precision == "auto" else precision
-            self._needs_bfloat16 = weights.needs_bfloat16
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Plans hold loaded code, which a copy must not inherit.

@@ -17,6 +17,7 @@ from moe_gemm.ops.linear import Operands
 from moe_gemm.ops.route import RouteProblem, Routing
 from moe_gemm.settings import read_settings
 from moe_gemm.tuning.dispatcher import Dispatcher
+from moe_gemm.tuning.moe import UNCHECKED
 from moe_gemm.verify.first_use import known_faults
 
 _BIASES = ("bias", "selection_bias")
@@ -121,10 +122,9 @@ class Router(torch.nn.Module):
         """Loads the kernel too, so that no call has to compile."""
         dispatcher = _dispatcher(device, moves.backend_on(device, self._wanted_backend))
         verdicts = route_verdicts(dispatcher.device.arch, self._problem)
-        is_ours = dispatcher.backend != "torch"
-        faults = known_faults(self._problem, device, dispatcher.settings) if is_ours else {}
+        faults = known_faults(self._problem, device, dispatcher.settings, dispatcher.backend)
         reasons = {
-            name: why or faults.get(("route", name))
+            name: why or faults.get(("route", name)) or faults.get((UNCHECKED, name))
             for name, (_, why) in verdicts.items()
             if dispatcher.backend in ("auto", name)
         }

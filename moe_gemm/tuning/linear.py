@@ -17,7 +17,7 @@ from moe_gemm.jit.cache import KernelCache
 from moe_gemm.jit.spec import KernelSpec
 from moe_gemm.ops.linear import LinearProblem, Multiply, Operands, pack_operands
 from moe_gemm.tuning.accuracy import check_output
-from moe_gemm.tuning.moe import IDENTITY_DEFAULTS, NO_FAULTS, Faults, KernelRunner
+from moe_gemm.tuning.moe import IDENTITY_DEFAULTS, NO_FAULTS, UNCHECKED, Faults, KernelRunner
 from moe_gemm.tuning.trial_inputs import SEED
 
 BUILD = "linear-r1"
@@ -64,7 +64,8 @@ class LinearRunner(KernelRunner[LinearTactic]):
         if self.only_backend not in ("auto", tactic.backend):
             return f"it was built with backend={self.only_backend!r}"
         fault = self._faults.get((self.op, f"{tactic.backend} {tactic}"))
-        return tactic.rejection(self.problem, self.device) or fault
+        unchecked = self._faults.get((UNCHECKED, tactic.backend))
+        return tactic.rejection(self.problem, self.device) or fault or unchecked
 
     def estimate(self, tactic: LinearTactic) -> float:
         """By the cost model, which knows only what can run."""

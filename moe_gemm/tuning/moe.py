@@ -24,6 +24,8 @@ RIVALS_WITHIN = 1.15
 """Another backend's best tiling is timed if its estimate is this near: the models differ."""
 Faults = Mapping[tuple[str, str], str]
 """By op and tactic name, how it failed its check on this architecture."""
+UNCHECKED = "backend"
+"""In place of an op, with a backend's name: its check could not run, so none of it is used."""
 NO_FAULTS: Faults = MappingProxyType({})
 IDENTITY_DEFAULTS: Mapping[str, Field] = MappingProxyType({"biased": False, "only_backend": "auto"})
 
@@ -140,6 +142,7 @@ class GemmRunner(KernelRunner[GemmTactic]):
             or rule.rejection(tactic.n_tile)
             or tactic.rejection(context.problem, self.op)
             or context.faults.get((self.op, str(tactic)))
+            or context.faults.get((UNCHECKED, tactic.backend))
         )
 
     def estimate(self, tactic: GemmTactic) -> float:

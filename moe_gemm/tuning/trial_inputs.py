@@ -97,6 +97,16 @@ class LayerTrialInputs:
         call = call._replace(weights=factors * gain, scales=pair and InputScales.on(device, pair))
         return call, expected.mul_(gain)
 
+    def repeatable_call(self, fc1: GemmTactic, fc2: GemmTactic) -> Callable[[], torch.Tensor]:
+        """Returns a function that runs the layer, always on one input, and gives its output."""
+        call, launcher = self._case[0], self._build(fc1, fc2)
+
+        def run() -> torch.Tensor:
+            launcher.launch(call, call.out.device.index)
+            return call.out
+
+        return run
+
     def trial(self, fc1: GemmTactic, fc2: GemmTactic) -> Trial:
         """Sets the whole layer up with two tactics."""
         (call, reference), launcher = self._case, self._build(fc1, fc2)

@@ -17,19 +17,21 @@ from moe_gemm.tuning.linear import LinearRunner
 from moe_gemm.tuning.trial_inputs import SEED
 
 TOKEN_COUNTS = (301, 3)
-"""Several CTAs, of which the last is not full; then part of one."""
-LEAST_N, LEAST_K, ALIGNMENT = 384, 4224, 128
-"""Of the product that is checked. K is long enough for every split, and unevenly so."""
+"""The first gives several CTAs, of which the last is not full, and the second part of one."""
+LEAST_N, LEAST_K = 384, 4352
+"""The sizes of the product that is checked. K is long enough for every split, and unevenly so."""
+N_PERIOD, K_PERIOD = 128, 256
+"""Products whose sizes are alike modulo these have the same kernels."""
 NUDGE = 3e-4
-"""Of a logit: far more than rounding, and far less than most gaps between experts."""
+"""This change of a logit is far more than rounding, and far less than most experts' gaps."""
 WEIGHT_ERROR = 1e-4
 
 
 def small_product(problem: LinearProblem, dtype: str) -> LinearProblem:
-    """One with x in `dtype`. Its sizes are aligned as the problem's, so it has the same kernels."""
+    """Returns a product with x in `dtype`, whose sizes give it the problem's kernels."""
     return LinearProblem.of(
-        n=LEAST_N + problem.n % ALIGNMENT,
-        k=LEAST_K + problem.k % ALIGNMENT,
+        n=LEAST_N + problem.n % N_PERIOD,
+        k=LEAST_K + problem.k % K_PERIOD,
         weights=problem.weights if problem.format else dtype,
         dtype=dtype,
         in_float32=problem.out_dtype == "float32",
@@ -46,15 +48,15 @@ class LinearCase(NamedTuple):
 
     @property
     def names(self) -> list[tuple[str, str]]:
-        """The tactic's, after its backend's, since two backends may use one name."""
+        """The tactic's name follows its backend's, since two backends may use one name."""
         return [("linear", f"{self.tactic.backend} {self.tactic}")]
 
     def kernels(self) -> list[KernelSpec]:
-        """All that it launches."""
+        """Returns the kernels that the case launches."""
         return self.tactic.kernels(self.problem)
 
     def trials(self, device: torch.device, cache: KernelCache) -> list[Trial]:
-        """Those that the tuner would make, with a bias and without."""
+        """Returns the trials that the tuner would make, with a bias and without."""
         card, tuner = Device.of(device), Tuner(read_settings().cache_table)
         problems = self.problem, replace(self.problem, biased=False)
         return [
@@ -75,11 +77,11 @@ class RouteCase(NamedTuple):
         return [("route", self.tactic.backend)]
 
     def kernels(self) -> list[KernelSpec]:
-        """All that it launches."""
+        """Returns the kernels that the case launches."""
         return self.tactic.kernels(self.problem)
 
     def trials(self, device: torch.device, cache: KernelCache) -> list[Trial]:
-        """With both biases, and with neither."""
+        """Returns a trial with both biases, and one with neither."""
         normal = partial(torch.randn, generator=torch.Generator().manual_seed(SEED), device="cpu")
         rule, experts, top_k = self.problem
         route = partial(self.tactic.bind(cache.load(self.kernels())), rule, top_k)

@@ -1,9 +1,11 @@
-"""On an architecture where the kernels have never run, checks them once before their first use."""
+"""Checks kernels that have never run on a GPU once, and keeps unchecked ones from being used."""
 
 import hashlib
 import json
 import logging
+import time
 import warnings
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
@@ -12,17 +14,20 @@ import torch
 
 from autotune import Device
 from autotune.support.files import describe_error, lock_beside, make_subfolder, write_whole
+from autotune.tables.recorder import is_capturing
 from moe_gemm.backends.registry import TOOLCHAINS
 from moe_gemm.jit.cache import KernelCache
 from moe_gemm.settings import Settings
+from moe_gemm.tuning.moe import UNCHECKED
 from moe_gemm.verify.cases import Faults, kernels_of
+from moe_gemm.verify.has_run import what_is_new
 from moe_gemm.verify.rounds import Report, verify
-from moe_gemm.verify.subjects import AnyProblem, subject_of
+from moe_gemm.verify.subjects import AnyProblem, Subject, unrun_subjects
 
 FORMAT = 1
 log = logging.getLogger(__name__)
 _known: dict[Path, Faults] = {}
-"""Also serves where the cache folder cannot be written."""
+"""The records that this process has read or made. They serve even if the cache is read-only."""
 
 
 @cache
@@ -34,19 +39,20 @@ def build_id() -> str:
     return digest.hexdigest()[:16]
 
 
-def record_path(problem: AnyProblem, arch: str, settings: Settings) -> Path:
-    """Named after the build, and after all that decides which kernels a module can have."""
-    variant = subject_of(problem, arch).name
-    return settings.cache_dir / "verified" / f"{arch}-{build_id()}-{variant}.json"
+def record_path(subject: Subject, arch: str, settings: Settings) -> Path:
+    """Names a record after the build, and after all that decides which kernels it covers."""
+    name = f"{arch}-{build_id()}-{subject.family.name}-{subject.name}.json"
+    return settings.cache_dir / "verified" / name
 
 
 def _read(path: Path) -> Faults | None:
     """A record that is missing, damaged or of another format is no record."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        record = json.loads(path.read_bytes())
-        if record["format"] == FORMAT:
-            return {(f["op"], f["tactic"]): str(f["fault"]) for f in record["faults"]}
-    return None
+    if path not in _known:
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            record = json.loads(path.read_bytes())
+            if record["format"] == FORMAT:
+                _known[path] = {(f["op"], f["tactic"]): str(f["fault"]) for f in record["faults"]}
+    return _known.get(path)
 
 
 def save_record(path: Path, faults: Faults) -> None:
@@ -68,55 +74,122 @@ def _remember(path: Path, faults: Faults) -> None:
         )
 
 
-def _check(problem: AnyProblem, device: torch.device, arch: str, settings: Settings) -> Report:
-    rounds, kernels = subject_of(problem, arch).rounds(), KernelCache(settings.cache_dir, arch)
-    if settings.strict and (missing := kernels.missing(kernels_of(rounds))):
+def _records(subject: Subject, arch: str, settings: Settings) -> dict[Path, Faults]:
+    """Returns the subject's own record, and that of `doctor --verify` if it had these kernels."""
+    own = record_path(subject, arch, settings)
+    paths = [own]
+    if wide := subject.every_size:
+        paths.append(record_path(wide, arch, settings))
+        if _read(own) is None and _read(paths[1]) is not None:
+            if not set(kernels_of(subject.rounds())).issubset(kernels_of(wide.rounds())):
+                return {}
+            _known[own] = {}  # This spares later layers the comparison.
+    return {path: faults for path in paths if (faults := _read(path)) is not None}
+
+
+def _describe(subjects: Sequence[Subject], arch: str) -> str:
+    families = (subject.family for subject in subjects)
+    return ", and ".join(f"its {f.backend} kernels {what_is_new(f, arch)}" for f in families)
+
+
+def _check(subjects: Sequence[Subject], device: torch.device, settings: Settings) -> Report:
+    """Checks the subjects in one worker, and records the outcome unless it could not finish."""
+    arch = Device.of(device).arch
+    by_subject = [(subject, subject.rounds()) for subject in subjects]
+    rounds = [cases for _, own in by_subject for cases in own]
+    kernels = KernelCache(settings.cache_dir, arch)
+    missing = kernels.missing(kernels_of(rounds))
+    if settings.strict and missing:
         raise RuntimeError(
             f"cannot compile {missing[0].name} under MOE_GEMM_STRICT=1: "
             "run `moe-gemm compile` first"
         )
-    log.info("checking the kernels, which have not run on %s before", arch)
-    return verify(rounds, device.index, kernels)
+    # As a warning, since the pause is long enough that a user must be told why.
+    log.warning(
+        "moe-gemm is checking %d cases against a reference, and compiles %d kernels for that: %s. "
+        "The result is kept in %s.",
+        *(sum(map(len, rounds)), len(missing), _describe(subjects, arch), settings.cache_dir),
+    )
+    start = time.monotonic()
+    report = verify(rounds, device.index, kernels)
+    if report.obstacle is None:
+        log.info("the check took %.0f s", time.monotonic() - start)
+        for subject, own in by_subject:
+            names = {name for cases in own for case in cases for name in case.names}
+            faults = {name: fault for name, fault in report.faults.items() if name in names}
+            _remember(record_path(subject, arch, settings), faults)
+    return report
 
 
-def _load_or_check(
-    problem: AnyProblem, device: torch.device, arch: str, settings: Settings
-) -> Report:
-    path = record_path(problem, arch, settings)
-    if path in _known:
-        return Report([], _known[path])
+def _check_unrecorded(
+    subjects: Sequence[Subject], device: torch.device, settings: Settings
+) -> tuple[list[Subject], str | None]:
+    """Returns the subjects that are left with no record, and what kept their check from running."""
+    arch = Device.of(device).arch
+
+    def unrecorded() -> list[Subject]:
+        return [subject for subject in subjects if not _records(subject, arch, settings)]
+
+    if not (left := unrecorded()):
+        return [], None
+    if device.type == "cuda" and is_capturing():
+        raise RuntimeError("cannot check new kernels during CUDA graph capture: call warmup first")
     with ExitStack() as stack:
         # Ranks that start together wait for the first, rather than all checking.
         with suppress(OSError):
+            path = record_path(left[0], arch, settings)
             make_subfolder(path.parent)
             stack.enter_context(lock_beside(path))
-        if (faults := _read(path)) is not None:
-            _known[path] = faults
-            return Report([], faults)
-        report = _check(problem, device, arch, settings)
-        if report.obstacle is None:
-            _remember(path, report.faults)
-        return report
+        left = unrecorded()
+        report = _check(left, device, settings) if left else Report([], {})
+    if report.obstacle is None:
+        return [], None
+    return left, report.obstacle + "".join(f"; {op} {name} failed" for op, name in report.faults)
 
 
-def known_faults(problem: AnyProblem, device: torch.device, settings: Settings) -> Faults:
-    """By op and name, why a tactic must not be used. Warns of each, and if it cannot tell."""
+def known_faults(
+    problem: AnyProblem,
+    device: torch.device,
+    settings: Settings,
+    wanted: str = "auto",
+    *,
+    may_fall_back: bool = True,
+) -> Faults:
+    """Returns why each tactic that must not be used is barred, and warns of each.
+
+    If a backend's check cannot run, all its tactics are barred, under `(UNCHECKED, backend)`.
+    That is a `RuntimeError` instead in strict mode, if the backend was asked for by name, or if the
+    caller has no other.
+    """
     arch = Device.of(device).arch
-    if subject_of(problem, arch).has_run:
-        return {}
-    _, faults, obstacle = _load_or_check(problem, device, arch, settings)
-    if obstacle is not None:
+    subjects = unrun_subjects(problem, arch, wanted)
+    unchecked, obstacle = _check_unrecorded(subjects, device, settings)
+    faults = {
+        (UNCHECKED, s.family.backend): f"its check could not run: {obstacle}" for s in unchecked
+    }
+    if unchecked:
+        why = (
+            f"{_describe(unchecked, arch)}, and their check could not run ({obstacle}). "
+            "Run `moe-gemm doctor --verify` while the GPU is free."
+        )
+        if settings.strict or wanted != "auto" or not may_fall_back:
+            raise RuntimeError(f"moe-gemm will not run unverified kernels: {why}")
         warnings.warn(
-            f"moe-gemm's {arch} kernels are unverified: they have never run on such a GPU, and "
-            f"their check could not start ({obstacle}). Run `moe-gemm doctor --verify`.",
+            "moe-gemm does not use unverified kernels, and falls back to another backend, in the "
+            f"end to torch, which is slow: {why}",
             stacklevel=2,
         )
-    if faults:
-        listed = "; ".join(f"{op} {name} ({fault})" for (op, name), fault in faults.items())
+    for subject in subjects:
+        for path, recorded in _records(subject, arch, settings).items():
+            _warn_of(recorded, arch, path)
+            faults |= {name: f"failed its check on {arch}: {how}" for name, how in recorded.items()}
+    return faults
+
+
+def _warn_of(faults: Faults, arch: str, record: Path) -> None:
+    if listed := "; ".join(f"{op} {name} ({fault})" for (op, name), fault in faults.items()):
         warnings.warn(
-            f"these tactics failed their check on {arch} and are not used: {listed}. "
-            "Please report the output of `moe-gemm doctor --verify`. To check them again, delete "
-            f"{record_path(problem, arch, settings)}.",
-            stacklevel=2,
+            f"these tactics failed their check on {arch} and are not used: {listed}. Please report "
+            f"the output of `moe-gemm doctor --verify`. To check them again, delete {record}.",
+            stacklevel=3,
         )
-    return {name: f"failed its check on {arch}: {fault}" for name, fault in faults.items()}

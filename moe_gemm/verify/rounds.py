@@ -16,7 +16,7 @@ RUN_SECONDS = 20.0
 
 
 class Answer(NamedTuple):
-    """From the worker. It sends one when a case is set up, and one when it has run."""
+    """The worker sends one when a case is set up, and one when it has run."""
 
     error: float | None = None
     fault: str | None = None

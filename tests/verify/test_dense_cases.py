@@ -1,4 +1,4 @@
-"""First contact for `Router` and `Linear`, on a made-up Blackwell."""
+"""The first-use check of `Router` and `Linear`, on a made-up Blackwell."""
 
 from functools import cache, partial
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from autotune import MismatchError
-from moe_gemm import Linear, Router, quantize_nvfp4
+from moe_gemm import Linear, Router, quantize_fp8, quantize_nvfp4
 from moe_gemm.backends.torch.linear import TorchLinear
 from moe_gemm.backends.triton.linear import triton_linears
 from moe_gemm.jit.cache import KernelCache
@@ -36,13 +36,15 @@ def linear(**options):
 
 
 def test_a_router_is_checked_once_for_each_rule(started):
+    Linear(torch.zeros(8, 16), out_dtype=torch.float32)
+    before = len(started())  # A router's product is checked as any other.
     for _ in range(2):
         first_use._known.clear()
         assert Router(torch.zeros(8, 16), 2).backend == "cutedsl"
     Router(torch.zeros(8, 16), 2, scoring="sigmoid", backend="torch")
-    assert len(started()) == 1
+    assert len(started()) == before + 1
     Router(torch.zeros(8, 16), 2, scoring="sigmoid")
-    assert len(started()) == 2
+    assert len(started()) == before + 2
 
 
 @pytest.mark.parametrize("started", [{"route cutedsl": "crash"}], indirect=True)
@@ -55,15 +57,39 @@ def test_a_router_whose_kernel_fails_says_so_and_routes_in_torch(started):
         Router(torch.zeros(8, 16), 2, backend="cutedsl")
 
 
-def test_a_linear_is_checked_unless_it_runs_on_cublas(started):
-    Linear(torch.ones(8, 256).bfloat16())
+def test_a_linear_is_checked_unless_it_may_only_run_on_torch(started):
     linear(backend="torch")
     assert started() == []
     assert linear().explain(4)["choice"]["backend"] == "triton"
     linear()
     assert len(started()) == 1
-    Linear(torch.ones(8, 256).bfloat16(), backend="triton")
+    # cuBLAS is its default, but a table from elsewhere may choose our kernels.
+    Linear(torch.ones(8, 256).bfloat16())
     assert len(started()) == 2
+
+
+def test_a_linear_is_checked_in_the_precision_that_it_runs_in(started, cache_dir):
+    pytest.importorskip("triton")
+    assert "w8a8" in repr(Linear(quantize_fp8(torch.ones(128, 256))))
+    assert len(list(cache_dir.glob("verified/*-linear-fp8-w8a8-*"))) == 1
+
+
+@pytest.mark.parametrize("started", [{"start": "memory"}], indirect=True)
+def test_with_no_check_they_run_on_torch_or_raise(started, monkeypatch):
+    router = partial(Router, torch.zeros(8, 16), 2)
+    with pytest.warns(UserWarning) as caught:
+        modules = linear(), router()
+    assert "unverified" in str(caught[0].message) and modules[1].backend == "torch"
+    for module in modules:
+        assert {tactic["backend"] for tactic in module.explain(4)["candidates"]} == {"torch"}
+    for build in (partial(linear, backend="triton"), partial(router, backend="cutedsl")):
+        with pytest.raises(RuntimeError, match="will not run unverified"):
+            build()
+    monkeypatch.setenv("MOE_GEMM_STRICT", "1")
+    monkeypatch.setattr(KernelCache, "missing", lambda *_: [])
+    for build in (linear, router):
+        with pytest.raises(RuntimeError, match="will not run unverified"):
+            build()
 
 
 @pytest.mark.parametrize(
@@ -95,7 +121,9 @@ def test_the_check_runs_every_kernel_that_a_product_may_launch(problem):
 
 def test_each_precision_of_a_product_has_a_check_of_its_own():
     product = partial(LinearProblem.of, 256, 512, "fp8", "bfloat16", False)
-    first, second = (subjects.subject_of(product(precision=p), "sm_100") for p in ("w8a8", "w8a16"))
+    first, second = (
+        subjects.subjects_of(product(precision=p), "sm_100")[0] for p in ("w8a8", "w8a16")
+    )
     assert first.name != second.name
 
 

@@ -1,4 +1,4 @@
-"""First contact and `moe-gemm doctor`, on a made-up Blackwell whose worker runs no kernels."""
+"""The first-use check and `moe-gemm doctor`, on made-up GPUs whose worker runs no kernels."""
 
 import json
 import multiprocessing
@@ -6,28 +6,30 @@ import sys
 import time
 import warnings
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
 import autotune
-from moe_gemm import SwiGLU, TilePolicy
-from moe_gemm.backends.cutedsl.kernels.specs import PART_SLOTS
+from moe_gemm import FusedMoE, SwiGLU, TilePolicy
+from moe_gemm.backends import registry
+from moe_gemm.backends.cutedsl.kernels.specs import SPLIT_SLOTS
 from moe_gemm.backends.cutedsl.pipeline import _slab_blocks
-from moe_gemm.backends.registry import FAMILIES, home_family
 from moe_gemm.backends.scratch import max_tiles
 from moe_gemm.backends.sm100.tactics import TILINGS
 from moe_gemm.backends.triton.kernels import toolchain
 from moe_gemm.cli import doctor
 from moe_gemm.cli import main as cli
 from moe_gemm.formats.geometry import cdiv
+from moe_gemm.formats.nvfp4 import NVFP4
 from moe_gemm.jit.cache import KernelCache
 from moe_gemm.ops.moe import GEMMS, Problem
 from moe_gemm.settings import read_settings
-from moe_gemm.verify import cases, first_use, rounds, worker
+from moe_gemm.verify import cases, first_use, rounds, subjects, worker
 from tests.support import planted_worker
-from tests.support.cases import uniform
+from tests.support.cases import assert_all, uniform, uniform_inputs
 from tests.support.forked import fork_workers
 
 B200 = autotune.Device("sm_100", "NVIDIA B200", 148)
@@ -61,6 +63,11 @@ def plant(blackwell, monkeypatch, tmp_path):
 
 def build(**options):
     return uniform("cpu", precision="w4a4", input_scales=(1.0, 1.0), **options)
+
+
+def build_with_long_k():
+    weights = [NVFP4.blank((1, 2048, 2048), torch.zeros) for _ in range(3)]
+    return FusedMoE(*weights, input_scales=(1.0, 1.0))
 
 
 def rejected(layer, op):
@@ -104,8 +111,8 @@ def test_the_split_tactics_meet_so_few_tiles_that_any_routing_is_split(op):
     every_case = (case for round_ in cases.rounds_for(PROBLEM, "sm_100") for case in round_)
     sums = set()
     for problem in (case.problem for case in every_case if getattr(case, op).splits_k):
-        (n, k), token_tiles = problem.matrix(op), max_tiles(problem, min(worker.TOKEN_COUNTS), 16)
-        if 3 * token_tiles * cdiv(n, 128) <= PART_SLOTS and cdiv(k, 64) % 4:
+        (n, k), token_tiles = problem.matrix(op), max_tiles(problem, worker.MAX_REPLAYED_TOKENS, 16)
+        if 3 * token_tiles * cdiv(n, 128) <= SPLIT_SLOTS and cdiv(k, 64) % 4:
             sums.add(problem.finalize)
     assert len(sums) == len(cases.SUMS)
 
@@ -122,7 +129,7 @@ def test_the_rounds_hold_every_short_stage_one_stage_tiles_and_slabs():
 def test_the_check_runs_once_per_build(plant, monkeypatch, cache_dir):
     started = plant()
     assert build().backend == "cutedsl"
-    build(deterministic=True)
+    build(num_experts=64)
     first_use._known.clear()
     build()
     assert (len(started()), len(records(cache_dir))) == (1, 1)
@@ -132,9 +139,9 @@ def test_the_check_runs_once_per_build(plant, monkeypatch, cache_dir):
     assert all(map(has_ended, started()))
 
 
-def test_an_architecture_that_has_run_is_not_checked(plant, monkeypatch):
+def test_an_architecture_that_has_run_is_not_checked(plant, have_run):
     started = plant()
-    monkeypatch.setattr(FAMILIES["sm100"], "has_run", True)
+    have_run("sm100", "sm_100")
     assert (build().backend, started()) == ("cutedsl", [])
 
 
@@ -160,23 +167,37 @@ def test_a_tactic_that_fails_is_named_and_not_used(plant, monkeypatch, how, word
     assert len(started()) == processes and all(map(has_ended, started()))
 
 
-def test_the_default_moves_off_a_faulty_tactic_even_if_only_float16_shows_it(plant, cache_dir):
+def test_the_default_moves_off_a_faulty_tactic_even_if_only_float16_shows_it(plant):
     plant()
-    default = build().explain(64, 2)["fc2"]["choice"]["name"]
-    records(cache_dir)[0].unlink()
-    first_use._known.clear()
+    layer = build()
+    default = layer.explain(64, 2)["fc2"]["choice"]["name"]
     plant({f"fc2 {default}float16": "wrong"})
     with pytest.warns(UserWarning, match=default):
-        layer = build()
-    assert layer.explain(64, 2)["fc2"]["choice"]["name"] != default
+        assert layer.explain(64, 2, torch.float16)["fc2"]["choice"]["name"] != default
     assert default in rejected(layer, "fc2")
 
 
-def test_a_fault_at_a_short_k_alone_is_blamed_on_its_own_tactic(plant):
-    plant({f"fc2 n128_t128_x2{cases.SHORT_SIZES[0][1]}": "wrong"})
+@pytest.mark.parametrize("call", [(2, torch.float16), (13, torch.bfloat16)], ids=str)
+def test_a_call_that_needs_other_kernels_has_them_checked_or_raises(plant, call):
+    started = plant()
+    layer = build()
+    plant({"start": "memory"})
+    inputs = uniform_inputs("cpu", ids=(0,) * call[0], dtype=call[1])
+    for use in (partial(layer, *inputs), partial(layer.warmup, 4, *call)):
+        with pytest.raises(RuntimeError, match=r"will not run unverified.*out of memory"):
+            use()
+    plant()
+    for _ in range(2):
+        layer.explain(4, *call)
+    assert len(started()) == 4
+
+
+def test_a_fault_at_the_layers_own_size_is_blamed_on_its_own_tactic(plant):
+    plant({"fc2 n128_t128_x2128": "wrong"})
     with pytest.warns(UserWarning, match="failed their check"):
         layer = build()
     assert (rejected(layer, "fc1"), list(rejected(layer, "fc2"))) == ({}, ["n128_t128_x2"])
+    assert rejected(build_with_long_k(), "fc2") == {}
 
 
 def test_a_broken_pin_raises(plant):
@@ -204,7 +225,7 @@ def test_nothing_left_raises_and_does_not_fall_back(plant):
     ],
     ids=str,
 )
-def test_a_check_that_cannot_start_warns_and_keeps_nothing(
+def test_a_check_that_cannot_start_leaves_the_layer_on_torch_and_keeps_nothing(
     plant, monkeypatch, cache_dir, failures, words
 ):
     plant(failures)
@@ -213,10 +234,22 @@ def test_a_check_that_cannot_start_warns_and_keeps_nothing(
             patch.setattr(rounds, "SET_UP_SECONDS", 1)
         with pytest.warns(UserWarning, match=f"unverified.*{words}"):
             layer = build()
-    assert (rejected(layer, "fc1"), records(cache_dir)) == ({}, [])
+    assert (layer.backend, records(cache_dir)) == ("torch", [])
+    assert_all(layer(*uniform_inputs("cpu")), 54)
     plant()
-    build()
-    assert len(records(cache_dir)) == 1
+    assert (build().backend, len(records(cache_dir))) == ("cutedsl", 1)
+
+
+def test_a_check_that_cannot_start_raises_where_torch_will_not_do(plant, monkeypatch):
+    plant({"start": "memory"})
+    with pytest.raises(RuntimeError, match=r"will not run unverified.*out of memory"):
+        build(backend="cutedsl")
+    with pytest.warns(UserWarning), pytest.raises(ValueError, match="cannot be honoured"):
+        build(policy=TilePolicy(fc2_n_tile=128))
+    monkeypatch.setenv("MOE_GEMM_STRICT", "1")
+    monkeypatch.setattr(KernelCache, "missing", lambda *_: [])
+    with pytest.raises(RuntimeError, match=r"will not run unverified.*out of memory"):
+        build()
 
 
 def test_a_missing_interpreter_or_compiler_warns(blackwell, monkeypatch, tmp_path):
@@ -232,12 +265,10 @@ def test_a_missing_interpreter_or_compiler_warns(blackwell, monkeypatch, tmp_pat
         build()
 
 
-def test_a_fault_counts_even_if_the_check_cannot_go_on(plant, cache_dir):
+def test_a_fault_is_named_even_if_the_check_cannot_go_on(plant, cache_dir):
     plant({"fc2 n128_t64_x1": "crash", "restart": "raise"})
-    with pytest.warns(UserWarning) as caught:
-        layer = build()
-    assert "unverified" in str(caught[0].message) and "n128_t64_x1" in str(caught[1].message)
-    assert (list(rejected(layer, "fc2")), records(cache_dir)) == (["n128_t64_x1"], [])
+    with pytest.warns(UserWarning, match="unverified.*fc2 n128_t64_x1 failed"):
+        assert (build().backend, records(cache_dir)) == ("torch", [])
 
 
 @pytest.mark.parametrize(
@@ -345,10 +376,8 @@ def test_doctor_verifies_every_tactic_and_replaces_the_record(plant, capsys, mon
     plant({"fc1 n256_t128_x1": "wrong"})
     lines, faults = run_doctor(capsys, "--verify", "--precision", "w4a4")
     assert faults == ["fc1 n256_t128_x1: wrong result: relative error 0.5, above 0.006"]
-    assert (
-        "GPU 0 NVIDIA B200, sm_100, 148 SMs: CuTeDSL kernels for w4a4; only simulated so far"
-        in lines
-    )
+    state = "CuTeDSL kernels for w4a4; they have never run on sm_100, so are checked at first use"
+    assert f"GPU 0 NVIDIA B200, sm_100, 148 SMs: {state}" in lines
     passed = [line for line in lines if line.endswith("ok, error 0.0020")]
     assert len(passed) == len(names("fc1")) + len(names("fc2")) - 1
     with pytest.warns(UserWarning, match="n256_t128_x1"):
@@ -356,13 +385,31 @@ def test_doctor_verifies_every_tactic_and_replaces_the_record(plant, capsys, mon
 
     plant({"start": "memory"})
     assert "could not start" in run_doctor(capsys, "--verify")[1][0]
+    for name in ("verdicts", "offered"):
+        monkeypatch.setattr(registry, name, getattr(registry, name).__wrapped__)
     monkeypatch.setattr(toolchain, "rejection", lambda *_, **__: "Triton is not installed")
     assert "no w4a16 kernels" in run_doctor(capsys, "--verify", "--precision", "w4a16")[1][0]
     started = plant()
     lines, faults = run_doctor(capsys, "--verify")
     assert faults == [] and "route cutedsl: ok, error 0.0020" in lines
     first_use._known.clear()
-    assert (rejected(build(), "fc1"), len(started())) == ({}, 4)
+    before = len(started())
+    assert (rejected(build(), "fc1"), rejected(build_with_long_k(), "fc1")) == ({}, {})
+    assert len(started()) == before
+
+
+def test_doctor_does_not_clear_a_fault_that_showed_at_a_layers_own_size(plant, capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(doctor, "_compiler", lambda _: doctor.Remark("compiler", "fine"))
+    plant({"fc2 n128_t128_x2128": "wrong"})
+    with pytest.warns(UserWarning, match="n128_t128_x2"):
+        build()
+    assert not any(
+        "fc2" in fault for fault in run_doctor(capsys, "--verify", "--weights", "nvfp4")[1]
+    )
+    first_use._known.clear()
+    with pytest.warns(UserWarning, match="n128_t128_x2"):
+        build()
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_100", "sm_120"])
@@ -370,7 +417,8 @@ def test_where_triton_is_the_default_its_kernels_are_the_ones_checked(arch):
     pytest.importorskip("triton")
     problem = Problem(256, 128, 8, 8, 2, "bfloat16", SwiGLU())
     names = {spec.name.split("_")[0] for spec in cases.kernels_of(cases.rounds_for(problem, arch))}
-    assert (names, home_family(arch, problem).has_run) == ({"triton"}, False)
+    assert names == {"triton"}
+    assert [s.family.name for s in subjects.unrun_subjects(problem, arch)] == ["triton"]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,6 @@
-"""`moe-gemm doctor` and first contact, on a Hopper that is made out to be untried."""
+"""`moe-gemm doctor` and the first-use check, on a Hopper that is made out to be untried."""
+
+from functools import partial
 
 import pytest
 import torch
@@ -7,9 +9,12 @@ from moe_gemm import SwiGLU, TilePolicy
 from moe_gemm.backends import registry
 from moe_gemm.backends.registry import FAMILIES
 from moe_gemm.backends.sm90.a16_tactics import TILINGS
+from moe_gemm.cli import doctor
 from moe_gemm.cli import main as cli
 from moe_gemm.ops.moe import Problem
 from moe_gemm.verify import cases, first_use, rounds
+from moe_gemm.verify.has_run import HAVE_RUN
+from moe_gemm.verify.subjects import subjects_of
 from tests.support.cases import Random
 from tests.support.planted_worker import plant
 
@@ -19,10 +24,10 @@ SCALES = (2.0**-10, 0.0078)
 
 
 @pytest.fixture(autouse=True)
-def untried(monkeypatch):
+def untried(monkeypatch, have_run):
     """With one layout and one size, so that there are few kernels."""
     monkeypatch.setattr(FAMILIES["sm90"], "all_tilings", lambda _: TILINGS[:1])
-    monkeypatch.setattr(FAMILIES["sm90"], "has_run", False)
+    monkeypatch.delitem(HAVE_RUN, ("sm90", "sm_90"))
     monkeypatch.setattr(registry, "verdicts", registry.verdicts.__wrapped__)
     monkeypatch.setattr(registry, "offered", registry.offered.__wrapped__)
     monkeypatch.setattr(cases, "SIZES", cases.SIZES[:1])
@@ -30,7 +35,7 @@ def untried(monkeypatch):
 
 def fc2_tactics():
     problem = Problem(HIDDEN, INTERMEDIATE, 4, 4, 2, "bfloat16", SwiGLU())
-    return {t.n_tile: str(t) for t in TILINGS[0].tactics(problem, "fc2")}
+    return {t.n_tile: str(t) for t in TILINGS[0].tactics(problem, "fc2") if not t.splits_k}
 
 
 def build(**options):
@@ -44,8 +49,10 @@ def test_doctor_describes_the_gpu_and_verifies_its_tactics(capsys, monkeypatch):
     print(report)
     assert (status, report.splitlines()[-1]) == (0, "Faults found: none")
     assert torch.cuda.get_device_name(0) in report and "none found" not in report
-    # Both N tiles of both GEMMs, and FC1's again with K split.
-    assert report.count("ok, error 0.00") == 6 and "error 0.0000" not in report
+    problem = Problem(HIDDEN, INTERMEDIATE, 4, 4, 2, "bfloat16", SwiGLU(), "w4a4")
+    every_case = (case for round_ in cases.rounds_for(problem, "sm_90") for case in round_)
+    tactics = len({name for case in every_case for name in case.names})
+    assert report.count("ok, error 0.00") == tactics >= 6 and "error 0.0000" not in report
 
     # Its record spares the first layer the check.
     monkeypatch.setattr(first_use, "verify", None)
@@ -60,9 +67,9 @@ def test_first_use_passes_sound_kernels(cache_dir):
     assert '"faults": []' in record.read_text()
 
 
-def test_first_use_checks_triton_where_we_have_no_kernels(cache_dir, monkeypatch):
+def test_first_use_checks_triton_if_that_is_what_runs(cache_dir, monkeypatch):
     pytest.importorskip("triton")
-    monkeypatch.setattr(FAMILIES["sm90"], "archs", ())
+    monkeypatch.delitem(HAVE_RUN, ("triton", "sm_90"))
     every_pair, tried = cases._every_pair, []
 
     def first_pairs(*arguments):
@@ -93,6 +100,7 @@ def test_doctor_outlives_a_bad_access_and_a_hang(capsys, monkeypatch, tmp_path):
     failures = {f"fc2 {names[128]}": "crash", f"fc2 {names[256]}": "hang"}
     plant(monkeypatch, failures, tmp_path / "log", on_gpu=True)
     monkeypatch.setattr(rounds, "RUN_SECONDS", 3)
+    monkeypatch.setattr(doctor, "subjects_of", partial(subjects_of, wanted="cutedsl"))
     # One FC1 is enough, and each failure costs a process.
     every_pair = cases._every_pair
     monkeypatch.setattr(cases, "_every_pair", lambda *arguments: every_pair(*arguments)[:2])

@@ -49,7 +49,7 @@ class Sm100Family(CuteFamily):
     """The tensor cores multiply NVFP4 by NVFP4, with both block scales."""
 
     name, title, archs = "sm100", "Blackwell", ("sm_100", "sm_103")
-    build, has_run = "sm100-r3", False
+    build = "sm100-r3"
     packings = MappingProxyType({("nvfp4", "w4a4"): NVFP4_IMAGES})
     # Wide, because its cost model has not been compared with a GPU.
     search_within = 2.0

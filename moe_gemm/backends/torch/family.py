@@ -39,7 +39,7 @@ class TorchFamily(Family):
     """Its loop over the experts runs every layer, on any device and in any packing."""
 
     name = backend = "torch"
-    build, has_run, linear_search = "portable-r1", True, 1
+    build, linear_search = "portable-r1", 1
     packings = MappingProxyType({("bf16", "bf16"): BF16_ROWS})
     """Those that `grouped_mm` takes."""
 

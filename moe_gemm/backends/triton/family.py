@@ -29,7 +29,7 @@ class TritonFamily(Family):
 
     name = backend = "triton"
     toolchain = TritonSpec.toolchain
-    build, has_run, linear_search = "portable-r1", False, 4
+    build, linear_search = "portable-r1", 4
     packings = MappingProxyType(
         {
             ("nvfp4", "w4a16"): NVFP4_FRAGMENTS,

@@ -140,12 +140,12 @@ def test_first_use_checks_every_kernel_that_a_layer_may_launch(change):
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
-def test_a_call_is_three_launches_or_four_in_whole_clusters(monkeypatch, deterministic):
+def test_a_call_is_three_launches_or_four_in_whole_clusters(monkeypatch, have_run, deterministic):
     def load(_, specs):
         return [lambda *values, spec=spec: calls.append((spec, values[-2])) for spec in specs]
 
     calls, odd = [], replace(B200, sm_count=147)
-    monkeypatch.setattr(FAMILIES["sm100"], "has_run", True)
+    have_run("sm100", "sm_100")
     monkeypatch.setattr(KernelCache, "load", load)
     monkeypatch.setattr(autotune.Device, "of", lambda _: odd)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: None)
