@@ -23,8 +23,15 @@ def power_of_two_above(values: torch.Tensor) -> torch.Tensor:
     return ((values.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
 
 
+def shifted_above(scales: torch.Tensor, least: torch.Tensor) -> torch.Tensor:
+    """The smallest float32 from each of `least` on that differs from a scale by a power of two."""
+    mantissas = scales.view(torch.int32) & 0x7FFFFF
+    powers = power_of_two_above((least.view(torch.int32) - mantissas).view(torch.float32))
+    return (powers.view(torch.int32) | mantissas).view(torch.float32)
+
+
 def coarse_scale_above(values: torch.Tensor) -> torch.Tensor:
-    """The same among the odd powers of two, which a float32's top byte holds alone."""
+    """Like `power_of_two_above`, among the odd powers, which a float32's top byte holds alone."""
     return ((values.view(torch.int32).clamp(max=0x7F000000) + 0xFFFFFF) & 0x7F000000).view(
         torch.float32
     )

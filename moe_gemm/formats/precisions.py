@@ -21,6 +21,10 @@ class InputFormat:
     is_calibrated: ClassVar[bool] = False
     """Whether it takes its global scales from a layer's `input_scales`."""
 
+    def regroup(self, x: Matrix) -> Matrix:
+        """Brings an x that has this format's codes, but other scales, into this very format."""
+        return x
+
     def takes_as_it_is(self, x: Matrix) -> bool:
         """Whether x comes in this very format, and so is not rounded again."""
         return False
@@ -53,6 +57,16 @@ class FP8Inputs(InputFormat):
     """x has a scale per token. FC2's input has a power of two per token and 128 channels."""
 
     is_quantized = True
+
+    @override
+    def regroup(self, x: Matrix) -> Matrix:
+        if not isinstance(x, FP8Tensor) or self.takes_as_it_is(x):
+            return x
+        # Groups whose scales differ by powers of two are then shifted, and not rounded again.
+        values = x.dequantize()
+        least = e4m3.scale_for(values.abs().amax(-1, keepdim=True))
+        scales = e4m3.shifted_above(x.row_scales()[..., :1], least)
+        return FP8Tensor(e4m3.encode(values * (1 / scales)), scales)
 
     @override
     def takes_as_it_is(self, x: Matrix) -> bool:

@@ -54,6 +54,7 @@ def run_experts(
     It reads the ids on the host, so it cannot be captured in a CUDA graph.
     """
     fc1_scale, fc2_scale = input_scales or (None, None)
+    x = problem.inputs.regroup(x)
     inputs, is_rounded = problem.inputs, problem.inputs.takes_as_it_is(x)
     x = x if isinstance(x, torch.Tensor) else x.dequantize()
     out = torch.zeros(x.shape, dtype=dtype, device=x.device)

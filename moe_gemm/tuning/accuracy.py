@@ -79,6 +79,7 @@ class TwoStepReference(ABC):
         experts, counts = ids[self._routes].unique_consecutive(return_counts=True)
         self._experts, self._counts = experts.tolist(), counts.tolist()
         self._tokens = self._routes // problem.top_k
+        x = problem.inputs.regroup(x)
         values = values_of(x)
         if not problem.inputs.takes_as_it_is(x):
             values = problem.inputs.round_x(values, x_scale)

@@ -88,6 +88,17 @@ def in_groups(x):
     return FP8Tensor(groups.codes.flatten(-2), groups.scales[..., 0])
 
 
+def test_groups_under_powers_of_two_are_not_rounded_again():
+    case = Gaussian("fp8", 2, 512, 256)
+    layer, (x, ids, factors) = case.layer(precision="w8a8"), case.inputs(32)
+    scales = in_groups(x).scales.log2().ceil().exp2()
+    sent = FP8Tensor((x / scales.repeat_interleave(128, 1)).to(torch.float8_e4m3fn), scales)
+    expected = case.expected((x, ids, factors))
+    once, twice = (errors(layer(each, ids, factors), expected)[0] for each in (sent, in_groups(x)))
+    assert once <= BOUNDS["fp8", "w8a8"][0]
+    assert once < 0.9 * twice
+
+
 @pytest.mark.parametrize("precision", ["w8a8", "w8a16"])
 def test_an_fp8_x_in_groups_is_taken_routed_expert_major_and_compiled(precision):
     case = Gaussian("fp8", 2, 384, 256)

@@ -60,6 +60,10 @@ def rounded_x(x):
         return reference.values(x)
     values = reference.values(x).float()
     scales = (values.abs().amax(1, keepdim=True) * (1 / 448)).clamp(min=2.0**-126)
+    if isinstance(x, FP8Tensor):
+        first = x.row_scales()[:, :1].double()
+        below = first * power_below(scales / first)
+        scales = torch.where(below < scales, 2 * below, below).float()
     return round_to_e4m3((values * (1 / scales)).double()) * scales.double()
 
 

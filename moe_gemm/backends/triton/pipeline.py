@@ -197,10 +197,11 @@ class TritonPipeline(KernelLauncher):
 
     @override
     def accept(self, x: QuantizedTensor) -> Matrix:
-        if not (isinstance(x, FP8Tensor) and self.problem.inputs.takes_as_it_is(x)):
+        sent = self.problem.inputs.regroup(x)
+        if not (isinstance(sent, FP8Tensor) and self.problem.inputs.takes_as_it_is(sent)):
             return super().accept(x)
-        codes = x.codes if is_dense(x.codes) else dense_copy(x.codes)
-        return FP8Tensor(codes, x.row_scales().contiguous())
+        codes = sent.codes if is_dense(sent.codes) else dense_copy(sent.codes)
+        return FP8Tensor(codes, sent.row_scales().contiguous())
 
     @override
     def read_hidden(self, call: Call, routes: torch.Tensor) -> torch.Tensor | None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import reduce
 
-from cutlass import Float32, Uint32, cute
+from cutlass import Float32, Int32, Uint32, cute
 
 from moe_gemm.backends.cutedsl.kernels import ptx
 
@@ -39,3 +39,9 @@ def largest_magnitude(pairs: Sequence[Uint32], dtype: str) -> Float32:
 def scale_for(largest: Float32) -> Float32:
     """The scale under which a largest magnitude becomes the largest code."""
     return cute.arch.fmax(largest * (1 / MAX_VALUE), Float32(LEAST_SCALE))
+
+
+def shifted_above(scale: Float32, least: Float32) -> Float32:
+    """The smallest value from `least` on that differs from `scale` by a power of two."""
+    mantissa = scale.bitcast(Int32) & 0x7FFFFF
+    return ((least.bitcast(Int32) - mantissa + 0x7FFFFF) & 0x7F800000 | mantissa).bitcast(Float32)

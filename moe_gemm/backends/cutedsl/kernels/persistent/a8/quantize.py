@@ -84,13 +84,18 @@ def choose_scale(
 ) -> tuple[Float32, Float32]:
     """The token's scale, and what its values are multiplied by. A scale per token is kept."""
     scale = fp8.scale_for(largest)
-    reciprocal = ptx.asm("rcp.rn.f32 $0, $1;", [scale], [Float32])[0]
     if spec.dtype != "e4m3":
-        return scale, reciprocal
-    is_kept = args.scale_column_stride == 0
+        return scale, reciprocal(scale)
     given = ptx.row_address(args.x_scales, token, args.scale_row_stride)
-    scale = ptx.load_if(is_kept & is_used, given, [scale])[0]
-    return scale, Float32(cutlass.select_(is_kept, Float32(1.0), reciprocal))
+    first = ptx.load_if(is_used, given, [scale])[0]
+    scale, is_kept = fp8.shifted_above(first, scale), args.scale_column_stride == 0
+    factor = cutlass.select_(is_kept, Float32(1.0), reciprocal(scale))
+    return Float32(cutlass.select_(is_kept, first, scale)), Float32(factor)
+
+
+def reciprocal(value: Float32) -> Float32:
+    """The correctly rounded reciprocal, as torch computes it."""
+    return ptx.asm("rcp.rn.f32 $0, $1;", [value], [Float32])[0]
 
 
 def store_piece(piece: Piece, factor: Float32, wanted: Boolean, target: Int64) -> None:
