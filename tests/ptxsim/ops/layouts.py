@@ -27,6 +27,10 @@ class MatrixDescriptor(NamedTuple):
     stride: int
     swizzle: int
 
+    @property
+    def mode(self) -> str:
+        return f"swizzle {self.swizzle}, stride {self.stride}, leading offset {self.leading}"
+
     @staticmethod
     def decode(bits: int, fixed_bits: int) -> "MatrixDescriptor":
         if unknown := bits & ~_KNOWN_BITS ^ fixed_bits:

@@ -51,12 +51,11 @@ def _ctas(warp: Warp, group: str) -> list[Cta]:
 
 def _descriptor(warp: Warp, register: int, use: str) -> MatrixDescriptor:
     matrix = MatrixDescriptor.decode(warp.uniform(register, "a descriptor"), TCGEN05_BITS)
-    mode = f"swizzle {matrix.swizzle}, stride {matrix.stride}, leading offset {matrix.leading}"
-    warp.machine.forms.add(f"{use}: {mode}")
+    warp.machine.forms.add(f"{use}: {matrix.mode}")
     # With a base offset of zero, each group of 8 rows must start where the swizzle's pattern does.
     period = 8 * matrix.swizzle or PIECE
     in_step = matrix.start % period < 128 and matrix.stride % period == 0
-    require(in_step, Kind.MISALIGNED, f"a matrix at {matrix.start:#x} with {mode}")
+    require(in_step, Kind.MISALIGNED, f"a matrix at {matrix.start:#x} with {matrix.mode}")
     return matrix
 
 

@@ -1,4 +1,4 @@
-"""Hopper's MMAs with A in registers. In a warpgroup's, each warp computes its own 16 rows."""
+"""Hopper's MMAs. In a warpgroup's, each warp computes its own 16 rows."""
 
 from functools import cache
 
@@ -119,6 +119,40 @@ def multiply(decoder: Decoder, columns: str, kind: str) -> Action:
         addends = targets if warp.uniform(keeps_sums, "whether to accumulate") else []
         b_operand = b_values * (scale_a * scale_b), b_garbage
         _accumulate(warp, targets, addends, fragment, kind, b_operand)
+        warp.in_flight |= dict.fromkeys(targets, ("wgmma", access.time))
+
+    return run
+
+
+@form(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k32\.s32\.u8\.u8")
+def multiply_bytes(decoder: Decoder, columns: str) -> Action:
+    """Both operands are in shared memory, and the sums are exact."""
+    decoder.whole_warp()
+    width, (sums, *operands, keep) = int(columns), decoder.operands(4)
+    targets = [decoder.target(name) for name in vector(sums)]
+    descriptors = [decoder.source(operand, "b64") for operand in operands]
+    keeps_sums = decoder.source(keep, "pred")
+    legal = width in (8, 24, *range(16, 257, 16)) and len(targets) == width // 2
+    require(legal, Kind.ILLEGAL, "this shape or these operands")
+
+    def run(warp: Warp) -> None:
+        require(warp.live == ALL, Kind.ILLEGAL, "some lanes have exited")
+        require(not warp.needs_wgmma_fence, Kind.RACE, "a batch starts with no wgmma.fence")
+        require(not warp.uniform(keeps_sums, "a flag"), Kind.UNSUPPORTED, "adding to integer sums")
+        a, b = (
+            MatrixDescriptor.decode(warp.uniform(register, "a descriptor"), WGMMA_BITS)
+            for register in descriptors
+        )
+        access, factors = warp.async_access("wgmma", Proxy.ASYNC, in_order=True), []
+        own_rows = k_major(a, 4 * ROWS, 2).reshape(4, -1)[warp.index % 4]
+        for matrix, offsets in (a, own_rows), (b, k_major(b, width, 2)):
+            warp.machine.forms.add(f"wgmma: {matrix.mode}")
+            data, garbage = warp.cta.shared.read(offsets, PIECE, access)
+            require(garbage is None, Kind.UNINITIALISED, "an integer operand holds garbage")
+            factors.append(data.reshape(-1, ROW_BYTES).astype(np.uint32))
+        total = (factors[0] @ factors[1].T).take(_sum_places(width))
+        for target, value in zip(targets, total, strict=True):
+            warp.values[target], warp.taints[target] = value, 0
         warp.in_flight |= dict.fromkeys(targets, ("wgmma", access.time))
 
     return run
