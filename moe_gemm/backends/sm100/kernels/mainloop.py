@@ -4,7 +4,7 @@ import cutlass
 from cutlass import Boolean, Constexpr, Int32, const_expr, cute
 
 from moe_gemm.backends.cutedsl.kernels import cluster, ptx
-from moe_gemm.backends.cutedsl.kernels.ring import PipelineState, initial_state
+from moe_gemm.backends.cutedsl.kernels.ring import PipelineState, Ring, initial_state
 from moe_gemm.backends.cutedsl.kernels.scheduler import divide, next_work, receive_work
 from moe_gemm.backends.cutedsl.kernels.specs import GemmArgs
 from moe_gemm.backends.cutedsl.kernels.split_k import chunk_count
@@ -25,6 +25,19 @@ from moe_gemm.formats.geometry import (
 def accumulator(spec: Sm100Spec, acc_state: PipelineState) -> Int32:
     """0 or 1. Accumulators that overlap are one slot of their ring, and alternate by its phase."""
     return acc_state.phase if spec.accs_overlap else acc_state.slot
+
+
+def step_descriptors(
+    spec: Sm100Spec, stage: Int32, step: Int32 | int, short: Int32 | None
+) -> list[tuple[Int32, Int32]]:
+    """Returns both words of the descriptors of one step's codes: the tokens', then the weights'."""
+
+    def codes(offset: int, steps: Int32 | None) -> tuple[Int32, Int32]:
+        pitch = STEP_CODE_BYTES * (1 if steps is None else ROW_GROUP)
+        layout = tcgen05.codes_layout(STAGE_STEPS if steps is None else steps, whole=steps is None)
+        return stage + (offset + step * pitch >> 4), layout
+
+    return [codes(IMAGE_SCALE_BYTES, None), codes(spec.weight_codes_offset, short)]
 
 
 def multiply_step(
@@ -51,24 +64,30 @@ def multiply_step(
             )
         return first
 
-    def codes(offset: int, steps: Int32 | None) -> tuple[Int32, Int32]:
-        pitch = STEP_CODE_BYTES * (1 if steps is None else ROW_GROUP)
-        layout = tcgen05.codes_layout(STAGE_STEPS if steps is None else steps, whole=steps is None)
-        return stage + (offset + step * pitch >> 4), layout
-
     token_scales = scales(spec.token_scale_column, 1, 0)
     weight_scales = scales(spec.weight_scale_column, spec.panels, spec.weight_scales_offset)
-    tokens = tcgen05.Operand(*codes(IMAGE_SCALE_BYTES, None), token_scales)
-    weights = tcgen05.Operand(*codes(spec.weight_codes_offset, short), weight_scales)
+    token_codes, weight_codes = step_descriptors(spec, stage, step, short)
+    tokens = tcgen05.Operand(*token_codes, token_scales)
+    weights = tcgen05.Operand(*weight_codes, weight_scales)
     m_side, n_side = (weights, tokens) if spec.swapped else (tokens, weights)
     tcgen05.multiply(acc, m_side, n_side, accumulate, spec.mma_shape, spec.tile_ctas)
+
+
+def release_to_async_proxy() -> None:
+    """Like `cluster.release_shared`, where the tensor cores or a bulk copy use the memory next."""
+    ptx.asm("fence.proxy.async::generic.release.sync_restrict::shared::cta.cluster;")
+
+
+def acquire_for_async_proxy() -> None:
+    """Completes that hand-over in the other CTA, after its wait."""
+    ptx.asm("fence.proxy.async::generic.acquire.sync_restrict::shared::cluster.cluster;")
 
 
 def await_stage(spec: Sm100Spec, shared: Shared, state: PipelineState) -> Int32:
     """Waits until the tensor cores may read a stage, and returns its descriptor."""
     shared.stages.full.wait(state)
     if spec.tile_ctas == 2:
-        ptx.asm("fence.proxy.async::generic.acquire.sync_restrict::shared::cluster.cluster;")
+        acquire_for_async_proxy()
     if spec.is_fc1:
         # The gather wrote the tokens through the generic proxy.
         cute.arch.fence_view_async_shared()
@@ -135,6 +154,15 @@ def multiply_tiles(
 
 
 @cute.jit
+def report_stage(stages: Ring, state: PipelineState, rank: Int32) -> None:
+    """Waits until a stage of a pair's second CTA is full, and tells the first CTA."""
+    stages.full.wait(state)
+    release_to_async_proxy()
+    with cute.arch.elect_one():
+        cluster.arrive_in(rank - 1, stages.full.address(state))
+
+
+@cute.jit
 def report_stages(spec: Constexpr[Sm100Spec], args: GemmArgs, shared: Shared, rank: Int32) -> None:
     """Plain bulk copies and `cp.async` can signal only their own CTA, so this passes it on."""
     queue_state, state = initial_state(), initial_state()
@@ -142,9 +170,6 @@ def report_stages(spec: Constexpr[Sm100Spec], args: GemmArgs, shared: Shared, ra
     while work.rows > 0:
         stages = run_tiles(spec, shared, queue_state) * stage_count(args.k_chunks)
         for _ in cutlass.range(stages, unroll=1):
-            shared.stages.full.wait(state)
-            ptx.asm("fence.proxy.async::generic.release.sync_restrict::shared::cta.cluster;")
-            with cute.arch.elect_one():
-                cluster.arrive_in(rank - 1, shared.stages.full.address(state))
+            report_stage(shared.stages, state, rank)
             state = shared.stages.after(state)
         work, queue_state = next_work(shared.queue, queue_state)

@@ -1,0 +1,1 @@
+"""Small kernels that run parts of the Blackwell GEMM, unchanged, on Hopper."""
