@@ -1,6 +1,5 @@
 """Hopper's tactics for 16-bit activations, and which of them fit an SM."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -10,9 +9,10 @@ from moe_gemm.backends.base import Tiling
 from moe_gemm.backends.cutedsl.decodings import decoder_of
 from moe_gemm.backends.cutedsl.family import CuteTactic
 from moe_gemm.backends.cutedsl.split_k import split_tactics
+from moe_gemm.backends.cutedsl.stages import MIN_STAGES, longest_stage
 from moe_gemm.backends.sm90.cost import gemm_us
 from moe_gemm.backends.sm90.kernels.a16_spec import Sm90Spec
-from moe_gemm.formats.geometry import CHUNK_K, ROW_GROUP, cdiv
+from moe_gemm.formats.geometry import ROW_GROUP
 from moe_gemm.ops.moe import Problem
 from moe_gemm.settings import N_TILES
 
@@ -22,7 +22,6 @@ MAX_ROUNDING_ACCUMULATORS = 128
 """The same for W4A4's FC1, which would spill."""
 MAX_SHARING_ACCUMULATORS = 16
 """The same when two CTAs share an SM's registers."""
-MIN_STAGES = 4
 LEAST_BULK_TILE = 64
 
 
@@ -39,15 +38,6 @@ def with_variants(plain: list[Any], problem: Problem, op: str) -> list[Any]:
         return plain
     bulk = replace(widest, sends_rows=True)
     return [*plain, bulk] if bulk.kernel(problem, op).stages >= MIN_STAGES else plain
-
-
-def longest_stage(k: int, kernel: Callable[[int], Sm90Spec]) -> int:
-    """The K per stage. It must divide K, and leave the pipeline deep enough."""
-    chunks = cdiv(k, CHUNK_K)
-    for stage_chunks in (4, 2):
-        if chunks % stage_chunks == 0 and kernel(stage_chunks * CHUNK_K).stages >= MIN_STAGES:
-            return stage_chunks * CHUNK_K
-    return CHUNK_K
 
 
 @dataclass(frozen=True)

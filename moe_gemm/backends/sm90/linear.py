@@ -11,7 +11,7 @@ from autotune import Device
 from moe_gemm.backends import launch
 from moe_gemm.backends.base import LinearTactic
 from moe_gemm.backends.cutedsl.decodings import DECODINGS
-from moe_gemm.backends.sm90.a16_tactics import longest_stage
+from moe_gemm.backends.cutedsl.stages import longest_stage
 from moe_gemm.backends.sm90.cost import linear_us
 from moe_gemm.backends.sm90.kernels.a16_spec import Sm90LinearSpec
 from moe_gemm.formats.geometry import CHUNK_K, PANEL_ROWS, cdiv

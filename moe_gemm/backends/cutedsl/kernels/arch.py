@@ -24,3 +24,5 @@ class Arch:
 
 
 SM90 = SM100 = Arch(228 * 1024, "shared::cluster")
+SM120 = Arch(100 * 1024, "shared::cta")
+"""There `shared::cluster` makes each copy a call into the driver, and ptxas drops `setmaxnreg`."""

@@ -173,10 +173,22 @@ def copy_word(target: Int32, source: Int64, *, zeros: Boolean) -> None:
     asm("cp.async.ca.shared.global [$0], [$1], 4, $2;", [target, source, zeros])
 
 
-def load_matrices(address: Int32) -> list[Uint32]:
-    """Loads four 8x8 fragments. Lane `8 * m + r` gives the address of row r of matrix m."""
-    text = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {operands(0, 4)}, [$4];"
-    return asm(text, [address], [Uint32] * 4)
+def load_matrices(address: Int32, count: int = 4, *, transposed: bool = False) -> list[Uint32]:
+    """Loads 8x8 fragments. Lane `8 * m + r` gives the address of row r of matrix m."""
+    opcode = f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * transposed}.shared.b16"
+    return asm(f"{opcode} {operands(0, count)}, [${count}];", [address], [Uint32] * count)
+
+
+def multiply_in_warp(
+    acc: Sequence[Float32], a: Sequence[Uint32], b: Sequence[Uint32], dtype: str
+) -> list[Float32]:
+    """Returns `acc + a @ b` for 16 rows, 8 columns and 32 bytes of K."""
+    depth, kind = (32, dtype) if dtype == "e4m3" else (16, PTX_TYPES[dtype])
+    text = (
+        f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{kind}.{kind}.f32 {operands(0, 4)}, "
+        f"{operands(8, 4)}, {operands(12, 2)}, {operands(4, 4)};"
+    )
+    return asm(text, [*acc, *a, *b], [Float32] * 4)
 
 
 def store_transposed(address: Int32, matrices: Sequence[Uint32]) -> None:

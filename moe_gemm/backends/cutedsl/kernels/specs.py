@@ -279,7 +279,7 @@ class QuantizeSpec(CuteSpec):
     @property
     def name(self) -> str:
         """The kernel's name, in files and in profiles."""
-        return f"sort_quantize_{self.dtype}"
+        return f"sort_quantize_{self.dtype}{'_cvt' * self.converts_in_hardware}"
 
 
 @dataclass(frozen=True)

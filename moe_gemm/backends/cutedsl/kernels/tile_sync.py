@@ -65,15 +65,16 @@ def load_hidden(
     stages: Ring,
     row_pitch: Constexpr[int],
     header_bytes: Constexpr[int],
+    row_bytes: Constexpr[int],
 ) -> None:
     """An FC2 warp's role: stages each token tile as soon as FC1 has finished it.
 
-    A chunk has room for `row_pitch` bytes a row, and holds a header and then the rows.
+    A chunk has room for `row_pitch` bytes a row, and holds a header and then `row_bytes` of each.
     """
     queue_state, state = initial_state(), initial_state()
     work = receive_work(queue, queue_state)
     while work.rows > 0:
-        chunk_bytes = header_bytes + work.padded_rows * CHUNK_ROW_BYTES
+        chunk_bytes = header_bytes + work.padded_rows * row_bytes
         chunk_pitch = work.padded_rows * row_pitch
         begin, end = chunk_range(spec, args, work)
         source = hidden_tile(args, work, row_pitch) + begin * chunk_pitch
@@ -85,7 +86,7 @@ def load_hidden(
                 for chunk in cutlass.range_constexpr(spec.stage_chunks):
                     ptx.bulk_copy(
                         spec.arch,
-                        stages.slot(state) + chunk * spec.cta_rows * CHUNK_ROW_BYTES,
+                        stages.slot(state) + chunk * spec.cta_rows * row_bytes,
                         source + chunk * chunk_pitch,
                         chunk_bytes,
                         stages.full.address(state),

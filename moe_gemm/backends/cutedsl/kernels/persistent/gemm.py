@@ -11,7 +11,6 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int32, const_expr, cute
 
 from moe_gemm.backends.cutedsl.kernels import ptx, specs
-from moe_gemm.backends.cutedsl.kernels.gather import gather_tokens
 from moe_gemm.backends.cutedsl.kernels.persistent.bulk_epilogue import send_rows
 from moe_gemm.backends.cutedsl.kernels.persistent.shared import Shared, carve_shared
 from moe_gemm.backends.cutedsl.kernels.persistent.spec import PersistentSpec
@@ -91,9 +90,10 @@ def feed(
     elif warp == HELPER_WARP:
         spec.roles.assist(spec, args, op_args, shared)
     elif const_expr(spec.is_fc1):
-        gather_tokens(spec, args, op_args, shared.queue, shared.tokens)
+        spec.gather.gather_tokens(spec, args, op_args, shared.queue, shared.tokens)
     elif warp == FIRST_TOKEN_WARP:
-        load_hidden(spec, args, op_args, shared.queue, shared.tokens, *spec.hidden_chunk)
+        rings = shared.queue, shared.tokens
+        load_hidden(spec, args, op_args, *rings, *spec.hidden_chunk, spec.chunk_row_bytes)
     elif const_expr(spec.sends_rows):
         send_rows(spec, op_args, shared)
 

@@ -17,7 +17,7 @@ from moe_gemm.backends.cutedsl.kernels.specs import (
     GemmArgs,
 )
 from moe_gemm.backends.cutedsl.kernels.toolchain import CuteSpec
-from moe_gemm.formats.geometry import PANEL_ROWS, ROW_GROUP, UNIT_ROWS
+from moe_gemm.formats.geometry import CHUNK_ROW_BYTES, PANEL_ROWS, ROW_GROUP, UNIT_ROWS
 
 WARPGROUP_WARPS = 4
 QUEUE_DEPTH = 4
@@ -67,6 +67,9 @@ class PersistentSpec(CuteSpec, ABC):
     mainloop_module: ClassVar[str]
     has_ragged_x: ClassVar[bool]
     module: ClassVar[str] = f"{__package__}.gemm"
+    gather_module: ClassVar[str] = "moe_gemm.backends.cutedsl.kernels.gather"
+    chunk_row_bytes: ClassVar[int] = CHUNK_ROW_BYTES
+    """The size of one chunk of one token in a stage."""
     tile_ctas: ClassVar[int] = 1
     cluster_ctas: ClassVar[int] = 1
     math_warps: ClassVar[int] = 2 * WARPGROUP_WARPS
@@ -117,6 +120,11 @@ class PersistentSpec(CuteSpec, ABC):
     def roles(self) -> Any:
         """The device module with `set_up`, `assist` and `compute_tile`."""
         return importlib.import_module(self.roles_module)
+
+    @property
+    def gather(self) -> Any:
+        """The device module with `gather_tokens`."""
+        return importlib.import_module(self.gather_module)
 
     @property
     def mainloop(self) -> Any:

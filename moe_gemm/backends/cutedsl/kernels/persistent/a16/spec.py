@@ -8,7 +8,7 @@ from typing_extensions import override
 from moe_gemm.backends.cutedsl.kernels.persistent.spec import PersistentSpec
 from moe_gemm.backends.cutedsl.kernels.specs import Address
 from moe_gemm.backends.cutedsl.kernels.toolchain import CuteSpec
-from moe_gemm.formats.geometry import CHUNK_ROW_BYTES, ROW_GROUP, cdiv
+from moe_gemm.formats.geometry import ROW_GROUP, cdiv
 
 SWIZZLE_PERIOD_BYTES = 1024
 
@@ -34,7 +34,7 @@ class A16Spec(PersistentSpec):
     @property
     @override
     def hidden_chunk(self) -> tuple[int, int]:
-        return CHUNK_ROW_BYTES, 0
+        return self.chunk_row_bytes, 0
 
     @property
     @override
@@ -44,7 +44,7 @@ class A16Spec(PersistentSpec):
     @property
     @override
     def stage_token_bytes(self) -> int:
-        return self.stage_chunks * self.token_tile * CHUNK_ROW_BYTES
+        return self.stage_chunks * self.token_tile * self.chunk_row_bytes
 
     @property
     @override
