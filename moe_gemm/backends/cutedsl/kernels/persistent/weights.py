@@ -35,7 +35,7 @@ def weight_offsets(spec: PersistentSpec, warp: Int32) -> tuple[Int32, ...]:
     """Where in a stage this thread starts to read weights."""
     unit = warp * spec.warp_units
     panel = (unit // PANEL_UNITS) * spec.stage_panel_bytes + spec.stage_token_bytes
-    return spec.decoder.code.weight_offsets(spec, panel, unit % PANEL_UNITS)
+    return spec.decoder.code.weight_offsets(spec, panel, unit & PANEL_UNITS - 1)
 
 
 def plain_map(weights: Int64, experts: Int32, rows: Int32, width: Int32) -> cuda.TensorMap:

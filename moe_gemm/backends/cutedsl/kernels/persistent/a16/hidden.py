@@ -44,7 +44,7 @@ def store_hidden(
     chunk = matrix // CHUNK_CORE_MATRICES
     target = hidden_tile(args, work) + (
         chunk * work.padded_rows * CHUNK_ROW_BYTES
-        + (matrix % CHUNK_CORE_MATRICES) * CORE_MATRIX_BYTES
+        + (matrix & CHUNK_CORE_MATRICES - 1) * CORE_MATRIX_BYTES
         + cute.arch.lane_idx() * 4
     )
     rows = Int32(cutlass.select_(chunk < args.hidden_chunks, work.rows, Int32(0)))
