@@ -64,6 +64,7 @@ def build_experts(problem: Problem, backend: str, device: torch.device, seed: in
         precision=problem.precision,
         input_scales=scales,
         deterministic=problem.deterministic,
+        batch_invariant=problem.batch_invariant,
         backend=backend,
         biases=(biases.get("gate"), biases.get("up"), biases.get("down")),
     )

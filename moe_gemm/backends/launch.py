@@ -37,6 +37,8 @@ class Call(NamedTuple):
     scales: InputScales | None = None
     expert_map: torch.Tensor | None = None
     padding: Padding | None = None
+    max_sms: int | None = None
+    """The most SMs that persistent kernels may hold."""
 
     def local_ids(self) -> torch.Tensor:
         """`[T, k]`, worked out by torch. A route that adds nothing has one outside 0..L-1."""
@@ -48,6 +50,10 @@ class Call(NamedTuple):
             return ids - self.expert_offset
         known = ids.clamp(0, len(self.expert_map) - 1)
         return self.expert_map[known].long().where(known == ids, -1)
+
+    def sms(self, sm_count: int) -> int:
+        """How many of a device's SMs the persistent kernels take."""
+        return min(self.max_sms or sm_count, sm_count)
 
     def factors(self) -> torch.Tensor:
         """The routing weights, `[T, k]`."""

@@ -75,11 +75,17 @@ def verdicts(device: Device, problem: Problem, wanted: str) -> Mapping[Tiling, s
             first_packing = first_packing or packing
             if packing is not first_packing:
                 reason = f"it reads another packing, which takes backend={family.backend!r}"
+        if reason is None and problem.batch_invariant and _any_runs(found, problem):
+            reason = "batch invariance needs one family of kernels for every batch"
         found |= dict.fromkeys(family.tilings(device, problem), reason)
-    others = (tiling for tiling, reason in found.items() if reason is None and tiling != LOOP)
-    if device.sm_count and any(_has_tactics(tiling, problem) for tiling in others):
+    others = {tiling: reason for tiling, reason in found.items() if tiling != LOOP}
+    if device.sm_count and _any_runs(others, problem):
         found[LOOP] = found[LOOP] or "it cannot be captured in a CUDA graph, and others can"
     return found
+
+
+def _any_runs(found: Mapping[Tiling, str | None], problem: Problem) -> bool:
+    return any(why is None and _has_tactics(tiling, problem) for tiling, why in found.items())
 
 
 def _has_tactics(tiling: Tiling, problem: Problem) -> bool:

@@ -77,6 +77,12 @@ def add_workload_flags(parser: argparse.ArgumentParser) -> None:
     add_flag(group, "weights", choices=FORMATS, help="default: nvfp4, or what --precision needs")
     add_flag(group, "precision", choices=("auto", *PRECISIONS), default="auto")
     add_flag(group, "deterministic", action="store_true", help="sum in a fixed order")
+    add_flag(
+        group,
+        "batch_invariant",
+        action="store_true",
+        help="give a token the same bits in any batch",
+    )
 
 
 def _read_format(args: argparse.Namespace, arch: str) -> tuple[WeightFormat, str]:
@@ -123,6 +129,7 @@ def read_workload(args: argparse.Namespace, arch: str = "cpu") -> Workload:
         precision,
         args.deterministic,
         weights.name,
+        args.batch_invariant,
     )
     workload.shares()
     return workload

@@ -140,11 +140,12 @@ class Executor:
         offset: int,
         expert_map: torch.Tensor | None = None,
         padding: Padding | None = None,
+        max_sms: int | None = None,
     ) -> None:
         """Fills `out`, as `Call` describes. What the kernels cannot take as it is gets copied."""
         if self._device_index is not None and torch.cuda.current_device() != self._device_index:
             with torch.cuda.device(self._device_index):
-                self.run(x, ids, weights, out, scratch, offset, expert_map, padding)
+                self.run(x, ids, weights, out, scratch, offset, expert_map, padding, max_sms)
             return
         tokens, top_k = ids.shape if padding is None else (out.shape[0], 1)
         if tokens * top_k > MAX_ROUTES:
@@ -164,13 +165,15 @@ class Executor:
         if scratch is None:
             scratch = out.new_empty(self.workspace_bytes(tokens, top_k) // 2)
         ids = ids.contiguous()
-        call = Call(x, ids, weights, result, scratch, offset, self.scales, expert_map, padding)
+        call = Call(
+            x, ids, weights, result, scratch, offset, self.scales, expert_map, padding, max_sms
+        )
         if chosen.takes(call):
             chosen.launch(call, self._device_index)
         else:
             whole = torch.empty_like(result)
             routed = Call(x, call.local_ids(), call.factors(), whole, scratch, 0, self.scales)
-            chosen.launch(routed, self._device_index)
+            chosen.launch(routed._replace(max_sms=max_sms), self._device_index)
             call.write(whole)
         if result is not out:
             out.copy_(result)

@@ -39,6 +39,7 @@ class FusedMoE(ResidentExperts):
             for plain ones; or `auto`, the format's usual one on the device.
         input_scales: The calibrated global scales of FC1's and FC2's inputs, for w4a4.
         deterministic: Sum each token's experts in a fixed order.
+        batch_invariant: Give a token the same bits in any batch. It implies `deterministic`.
         policy: Limits the N tiles.
         backend: `cutedsl`, `triton` or `torch`; or `auto`, under which they compete.
         biases: Those of gate, up and down: `[L, I]`, `[L, I]` and `[L, H]`. Any may be None.
@@ -56,6 +57,7 @@ class FusedMoE(ResidentExperts):
         precision: str = "auto",
         input_scales: GivenScales | None = None,
         deterministic: bool = False,
+        batch_invariant: bool = False,
         policy: TilePolicy | None = None,
         backend: str = "auto",
         biases: GivenBiases | None = None,
@@ -75,14 +77,12 @@ class FusedMoE(ResidentExperts):
                 f"{local}, and fit int32, got {self._num_experts}"
             )
         check_choice("backend", backend, registry.CHOICES)
-        if not isinstance(deterministic, bool):
-            raise TypeError(f"deterministic must be True or False, got {deterministic!r}")
+        sums = {"deterministic": deterministic, "batch_invariant": batch_invariant}
+        for name, value in sums.items():
+            if not isinstance(value, bool):
+                raise TypeError(f"{name} must be True or False, got {value!r}")
         scales = arguments.check_input_scales(input_scales, weights)
-        problem = {
-            "num_experts": self._num_experts,
-            "activation": activation,
-            "deterministic": deterministic,
-        }
+        problem = {"num_experts": self._num_experts, "activation": activation, **sums}
         contents = state.Contents(matrices, named_biases, scales)
         super().__init__(contents, problem, precision, backend, read_settings(policy))
 
@@ -201,6 +201,7 @@ class FusedMoE(ResidentExperts):
         expert_counts: torch.Tensor | None = None,
         expected_rows: int | None = None,
         zero_unused: bool = True,
+        max_sms: int | None = None,
     ) -> torch.Tensor:
         """Returns the sum over each token's local experts, in x's shape and dtype.
 
@@ -216,23 +217,26 @@ class FusedMoE(ResidentExperts):
                 weights are `[L * C, 1]`, or None for ones.
             expected_rows: A guess at the sum of the counts, which chooses the tactic.
             zero_unused: Whether the output's rows beyond the counts are zeroed, or left alone.
+            max_sms: The most SMs that the GEMMs may hold, so that others are free to communicate.
         """
+        if max_sms is not None:
+            max_sms = check_int("max_sms", max_sms, 1)
         if is_compiling():
             routing = topk_ids, topk_weights, expert_counts, expert_map
             return fused_moe_op.trace_call(
-                self._handle, x, routing, expected_rows, zero_unused, out
+                self._handle, x, routing, expected_rows, zero_unused, max_sms, out
             )
         if expert_counts is None:
             if expected_rows is not None or not zero_unused:
                 raise ValueError("expected_rows and zero_unused need expert_counts, which is None")
-            return self._run_routed(x, topk_ids, topk_weights, out, workspace, expert_map)
+            return self._run_routed(x, topk_ids, topk_weights, out, workspace, expert_map, max_sms)
         if topk_ids is not None or expert_map is not None:
             name = "expert_map" if topk_ids is None else "topk_ids"
             raise ValueError(
                 f"{name} must be None with expert_counts: a row's place names its expert"
             )
         return self._run_expert_major(
-            x, expert_counts, topk_weights, out, workspace, expected_rows, zero_unused
+            x, expert_counts, topk_weights, out, workspace, expected_rows, zero_unused, max_sms
         )
 
     def _run_routed(
@@ -243,6 +247,7 @@ class FusedMoE(ResidentExperts):
         out: torch.Tensor | None,
         workspace: torch.Tensor | None,
         expert_map: torch.Tensor | None,
+        max_sms: int | None,
     ) -> torch.Tensor:
         executor = self._executor
         device = executor.weights.device
@@ -258,7 +263,9 @@ class FusedMoE(ResidentExperts):
         if out is None:
             out = arguments.new_output(x)
         if tokens and not out.is_meta:
-            executor.run(x, ids, factors, out, workspace, self._expert_offset, expert_map)
+            executor.run(
+                x, ids, factors, out, workspace, self._expert_offset, expert_map, None, max_sms
+            )
         return out
 
     def _run_expert_major(
@@ -270,6 +277,7 @@ class FusedMoE(ResidentExperts):
         workspace: torch.Tensor | None,
         expected_rows: int | None,
         zero_unused: bool,
+        max_sms: int | None,
     ) -> torch.Tensor:
         executor = self._expert_major_executor
         local = executor.weights.experts
@@ -286,7 +294,7 @@ class FusedMoE(ResidentExperts):
         if capacity and not out.is_meta:
             rows, factors = out.flatten(0, -2), None if factors is None else factors.flatten(0, -2)
             executor.run(
-                padded_input.as_rows(x), counts, factors, rows, workspace, 0, None, padding
+                padded_input.as_rows(x), counts, factors, rows, workspace, 0, None, padding, max_sms
             )
             if rows.data_ptr() != out.data_ptr():
                 out.copy_(rows.view_as(out))

@@ -4,70 +4,70 @@ import torch
 
 from moe_gemm._checks import ACTIVATION_DTYPES, check_tensor
 from moe_gemm.backends.launch import used_rows
-from moe_gemm.formats.base import Matrix
-from moe_gemm.formats.fp8 import FP8Tensor
-from moe_gemm.formats.mxfp4 import MXFP4Tensor
-from moe_gemm.formats.nvfp4 import NVFP4Tensor
-from moe_gemm.modules import handles
+from moe_gemm.formats import e4m3
+from moe_gemm.formats.base import Matrix, QuantizedTensor, parts_of
+from moe_gemm.modules import arguments, handles
 
 
-def _taken_apart(x: Matrix) -> tuple[torch.Tensor | None, ...]:
-    """An op takes only tensors: codes or values, scales that are bytes, and scales in float32."""
-    if isinstance(x, NVFP4Tensor):
-        return x.codes, x.block_scales.view(torch.uint8), x.global_scale
-    if isinstance(x, MXFP4Tensor):
-        return x.codes, x.block_scales, None
-    if isinstance(x, FP8Tensor):
-        return x.codes.view(torch.uint8), None, x.scales
-    check_tensor("x", x, ACTIVATION_DTYPES)
-    assert isinstance(x, torch.Tensor)
-    return x, None, None
+def _taken_apart(x: Matrix) -> tuple[str, list[torch.Tensor], list[bool]]:
+    """An op takes only tensors and plain values, and the compiler takes float8 only as bytes."""
+    if not isinstance(x, QuantizedTensor):
+        check_tensor("x", x, ACTIVATION_DTYPES)
+    # As in an eager call, the output carries no gradient.
+    parts = [part.detach() for part in parts_of(x)]
+    return (
+        type(x).__name__ if isinstance(x, QuantizedTensor) else "",
+        [part.view(torch.uint8) if part.dtype == e4m3.DTYPE else part for part in parts],
+        [part.dtype == e4m3.DTYPE for part in parts],
+    )
 
 
-def _put_together(
-    x: torch.Tensor, scale_bytes: torch.Tensor | None, scales: torch.Tensor | None
-) -> Matrix:
-    if scale_bytes is None:
-        return x if scales is None else FP8Tensor(x.view(torch.float8_e4m3fn), scales)
-    if scales is None:
-        return MXFP4Tensor(x, scale_bytes)
-    return NVFP4Tensor(x, scale_bytes.view(torch.float8_e4m3fn), scales)
+def _put_together(x_class: str, x_parts: list[torch.Tensor], is_float8: list[bool]) -> Matrix:
+    if not x_class:
+        return x_parts[0]
+    kind = next(kind for kind in QuantizedTensor.__subclasses__() if kind.__name__ == x_class)
+    pairs = zip(x_parts, is_float8, strict=True)
+    return kind(*(part.view(e4m3.DTYPE) if is_viewed else part for part, is_viewed in pairs))
 
 
 @torch.library.custom_op("moe_gemm::fused_moe", mutates_args=())
 def fused_moe(
     handle: torch.Tensor,
-    x: torch.Tensor,
-    scale_bytes: torch.Tensor | None,
-    global_scale: torch.Tensor | None,
+    x_class: str,
+    x_parts: list[torch.Tensor],
+    is_float8: list[bool],
     topk_ids: torch.Tensor | None,
     topk_weights: torch.Tensor | None,
     expert_counts: torch.Tensor | None,
     expert_map: torch.Tensor | None = None,
     expected_rows: int | None = None,
     zero_unused: bool = True,
+    max_sms: int | None = None,
 ) -> torch.Tensor:
-    """An eager call, with all its checks. With either of the scales, x is codes."""
+    """An eager call, with all its checks. A quantised x comes as its class's name and its parts."""
     layer = handles.owner_of(handle, "FusedMoE")
     out: torch.Tensor = layer.forward(
-        _put_together(x, scale_bytes, global_scale),
+        _put_together(x_class, x_parts, is_float8),
         topk_ids,
         topk_weights,
         expert_map=expert_map,
         expert_counts=expert_counts,
         expected_rows=expected_rows,
         zero_unused=zero_unused,
+        max_sms=max_sms,
     )
     return out
 
 
 @fused_moe.register_fake
 def _output_like(
-    handle: torch.Tensor, x: torch.Tensor, scale_bytes: torch.Tensor | None, *routing: object
+    handle: torch.Tensor,
+    x_class: str,
+    x_parts: list[torch.Tensor],
+    is_float8: list[bool],
+    *routing: object,
 ) -> torch.Tensor:
-    width = x.shape[-1] * (1 if scale_bytes is None else 2)
-    dtype = torch.bfloat16 if x.dtype == torch.uint8 else x.dtype
-    return x.new_empty((*x.shape[:-1], width), dtype=dtype)
+    return arguments.new_output(_put_together(x_class, x_parts, is_float8))
 
 
 def trace_call(
@@ -76,13 +76,13 @@ def trace_call(
     routing: tuple[torch.Tensor | None, ...],
     expected_rows: int | None,
     zero_unused: bool,
+    max_sms: int | None,
     out: torch.Tensor | None,
 ) -> torch.Tensor:
     """Puts a call into the graph. `routing` is the op's four tensors after x's."""
-    parts = _taken_apart(x)
-    # As in an eager call, the output carries no gradient.
-    tensors = (None if tensor is None else tensor.detach() for tensor in (*parts, *routing))
-    result: torch.Tensor = fused_moe(handle, *tensors, expected_rows, zero_unused)
+    tensors = (None if tensor is None else tensor.detach() for tensor in routing)
+    options = expected_rows, zero_unused, max_sms
+    result: torch.Tensor = fused_moe(handle, *_taken_apart(x), *tensors, *options)
     if out is None:
         return result
     check_tensor("out", out, (result.dtype,), result.shape, result.device)

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import torch
 
+from moe_gemm._checks import alternatives
 from moe_gemm.formats.base import WeightFormat
 from moe_gemm.formats.precisions import PRECISIONS, InputFormat
 from moe_gemm.formats.registry import FORMATS
@@ -22,7 +23,7 @@ MAX_ATOMIC_TOP_K = 12
 
 
 def dtype_name(dtype: torch.dtype) -> str:
-    """As problems and keys spell it."""
+    """Spells a dtype as problems and keys do."""
     return str(dtype).removeprefix("torch.")
 
 
@@ -40,16 +41,23 @@ class Problem:
     precision: str = "w4a16"
     deterministic: bool = False
     biased: bool = False
-    weights: str = ""
-    """The format's name. If it is blank, or has no such precision, the precision implies it."""
+    weights: str = "nvfp4"
+    """The name of the weights' format."""
+    batch_invariant: bool = False
+    """Whether a token's bits must not depend on the batch or the tactic."""
 
     def __post_init__(self) -> None:
-        if not self.weights or self.precision not in FORMATS[self.weights].precisions:
-            object.__setattr__(self, "weights", PRECISIONS[self.precision].implied_weights)
+        if self.precision not in self.format.precisions:
+            raise ValueError(
+                f"precision must be {alternatives(self.format.precisions)} for "
+                f"{self.format.title} weights, got {self.precision!r}"
+            )
+        if self.batch_invariant:
+            object.__setattr__(self, "deterministic", True)
 
     @cached_property
     def format(self) -> WeightFormat:
-        """That of the weights."""
+        """The format of the weights."""
         return FORMATS[self.weights]
 
     @cached_property

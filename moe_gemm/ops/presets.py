@@ -6,7 +6,6 @@ from itertools import pairwise
 
 from moe_gemm.formats.base import WeightFormat
 from moe_gemm.formats.geometry import cdiv
-from moe_gemm.formats.precisions import PRECISIONS
 from moe_gemm.ops.activations import Activation, ReLU2, SwiGLU
 from moe_gemm.ops.moe import Problem
 from moe_gemm.ops.route import Routing
@@ -77,8 +76,8 @@ class Workload:
     dtype: str
     precision: str
     deterministic: bool
-    weights: str = ""
-    """The format's name. By default it is the one that the precision implies."""
+    weights: str = "nvfp4"
+    batch_invariant: bool = False
 
     def shares(self) -> list[RankShare]:
         """The ranks whose work differs."""
@@ -102,6 +101,7 @@ class Workload:
             self.deterministic,
             model.biased,
             self.weights,
+            self.batch_invariant,
         )
         if self.parallel_mode.endswith("EP"):
             if ranks > model.num_experts:
@@ -120,13 +120,13 @@ class Workload:
         ]
 
     def __str__(self) -> str:
-        model, implied = self.model, PRECISIONS[self.precision].implied_weights
-        weights = "" if self.weights in ("", implied) else f"{self.weights} "
+        model = self.model
         return (
             f"{self.name} (H {model.hidden_size}, I {model.intermediate_size}, "
             f"E {model.num_experts}, k {model.top_k}, {model.activation.name}), "
-            f"{self.parallel_mode}{self.world_size}, {weights}{self.precision}, {self.dtype}"
+            f"{self.parallel_mode}{self.world_size}, {self.weights} {self.precision}, {self.dtype}"
             + (", deterministic" if self.deterministic else "")
+            + (", batch-invariant" if self.batch_invariant else "")
         )
 
 

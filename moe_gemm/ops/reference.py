@@ -48,6 +48,7 @@ def run_experts(
     topk_weights: torch.Tensor,
     input_scales: tuple[float, float] | None = None,
     dtype: torch.dtype = torch.float32,
+    rows_at_once: int = ROWS_AT_ONCE,
 ) -> torch.Tensor:
     """The output, computed in `dtype`. Sums have a fixed order.
 
@@ -64,7 +65,7 @@ def run_experts(
             expert, chosen = Expert(problem, weights, index, dtype), local_ids == index
             # A token that names an expert twice is one row, so no two rows add to one place.
             factors = torch.where(chosen, topk_weights.to(dtype), 0.0).sum(1, keepdim=True)
-            for tokens in chosen.any(1).nonzero().flatten().split(ROWS_AT_ONCE):
+            for tokens in chosen.any(1).nonzero().flatten().split(rows_at_once):
                 rows = x[tokens].to(dtype)
                 hidden = expert.fc1(rows if is_rounded else inputs.round_x(rows, fc1_scale))
                 out[tokens] += expert.fc2(inputs.round_hidden(hidden, fc2_scale)) * factors[tokens]

@@ -53,8 +53,8 @@ def _tokens(key: Key) -> int:
     return tokens
 
 
-def _is_biased(key: Key) -> bool:
-    return "biased" in key.fields and key.flag("biased")
+def _is_set(key: Key, name: str) -> bool:
+    return name in key.fields and key.flag(name)
 
 
 def _only_backend(key: Key) -> str:
@@ -82,8 +82,9 @@ def _problem(key: Key) -> Problem:
         activation=from_key_text(key.text("activation")),
         precision=precision,
         deterministic=key.flag("deterministic"),
-        biased=_is_biased(key),
+        biased=_is_set(key, "biased"),
         weights=weights.name,
+        batch_invariant=_is_set(key, "batch_invariant"),
     )
     if problem.local_experts > problem.num_experts:
         raise ValueError(f"local_experts is {problem.local_experts}, above num_experts")
@@ -101,7 +102,7 @@ def _linear_problem(key: Key) -> LinearProblem:
     calls = (LinearProblem.of(*sizes, weights, x_dtype, False) for x_dtype in floats)
     outputs = [*(call.out_dtype for call in calls if call.dtype == dtype), "float32"]
     out_dtype = key.text("out_dtype", dict.fromkeys(outputs))
-    return LinearProblem(*sizes, weights, dtype, out_dtype, _is_biased(key), precision)
+    return LinearProblem(*sizes, weights, dtype, out_dtype, _is_set(key, "biased"), precision)
 
 
 def _rule(key: Key, op: str) -> TileRule:

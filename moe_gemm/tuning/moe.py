@@ -27,7 +27,9 @@ Faults = Mapping[tuple[str, str], str]
 UNCHECKED = "backend"
 """In place of an op, with a backend's name: its check could not run, so none of it is used."""
 NO_FAULTS: Faults = MappingProxyType({})
-IDENTITY_DEFAULTS: Mapping[str, Field] = MappingProxyType({"biased": False, "only_backend": "auto"})
+IDENTITY_DEFAULTS: Mapping[str, Field] = MappingProxyType(
+    {"biased": False, "only_backend": "auto", "batch_invariant": False}
+)
 
 
 class KernelRunner(Runner[T]):
@@ -89,6 +91,7 @@ def _problem_identity(problem: Problem) -> dict[str, Field]:
         "activation": problem.activation.key_text,
         "precision": problem.precision,
         "deterministic": problem.deterministic,
+        "batch_invariant": problem.batch_invariant,
         "biased": problem.biased,
         "weights": "" if is_implied else problem.weights,
     }

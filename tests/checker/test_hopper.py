@@ -21,6 +21,7 @@ NARROW = (128, 16, 2)
 W4A4 = replace(SMALL, precision="w4a4", tokens=12, hidden=176)
 RUNS = {
     "plain": (SMALL, NARROW),
+    "an SM left free": (replace(SMALL, tokens=5, max_sms=1), NARROW),
     "one token": (replace(SMALL, seed=1, tokens=1, top_k=4), NARROW),
     "ReLU2, ordered": (
         replace(

@@ -28,7 +28,11 @@ def cache(kernel_folder):
 
 
 def test_the_layer_on_bfloat16_weights(cache):
-    assert 0 < run(replace(SMALL, precision="bf16", biased=True), (256, 16, 1), cache)[0] <= 0.006
+    assert (
+        0
+        < run(replace(SMALL, weights="bf16", precision="bf16", biased=True), (256, 16, 1), cache)[0]
+        <= 0.006
+    )
 
 
 def run_linear(tactic, tokens, cache, monkeypatch, *, quantized, out_dtype=None, edit=str):

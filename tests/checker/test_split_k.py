@@ -35,7 +35,7 @@ class Run(NamedTuple):
 
 
 LONG_FC1 = LayerCase(0, tokens=2, hidden=1552, intermediate=48, experts=2, top_k=2, biased=True)
-LONG_FC2 = replace(LONG_FC1, hidden=112, intermediate=1552, deterministic=True)
+LONG_FC2 = replace(LONG_FC1, hidden=112, intermediate=1552)
 W4A8 = replace(LONG_FC1, hidden=1568, intermediate=32, weights="mxfp4", precision="w4a8")
 HOPPER = {
     "FC1": Run(LONG_FC1, "n128_k64_t8_c1_split", ([2], [])),
@@ -106,9 +106,9 @@ def test_parts_that_are_not_ordered_are_found(name, cache):
     ("change", "sm_count", "parts"),
     [
         ({"dtype": "float16", "biased": False, "quantized_x": True}, 8, ([3] * 2, [2] * 3)),
-        ({"activation": ReLU2(), "deterministic": True}, 6, ([3], [2])),
+        ({"activation": ReLU2()}, 6, ([3], [2])),
     ],
-    ids=["float16, NVFP4 input", "ReLU2, ordered"],
+    ids=["float16, NVFP4 input", "ReLU2"],
 )
 def test_both_of_blackwells_gemms_split_in_one_call(arch, change, sm_count, parts, cache):
     case = replace(LONG_FC1, hidden=2352, intermediate=1616, precision="w4a4", arch=arch, **change)

@@ -36,7 +36,8 @@ def scaled_layers(device, count):
 def test_the_ops_pass_opcheck(device):
     layer, (x, ids, weights) = uniform(device), uniform_inputs(device, 16)
     packed, counts = quantize_nvfp4(x), ids[:8, 1].clone()
-    parts = packed.codes, packed.block_scales.view(torch.uint8), packed.global_scale
+    tensors = [packed.codes, packed.block_scales.view(torch.uint8), packed.global_scale]
+    parts = "NVFP4Tensor", tensors, [False, True, False]
     router = RandomBlock(device, DEEPSEEK).block().router
     logits = torch.randn(5, 8, device=device)
     rule = router.bias, router.selection_bias, 2, router.backend, *vars(DEEPSEEK).values()
@@ -44,7 +45,7 @@ def test_the_ops_pass_opcheck(device):
     nvfp4 = Linear(quantize_nvfp4(router.weight), router.bias)
     routed, by_expert = (ids, weights, None, None, None, True), (None, None, counts, None, 4, True)
     for op, arguments in (
-        (torch.ops.moe_gemm.fused_moe, (layer._handle, x, None, None, *routed)),
+        (torch.ops.moe_gemm.fused_moe, (layer._handle, "", [x], [False], *routed)),
         (torch.ops.moe_gemm.fused_moe, (layer._handle, *parts, *by_expert)),
         (torch.ops.moe_gemm.route, (logits, *rule)),
         (torch.ops.moe_gemm.linear, (plain._product._handle, x, *plain._operands(), 8, True)),
@@ -129,7 +130,7 @@ def test_an_exported_layer_runs_while_the_layer_lives(strict):
 
 def test_a_graph_whose_layer_is_gone_says_so():
     layer, (x, ids, weights) = uniform("cpu"), uniform_inputs("cpu")
-    arguments = layer._handle, x, None, None, ids, weights, None
+    arguments = layer._handle, "", [x], [False], ids, weights, None
     assert_all(torch.ops.moe_gemm.fused_moe(*arguments), 54)
     del layer
     gc.collect()

@@ -110,6 +110,7 @@ def make_call(case: LayerCase, layer: pipeline.CutePipeline) -> Call:
         torch.empty(size, dtype=torch.uint8),
         EXPERT_OFFSET,
         case.input_scales and InputScales.on(CPU, case.input_scales),
+        max_sms=case.max_sms,
     )
 
 

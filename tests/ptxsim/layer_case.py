@@ -50,6 +50,7 @@ class LayerCase:
     biased: bool = False
     quantized_x: bool = False
     weights: str = ""
+    max_sms: int | None = None
 
     @cached_property
     def problem(self) -> Problem:
@@ -64,7 +65,7 @@ class LayerCase:
             self.precision,
             self.deterministic,
             self.biased,
-            self.weights,
+            self.weights or "nvfp4",
         )
 
     @property

@@ -137,6 +137,12 @@ class InFormat(Random):
         return self.format.quantize(values)
 
 
+def layer_in(case, precision, **options):
+    """W4A4 gets input scales that suit Gaussian inputs."""
+    scales = {"input_scales": (2.0**-9, 2.0**-7)} if precision == "w4a4" else {}
+    return case.layer(precision=precision, **scales, **options)
+
+
 def start_python(*arguments, cwd=None, **environment):
     path = os.pathsep.join([str(cwd or ROOT), str(ROOT), os.environ.get("PYTHONPATH", "")])
     return subprocess.Popen(

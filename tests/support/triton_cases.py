@@ -74,7 +74,8 @@ class LayerCase:
     def problem(self):
         local = len(self.rows)
         options = self.dtype, self.activation, self.precision, self.deterministic, self.biased
-        return Problem(*self.sizes, local * self.share, local, self.top_k, *options, self.weights)
+        weights = self.weights or ("bf16" if self.precision == "bf16" else "nvfp4")
+        return Problem(*self.sizes, local * self.share, local, self.top_k, *options, weights)
 
     @property
     def tactics(self):

@@ -126,6 +126,7 @@ def test_the_threshold_counts_real_tokens_and_yields_to_a_pin(monkeypatch):
         {"hidden": 7152},
         {"intermediate": 2032},
         {"precision": "w4a4"},
+        {"batch_invariant": True},
     ],
     ids=str,
 )
@@ -253,3 +254,8 @@ def test_tables_come_before_the_cache(cache_dir, monkeypatch, tmp_path):
     assert {(part["source"], part["path"]) for part in explain(256).values()} == {
         ("table", str(table))
     }
+
+
+def test_a_problem_refuses_a_precision_that_its_format_lacks():
+    with pytest.raises(ValueError, match=r"precision must be .* for MXFP4 weights, got 'w4a4'"):
+        replace(PROBLEM, weights="mxfp4", precision="w4a4")

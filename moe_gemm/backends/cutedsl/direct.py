@@ -49,6 +49,8 @@ class DirectTactic(CuteTactic, ABC):
 
     @override
     def rejection(self, problem: Problem, op: str) -> str | None:
+        if problem.batch_invariant:
+            return "its order of summing depends on the batch"
         return f"takes a top-k of {MAX_TOP_K} at most" if problem.top_k > MAX_TOP_K else None
 
     @override
@@ -131,6 +133,7 @@ class DirectLauncher(PlanningLauncher):
             expert_offset=call.expert_offset if expert_map is None else 0,
             id_bytes=call.ids.itemsize,
             routes=call.ids.numel(),
+            overlaps_fc2=int(call.sms(self._sm_count) == self._sm_count),
         )
 
     @override
@@ -141,8 +144,8 @@ class DirectLauncher(PlanningLauncher):
         fc1 = self._arguments(call, self.weights.fc1, Slot.X, 2 * call.x.stride(0), hidden)
         fc2 = self._arguments(call, self.weights.fc2, hidden, hidden_bytes, Slot.OUT)
         return [
-            PlannedLaunch("fc1", self._fc1_kernel, [fc1], self._sm_count),
-            PlannedLaunch("fc2", self._fc2_kernel, [fc2], self._sm_count),
+            PlannedLaunch("fc1", self._fc1_kernel, [fc1], call.sms(self._sm_count)),
+            PlannedLaunch("fc2", self._fc2_kernel, [fc2], call.sms(self._sm_count)),
         ]
 
     @override

@@ -88,16 +88,16 @@ class CutePipeline(PlanningLauncher):
         self._kernels = dict(zip(flow.specs(*gemms), kernels, strict=True))
         self._sm_count = sm_count
 
-    def _sizes(self, tokens: int) -> Sizes:
+    def _sizes(self, tokens: int, sms: int) -> Sizes:
         problem, fc2 = self.problem, self.fc2
         routes = tokens * problem.top_k
         cluster_columns = fc2.n_tile * fc2.cluster_ctas // fc2.tile_ctas
         return Sizes(
             scratch=self.flow.scratch(tokens),
             max_tiles=max_tiles(problem, tokens, fc2.token_tile),
-            sort_ctas=min(cdiv(routes, ROUTES_PER_SORT_CTA), MAX_SORT_CTAS),
+            sort_ctas=min(cdiv(routes, ROUTES_PER_SORT_CTA), MAX_SORT_CTAS, sms),
             slab_blocks=_slab_blocks(problem, cluster_columns, tokens),
-            sm_count=self._sm_count,
+            sm_count=sms,
         )
 
     def _sort_arguments(self, call: Call, at: ScratchMap, base: int) -> SortArgs:
@@ -169,16 +169,21 @@ class CutePipeline(PlanningLauncher):
             expert_offset=sort.expert_offset,
             local_experts=sort.local_experts,
             mapped_ids=sort.mapped_ids,
+            overlaps_fc2=int(call.sms(self._sm_count) == self._sm_count),
         )
 
     @override
     def _plan(self, call: Call) -> list[PlannedLaunch]:
         problem, kernels, (tokens, width) = self.problem, self._kernels, call.out.shape
-        sizes, base = self._sizes(tokens), aligned(call.scratch.data_ptr())
+        sizes, base = (
+            self._sizes(tokens, call.sms(self._sm_count)),
+            aligned(call.scratch.data_ptr()),
+        )
         sort = self._sort_arguments(call, sizes.scratch, base)
         launches, x = self.flow.prologue.launches(call, kernels, sizes, base, sort)
         fc1_ctas, fc2_ctas = (
-            sizes.sm_count - sizes.sm_count % gemm.cluster_ctas for gemm in (self.fc1, self.fc2)
+            max(sizes.sm_count // gemm.cluster_ctas, 1) * gemm.cluster_ctas
+            for gemm in (self.fc1, self.fc2)
         )
         fc1, fc1_blocks = (
             self._fc1_arguments(call, sort, x),

@@ -73,7 +73,7 @@ class PlanningLauncher(KernelLauncher):
 
     @override
     def _steps(self, call: Call, device_index: int) -> list[Step]:
-        x, ids, weights, out, scratch, offset, scales, expert_map, padding = call
+        x, ids, weights, out, scratch, offset, scales, expert_map, padding, max_sms = call
         addresses = ids.data_ptr(), out.data_ptr(), 0 if weights is None else weights.data_ptr()
         x_layout: Hashable
         if isinstance(x, torch.Tensor):
@@ -91,6 +91,7 @@ class PlanningLauncher(KernelLauncher):
             scales and scales.values.data_ptr(),
             None if expert_map is None else (expert_map.data_ptr(), expert_map.shape),
             padding,
+            max_sms,
         )
         if (plan := self._plans.get(key)) is None:
             if len(self._plans) >= KEPT_PLANS:

@@ -13,8 +13,13 @@ def most_splits(problem: Problem, op: str) -> int:
 
 
 def split_tactics(whole: list[Any], problem: Problem, op: str) -> list[Any]:
-    """Each tactic again with K split, or none if K is too short."""
-    return [replace(tactic, splits_k=True) for tactic in whole if most_splits(problem, op) > 1]
+    """Returns each tactic again with K split, or none if K is too short or sums are ordered.
+
+    Only the last wave's tiles are split, and the sort does not always put the same rows in them.
+    So a row's bits could change from run to run.
+    """
+    can_split = most_splits(problem, op) > 1 and not problem.ordered
+    return [replace(tactic, splits_k=True) for tactic in whole if can_split]
 
 
 def partials_bytes(problem: Problem) -> int:

@@ -70,6 +70,8 @@ class A8Tactic(CuteTactic):
         kernel, limit = self.kernel(problem, op), MAX_ACCUMULATORS[self.ctas_per_sm]
         if self.scale_k == HALF_K:
             limit = min(limit, MAX_HALF_SCALED_ACCUMULATORS)
+        if problem.batch_invariant and self.scale_k != FP8_CHUNK_K:
+            return f"batch invariance needs a scale for each {FP8_CHUNK_K} channels in every batch"
         if op == "fc1" and problem.hidden > A8QuantizeSpec.max_width:
             return f"quantises rows of {A8QuantizeSpec.max_width} values at most"
         if op == "fc1" and kernel.tile_channels < self.scale_k:
@@ -117,7 +119,9 @@ class A8Tiling(Tiling):
         longer = replace(tactic, sum_k=LONGEST_SUM_K)
         kernel = longer.kernel(problem, op)
         divides = cdiv(problem.hidden, FP8_CHUNK_K) % kernel.pass_chunks == 0
-        return longer if divides and kernel.stages > kernel.pass_chunks + SPARE_STAGES else tactic
+        # Under batch invariance, the interval must not depend on the tile.
+        is_deep = problem.batch_invariant or kernel.stages > kernel.pass_chunks + SPARE_STAGES
+        return longer if divides and is_deep else tactic
 
 
 def _tilings(scale_k: int, shared: tuple[int, ...], alone: tuple[int, ...]) -> list[A8Tiling]:

@@ -12,7 +12,7 @@ from moe_gemm.backends.launch import Call
 from moe_gemm.formats.base import Matrix, QuantizedTensor
 from moe_gemm.formats.storage import PackedWeights, Weights
 from moe_gemm.ops.moe import Problem
-from moe_gemm.ops.reference import run_experts
+from moe_gemm.ops.reference import ROWS_AT_ONCE, run_experts
 
 GROUPED_ARCHS = ("cpu", "sm_90", "sm_100", "sm_103")
 """Elsewhere `grouped_mm` reads its offsets on the host."""
@@ -41,6 +41,8 @@ class TorchTactic(GemmTactic, Tiling):
     def rejection(self, problem: Problem, op: str) -> str | None:
         if self == LOOP:
             return None
+        if problem.batch_invariant:
+            return "grouped_mm's order of summing depends on the batch"
         if problem.biased:
             return "grouped_mm takes no biases"
         if problem.local_experts > MAX_GROUPS:
@@ -79,7 +81,9 @@ class Loop(Launcher):
             )
         inputs = call.x, call.local_ids(), call.factors()
         scales = call.scales and call.scales.read()
-        call.write(run_experts(self.problem, self.weights, *inputs, scales))
+        # torch's kernels choose their order of summing by the number of rows.
+        rows = 1 if self.problem.batch_invariant else ROWS_AT_ONCE
+        call.write(run_experts(self.problem, self.weights, *inputs, scales, rows_at_once=rows))
 
     @override
     def accept(self, x: QuantizedTensor) -> Matrix:

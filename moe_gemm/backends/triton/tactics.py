@@ -15,6 +15,8 @@ from moe_gemm.ops.moe import Problem
 from moe_gemm.settings import N_TILES
 
 TOKEN_TILES = (16, 32, 64, 128)
+INVARIANT_TILE = (128, 32)
+"""The N tile and the token tile under batch invariance. Every architecture has room for them."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,9 @@ class TritonTactic(GemmTactic):
         return plan_loop(decoder, self.n_tile, self.token_tile, self.arch)
 
     def rejection(self, problem: Problem, op: str) -> str | None:
-        """Every tile takes every shape."""
+        """Every tile takes every shape, but Triton may order each one's sums in its own way."""
+        if problem.batch_invariant and (self.n_tile, self.token_tile) != INVARIANT_TILE:
+            return f"batch invariance needs one tile for every batch, {INVARIANT_TILE}"
         is_served = (problem.weights, problem.precision) in DECODERS
         return self.loop(problem).rejection() if is_served else None
 

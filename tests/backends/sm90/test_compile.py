@@ -68,7 +68,7 @@ def test_every_tactic_compiles_to_sound_code(kernel_folder):
         {"biased": True, "weights": "mxfp4", "dtype": "float16"},
         {"precision": "w4a4"},
         {"precision": "w4a4", "activation": GeGLU(), "biased": True},
-        {"precision": "bf16", "biased": True},
+        {"weights": "bf16", "precision": "bf16", "biased": True},
     ],
     ids=str,
 )

@@ -30,7 +30,7 @@ def test_they_take_a_few_tokens_on_packed_weights_with_no_pin():
     assert not is_offered(LAYER, 9)
     assert not is_offered(LAYER, 1, MOE_GEMM_FC2_N_TILE="128")
     assert not is_offered(replace(LAYER, top_k=17), 1)
-    assert not any(is_offered(replace(LAYER, precision=p), 1) for p in ("w4a4", "w4a8", "bf16"))
+    assert not any(is_offered(replace(LAYER, precision=p), 1) for p in ("w4a4", "w4a8"))
 
 
 def launchers(layer, top_k, dtype):

@@ -30,7 +30,7 @@ IDS = {"one expert": [[2, -1]], "several waves": [[0, 1], [2, 3], *[[1, 3]] * 9]
 def test_split_sums_are_right_and_the_same_every_time(name):
     case = CASES[name]()
     biases = case.biases()
-    layer = case.layer(biases=biases, deterministic=True)
+    layer = case.layer(biases=biases)
     executor = layer._executor
     problem = executor._problem(2, torch.bfloat16)
     every = tactic_pairs(problem)

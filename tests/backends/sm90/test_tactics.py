@@ -108,5 +108,5 @@ def test_fc2_in_slabs_of_columns(monkeypatch, offset):
     case = Random("cuda", 8, 2576, 48)
     layer = case.layer(num_experts=16, expert_offset=offset)
     inputs = case.inputs(1000, 3)
-    assert layer._executor.launcher(1000, 3, BF16)._sizes(1000).slab_blocks in (3, 6)
+    assert layer._executor.launcher(1000, 3, BF16)._sizes(1000, 132).slab_blocks in (3, 6)
     case.check(layer, inputs, expert_offset=offset)

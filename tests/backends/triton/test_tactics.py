@@ -35,10 +35,10 @@ def installed(monkeypatch):
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_100", "sm_120"])
-@pytest.mark.parametrize("precision", ["w4a16", "bf16"])
-def test_it_is_the_default_where_cutedsl_has_no_kernels(arch, precision):
+@pytest.mark.parametrize(("weights", "precision"), [("nvfp4", "w4a16"), ("bf16", "bf16")])
+def test_it_is_the_default_where_cutedsl_has_no_kernels(arch, weights, precision):
     layouts = backends.offered(
-        Device(arch, "GPU", 100), replace(PROBLEM, precision=precision), "auto"
+        Device(arch, "GPU", 100), replace(PROBLEM, weights=weights, precision=precision), "auto"
     )
     assert layouts[0].backend == "triton"
 

@@ -108,8 +108,8 @@ class GemmArgs(NamedTuple):
 class Fc1Args(NamedTuple):
     """FC1's own arguments. It clears `clear_bytes` at `clear` for FC2 to add into.
 
-    The scales are W4A4's: those that decode x, and the layer's `InputScales`. The rest is
-    as in `SortArgs`, and only says which weights to prefetch.
+    The scales are W4A4's: those that decode x, and the layer's `InputScales`. The fields
+    that `SortArgs` has too only say which weights to prefetch. `overlaps_fc2` is `start_fc2_if`'s.
     """
 
     x: Address
@@ -130,6 +130,7 @@ class Fc1Args(NamedTuple):
     expert_offset: int
     local_experts: int
     mapped_ids: int
+    overlaps_fc2: int
 
 
 class Fc2Args(NamedTuple):

@@ -14,6 +14,11 @@ from moe_gemm.backends.cutedsl.kernels.split_k import chunk_range, is_last_split
 from moe_gemm.formats.geometry import CHUNK_ROW_BYTES
 
 
+def start_fc2_if(overlaps_fc2: Int32) -> None:
+    """Lets FC2 start before FC1 ends, unless it would take SMs that the caller wants left free."""
+    ptx.asm("@$0 griddepcontrol.launch_dependents;", [overlaps_fc2 != 0])
+
+
 def hidden_tile(args: GemmArgs, work: Work, row_pitch: int = CHUNK_ROW_BYTES) -> Int64:
     """Where a token tile of FC1's output starts: chunk after chunk, as FC2 stages it."""
     return args.hidden + Int64(work.first_row) * (args.hidden_chunks * row_pitch)

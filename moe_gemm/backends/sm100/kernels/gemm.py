@@ -9,7 +9,7 @@ from moe_gemm.backends.cutedsl.kernels import cluster, ptx
 from moe_gemm.backends.cutedsl.kernels.finalize import clear_output, route_rows
 from moe_gemm.backends.cutedsl.kernels.gather import gather_tokens
 from moe_gemm.backends.cutedsl.kernels.specs import WARP, Fc1Args, Fc2Args, GemmArgs
-from moe_gemm.backends.cutedsl.kernels.tile_sync import announce_tiles
+from moe_gemm.backends.cutedsl.kernels.tile_sync import announce_tiles, start_fc2_if
 from moe_gemm.backends.sm100.kernels import loaders, tcgen05
 from moe_gemm.backends.sm100.kernels.drain import Drain
 from moe_gemm.backends.sm100.kernels.mainloop import multiply_tiles, report_stages
@@ -84,7 +84,10 @@ def gemm(spec: Constexpr[Sm100Spec], args: GemmArgs, op_args: Fc1Args | Fc2Args)
     tmem = Int32(cute.arch.make_warp_uniform(ptx.load(shared.tmem_address)[0]))
     if const_expr(spec.is_fc1):
         cute.arch.griddepcontrol_wait()
-    cute.arch.griddepcontrol_launch_dependents()
+        assert isinstance(op_args, Fc1Args)
+        start_fc2_if(op_args.overlaps_fc2)
+    else:
+        cute.arch.griddepcontrol_launch_dependents()
 
     if warp < EPILOGUE_WARPS:
         Drain(spec, args, op_args, shared, tmem + (warp * WARP << 16), warp, rank).drain_tiles()

@@ -35,6 +35,7 @@ from moe_gemm.backends.cutedsl.kernels.persistent.epilogues import scale_rows
 from moe_gemm.backends.cutedsl.kernels.scheduler import divide
 from moe_gemm.backends.cutedsl.kernels.sort import await_inputs
 from moe_gemm.backends.cutedsl.kernels.specs import WARP
+from moe_gemm.backends.cutedsl.kernels.tile_sync import start_fc2_if
 from moe_gemm.formats.geometry import PANEL_ROWS, UNIT_ROWS
 
 LANE_ACCS = 4
@@ -222,7 +223,8 @@ def direct(spec: Constexpr[DirectSpec], args: DirectArgs) -> None:
     active = active_experts.carve(spec, base + spec.stages * spec.stage_bytes)
     active_experts.clear(spec, active)
     if const_expr(spec.is_fc1):
-        await_inputs()
+        cute.arch.griddepcontrol_wait()
+        start_fc2_if(args.overlaps_fc2)
     expert_slots = active_experts.fill(spec, args, active)
     alphas = active_experts.fetch_alphas(spec, args, active, expert_slots)
     plan = make_plan(spec, args, expert_slots)

@@ -51,6 +51,7 @@ class DirectArgs(NamedTuple):
     expert_offset: int
     id_bytes: int
     routes: int
+    overlaps_fc2: int
 
 
 @dataclass(frozen=True)

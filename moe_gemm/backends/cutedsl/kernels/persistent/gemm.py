@@ -32,7 +32,7 @@ from moe_gemm.backends.cutedsl.kernels.scheduler import (
 )
 from moe_gemm.backends.cutedsl.kernels.specs import Fc1Args, Fc2Args, GemmArgs
 from moe_gemm.backends.cutedsl.kernels.split_k import chunk_range, find_split
-from moe_gemm.backends.cutedsl.kernels.tile_sync import load_hidden
+from moe_gemm.backends.cutedsl.kernels.tile_sync import load_hidden, start_fc2_if
 
 # The warps of the feeding warpgroup.
 WEIGHT_WARP, HELPER_WARP, FIRST_TOKEN_WARP = 0, 1, 2
@@ -127,7 +127,10 @@ def run(spec: Constexpr[PersistentSpec], args: GemmArgs, op_args: Fc1Args | Fc2A
     spec.roles.set_up(spec, shared)
     if const_expr(spec.is_fc1):
         cute.arch.griddepcontrol_wait()
-    cute.arch.griddepcontrol_launch_dependents()
+        assert isinstance(op_args, Fc1Args)
+        start_fc2_if(op_args.overlaps_fc2)
+    else:
+        cute.arch.griddepcontrol_launch_dependents()
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
     if warp < spec.math_warps:
         if const_expr(spec.register_split is not None):
