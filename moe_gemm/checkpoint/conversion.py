@@ -99,8 +99,8 @@ def read_as(
     weights: WeightFormat, reader: Reader, rows: range, columns: range, device: torch.device
 ) -> Matrix:
     """A part of a matrix in a format. If it is stored in that format, no value changes."""
-    if reader.format == weights:
-        return reader.read(rows, columns).to(device)
+    if (exact := reader.read_exactly(weights, rows, columns)) is not None:
+        return exact.to(device)
     # Scales come from the whole matrix, so that no split changes a value.
     whole = weights.quantize(reader.values(device))
     # The shapes of blank matrices tell where the part lies in each of the format's tensors.

@@ -12,7 +12,7 @@ from moe_gemm.checkpoint.readers.registry import FOREIGN_PARTS
 # Routers and norms have parameters named `scale`, so that alone is no sign.
 _QUANTIZED_PARTS = {
     *("weight_packed", "blocks", "weight_scale", "weight_scale_inv"),
-    *("weight_scale_2", "weight_global_scale", *FOREIGN_PARTS),
+    *("weight_scale_2", "weight_global_scale", "qweight", "qzeros", "g_idx", *FOREIGN_PARTS),
 }
 _CODE_DTYPES = ("U8", "I8", "I32", "U32", "F4", "F8")
 _CACHE_SCALES = ("q_scale", "k_scale", "v_scale", "k_bias", "v_bias")

@@ -16,6 +16,7 @@ from moe_gemm.checkpoint.readers.base import Reader
 from moe_gemm.checkpoint.shares import Rank
 from moe_gemm.formats.base import Allocator, Matrix, WeightFormat, copy_matrix, zeros_without_memory
 from moe_gemm.formats.precisions import PRECISIONS
+from moe_gemm.ops.presets import format_for_ranks
 
 Layer = TypeVar("Layer")
 
@@ -90,6 +91,8 @@ class Share:
         if experts.strays:
             raise experts.strays[0]
         self.format = choose_format(self.readers, wanted, options)
+        if all(reader.format == self.format for reader in self.readers):
+            self.format = format_for_ranks(self.format, sizes[0], rank.tp_size)
         channels, hidden = rank.channels(sizes[0], self.format), range(sizes[1])
         self._spans = {
             kind: (hidden, channels) if kind == "down" else (channels, hidden)

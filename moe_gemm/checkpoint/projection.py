@@ -9,7 +9,13 @@ import torch
 from moe_gemm.checkpoint.files import CheckpointError, Files, Header
 from moe_gemm.checkpoint.quantization import Scheme
 
-_CODES = ("weight_packed", "blocks", "weight")
+_CODES = ("weight_packed", "qweight", "blocks", "weight")
+_CODES_BY_COMPANION = {
+    "weight_global_scale": "weight_packed",
+    "weight_shape": "weight_packed",
+    "qzeros": "qweight",
+    "scales": "blocks",
+}
 _ALIASES = {
     # Quark's modules. A quantiser of two stages, as NVFP4's is, numbers them.
     **{
@@ -70,10 +76,8 @@ class Projection:
     @property
     def codes(self) -> str:
         """The part with the weights themselves. If it is lost, the other parts tell its name."""
-        lost = "blocks" if self.first("scales") else "weight"
-        return self.first(*_CODES) or (
-            "weight_packed" if self.first("weight_global_scale") else lost
-        )
+        told = _CODES_BY_COMPANION.get(self.first(*_CODES_BY_COMPANION) or "", "weight")
+        return self.first(*_CODES) or told
 
     def name(self, part: str) -> str:
         """The full name of a part. If it is missing, the error lists the parts that are there."""

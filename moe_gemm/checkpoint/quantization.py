@@ -33,6 +33,7 @@ class Scheme:
         input_bits: The width that the module's input is rounded to.
         has_zero_points: Whether integer codes are asymmetric.
         packing: How integer codes lie in their words, such as `gptq_v2` or `awq`.
+        is_act_order: Whether a `g_idx` tensor may scatter each group along the inputs.
         is_simulated: Whether the weights were rounded and then saved as floats.
     """
 
@@ -43,6 +44,7 @@ class Scheme:
     input_bits: int | None = None
     has_zero_points: bool = False
     packing: str = ""
+    is_act_order: bool = False
     is_simulated: bool = False
 
 
@@ -87,6 +89,7 @@ def _compressed_tensors(stated: _Stated) -> _Rules:
             _whole(weights.get("num_bits")),
             input_bits=_whole(section(group, "input_activations").get("num_bits")) or UNROUNDED,
             has_zero_points=weights.get("symmetric") is False,
+            is_act_order=weights.get("actorder") in ("group", "dynamic", True),
             **_scales(weights.get("block_structure"), weights.get("group_size"), strategy),
         )
         rules += [_Rule(str(target), scheme) for target in _listed(group.get("targets", "Linear"))]
@@ -172,6 +175,7 @@ def _integers(stated: _Stated, packing: Any, has_zero_points: bool) -> Scheme:
         input_bits=UNROUNDED,
         has_zero_points=has_zero_points,
         packing=str(packing).lower(),
+        is_act_order=bool(stated.get("desc_act")) and not stated.get("static_groups"),
         **_scales(None, stated.get("group_size", stated.get("q_group_size")), "channel"),
     )
 
@@ -180,7 +184,7 @@ def _gptq(stated: _Stated) -> _Rules:
     def scheme(own: _Stated) -> Scheme:
         packing = own.get("checkpoint_format") or own.get("format") or "gptq"
         packing = "marlin" if own.get("is_marlin_format") else packing
-        return _integers(own, packing, own.get("sym") is False)
+        return _integers(own, packing, own.get("sym") is not True)
 
     for pattern in (overrides := section(stated, "dynamic")):
         own = (

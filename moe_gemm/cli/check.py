@@ -23,6 +23,7 @@ from moe_gemm.formats.precisions import PRECISIONS
 from moe_gemm.formats.registry import FORMATS
 from moe_gemm.integrations.transformers import library
 from moe_gemm.integrations.transformers.pretrained import Pretrained
+from moe_gemm.ops.presets import format_for_ranks
 
 _FLOAT_BYTES = 4
 _ARCHS = {"Hopper": "sm_90", "Blackwell": "sm_100"}
@@ -115,6 +116,10 @@ def _print_memory(layers: list[LayerSummary], args: argparse.Namespace) -> None:
 
 
 def _describe_memory(layers: list[LayerSummary], rank: Rank) -> str:
+    layers = [
+        layer._replace(format=format_for_ranks(layer.format, layer.intermediate, rank.tp_size))
+        for layer in layers
+    ]
     parts = [_size(sum(_layer_bytes(rank, layer, None) for layer in layers))]
     if any(layer.format != BF16 for layer in layers):
         padded = {

@@ -175,6 +175,10 @@ class WeightFormat(ABC):
         further = [prefix + part for part in self.optional_parts if prefix + part in state]
         return [*(prefix + part for part in self.part_names), *further]
 
+    def finer(self) -> list["WeightFormat"]:
+        """The formats with smaller groups that hold this one's values exactly, largest first."""
+        return []
+
     def validate(self, name: str, matrix: Matrix) -> None:  # noqa: B027
         """Raises `ValueError` for values that no quantiser writes. It may wait for the device."""
 

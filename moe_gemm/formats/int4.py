@@ -163,6 +163,11 @@ class INT4Format(WeightFormat):
         return self._quantize_each(tensor, self._quantize_matrix)
 
     @override
+    def finer(self) -> list[WeightFormat]:
+        sizes = (size for size in reversed(GROUP_SIZES) if size < self.layout.group_size)
+        return [INT4Format(self.layout._replace(group_size=size)) for size in sizes]
+
+    @override
     def validate(self, name: str, matrix: Matrix) -> None:
         assert isinstance(matrix, INT4Tensor)
         scales, zero_points = matrix.scales, matrix.zero_points

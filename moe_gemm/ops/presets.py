@@ -113,9 +113,10 @@ class Workload:
                 RankShare(rank, experts.start, replace(whole, local_experts=len(experts)))
                 for rank, experts in enumerate(split_evenly(model.num_experts, ranks))
             ]
-        runs = split_channels(model.intermediate_size, ranks, whole.format, "--world_size")
+        weights = format_for_ranks(whole.format, model.intermediate_size, ranks)
+        runs = split_channels(model.intermediate_size, ranks, weights, "--world_size")
         return [
-            RankShare(rank, 0, replace(whole, intermediate=len(run)))
+            RankShare(rank, 0, replace(whole, intermediate=len(run), weights=weights.name))
             for rank, run in enumerate(runs)
         ]
 
@@ -135,6 +136,12 @@ def split_evenly(total: int, ranks: int) -> list[range]:
     each, extra = divmod(total, ranks)
     starts = (rank * each + min(rank, extra) for rank in range(ranks + 1))
     return [range(start, end) for start, end in pairwise(starts)]
+
+
+def format_for_ranks(weights: WeightFormat, size: int, ranks: int) -> WeightFormat:
+    """The format itself, or one with smaller groups if it has too few for every rank to get one."""
+    fitting = (each for each in (weights, *weights.finer()) if size // each.size_multiple >= ranks)
+    return next(fitting, [weights, *weights.finer()][-1])
 
 
 def split_channels(size: int, ranks: int, weights: WeightFormat, argument: str) -> list[range]:

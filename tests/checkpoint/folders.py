@@ -19,6 +19,16 @@ FORMAT_OF_EXPORT = {
     "qwen3_mxfp4_llm_compressor": "mxfp4",
     "deepseek_v4_mxfp4": "mxfp4",
     "gpt_oss_mxfp4": "mxfp4",
+    "qwen3_mxfp4_quark": "mxfp4",
+    "qwen3_nvfp4_quark": "nvfp4",
+    "qwen3_int4_quark": "int4",
+    "qwen3_uint4_channel_quark": "int4_channel_zp",
+    "qwen3_int4_llm_compressor": "int4",
+    "qwen3_uint4_llm_compressor": "int4_zp",
+    "qwen3_gptq": "int4_zp_f16",
+    "qwen3_gptq_v2": "int4_zp_f16",
+    "qwen3_auto_round": "int4_f16",
+    "qwen3_awq": "int4_zp_f16",
 }
 PREFIX = "model.layers.3.mlp.experts"
 LEAVES = ("gate_proj", "up_proj", "down_proj")

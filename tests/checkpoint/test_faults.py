@@ -61,7 +61,7 @@ def changed(tensors, stem, changes):
         ({".weight": torch.ones(80, 8, dtype=torch.int32)}, ".weight .* INT4"),
         ({".weight": torch.ones(80, 64)}, ".weight is F32"),
         ({".weight": torch.ones(9, dtype=torch.uint8)}, ".weight must have shape"),
-        ({".weight": None, ".qweight": torch.ones(8, 8).int()}, ".qweight belongs to AWQ"),
+        ({".weight": None, ".qweight": torch.ones(8, 8).int()}, ".scales is missing"),
         ({".pre_quant_scale": torch.ones(64)}, ".pre_quant_scale belongs to AWQ"),
         ({".svdquant_lora_a": torch.ones(2, 64)}, ".svdquant_lora_a is not part of ModelOpt NVFP4"),
         (

@@ -59,6 +59,10 @@ class Reader(ABC):
     def read(self, rows: range, columns: range) -> Matrix:
         """A part that starts and ends on the edges of scale blocks, on the CPU and checked."""
 
+    def read_exactly(self, weights: WeightFormat, rows: range, columns: range) -> Matrix | None:
+        """A part in some format, or None if that would take rounding."""
+        return self.read(rows, columns) if weights == self.format else None
+
     def values(self, device: torch.device) -> torch.Tensor:
         """The whole matrix, as exact floats."""
         return values_of(self.read(*self.spans).to(device))

@@ -5,18 +5,24 @@ from moe_gemm.checkpoint.projection import Projection
 from moe_gemm.checkpoint.readers.base import Reader
 from moe_gemm.checkpoint.readers.floats import FloatReader
 from moe_gemm.checkpoint.readers.fp8 import FP8Reader
+from moe_gemm.checkpoint.readers.int4 import (
+    AWQReader,
+    CompressedTensorsReader,
+    GPTQReader,
+    QuarkReader,
+)
 from moe_gemm.checkpoint.readers.mxfp4 import MXFP4Reader
 from moe_gemm.checkpoint.readers.nvfp4 import NVFP4Reader
 
-READERS: list[type[Reader]] = [FloatReader, FP8Reader, MXFP4Reader, NVFP4Reader]
+READERS: list[type[Reader]] = [
+    *(CompressedTensorsReader, GPTQReader, AWQReader, QuarkReader),
+    *(FloatReader, FP8Reader, MXFP4Reader, NVFP4Reader),
+]
 """The first that claims a projection reads it."""
 
-FOREIGN_PARTS = {
-    **dict.fromkeys(("qweight", "qzeros", "g_idx"), "AWQ or GPTQ"),
-    "pre_quant_scale": "AWQ",
-}
+FOREIGN_PARTS = {"pre_quant_scale": "AWQ with scaling at run time"}
 """Formats that have no reader, by a part that only they have."""
-_FOREIGN_CODES = {"I32": "INT4 or INT8", "U32": "MLX's formats", "I8": "INT8"}
+_FOREIGN_CODES = {"I32": "another tool's INT4 or INT8", "U32": "MLX's formats", "I8": "INT8"}
 
 
 def reader_for(

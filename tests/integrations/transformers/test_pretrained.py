@@ -153,7 +153,7 @@ def test_renamed_families_give_transformers_logits(folder, tmp_path, family, lay
 
 
 @pytest.mark.parametrize(("name", "weights"), FORMAT_OF_EXPORT.items())
-def test_fp8_and_mxfp4_exports_give_transformers_logits(tmp_path, name, weights):
+def test_the_other_exports_give_transformers_logits(tmp_path, name, weights):
     """The values are the reader's, but each must have the digest of the tool's own."""
     checkpoint, values = Checkpoint(EXPORTS / name), read_all(EXPORTS / name)
     theirs = json.loads((EXPORTS / f"{name}.dequantized.json").read_text())
