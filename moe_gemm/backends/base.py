@@ -78,7 +78,7 @@ class LinearTactic(Tactic, Protocol):
         """Microseconds by the cost model."""
 
     def kernels(self, problem: LinearProblem) -> list[KernelSpec]:
-        """All that a call may launch."""
+        """The kernels that a call may launch."""
 
     def bind(self, problem: LinearProblem, kernels: Sequence[Kernel]) -> Multiply:
         """Makes the product from the kernels of `kernels()`, loaded."""
@@ -91,7 +91,7 @@ class RouteTactic(Tactic, Protocol):
         """Why it cannot run, or None."""
 
     def kernels(self, problem: RouteProblem) -> list[KernelSpec]:
-        """All that a call launches."""
+        """The kernels that a call launches."""
 
     def bind(self, kernels: Sequence[Kernel]) -> Route:
         """Makes the function from the kernels of `kernels()`, loaded."""
@@ -186,7 +186,7 @@ class Family(ABC):
 
     @abstractmethod
     def kernels(self, problem: Problem, fc1: Any, fc2: Any) -> list[KernelSpec]:
-        """All that a call with two of its tactics may launch."""
+        """The kernels that a call with two of its tactics may launch."""
 
     @abstractmethod
     def launcher(

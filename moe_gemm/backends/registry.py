@@ -149,7 +149,7 @@ def scratch_bytes(device: Device, problem: Problem, wanted: str, tokens: int) ->
 
 
 def layer_kernels(problem: Problem, fc1: GemmTactic, fc2: GemmTactic) -> list[KernelSpec]:
-    """All that a call with two tactics may launch."""
+    """The kernels that a call with two tactics may launch."""
     return FAMILIES[fc1.family].kernels(problem, fc1, fc2)
 
 

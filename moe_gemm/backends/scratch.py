@@ -71,7 +71,7 @@ def plan_scratch(
         hidden_bytes: The size of FC1's output.
         x_bytes: Those of a quantised x's codes, of its scales, and of its decoded values.
         ordered: Make room for ordered sums although the problem does not ask for them.
-        partials_bytes: Room after the counters, for the sums over parts of K.
+        partials_bytes: Room after the counters, for the partial sums of split-K.
     """
     rows = max_rows(problem, tokens)
     sizes = (

@@ -38,7 +38,7 @@ class LinearProblem:
 
     @classmethod
     def of(cls, n: int, k: int, weights: str, dtype: str, in_float32: bool, **options: Any) -> Self:
-        """That of a call with x in `dtype`, which some formats take only as bfloat16."""
+        """The problem of a call with x in `dtype`, which some formats take only as bfloat16."""
         is_rounded = dtype == "float16" and weights in FORMATS and FORMATS[weights].needs_bfloat16
         dtypes = "bfloat16" if is_rounded else dtype, "float32" if in_float32 else dtype
         return cls(n, k, weights, *dtypes, **options)
@@ -50,7 +50,7 @@ class LinearProblem:
 
     @property
     def format(self) -> WeightFormat | None:
-        """That of quantised weights; None for a plain tensor."""
+        """The format of quantised weights, or None for a plain tensor."""
         return FORMATS.get(self.weights)
 
     @property
@@ -63,7 +63,7 @@ class LinearProblem:
 
 
 class Operands(NamedTuple):
-    """All are contiguous, and aligned to 16 bytes.
+    """The tensors of a dense product, which are contiguous and aligned to 16 bytes.
 
     Attributes:
         weight: `[n, k]`, or the data of a quantised matrix's packing.
@@ -88,7 +88,7 @@ _PRECISIONS = ("w4a16", "w8a16", "w8a8", "w12a16")
 
 
 def dense_precisions(weights: WeightFormat | None) -> list[str]:
-    """Those in which the dense product multiplies a format. Plain weights have none."""
+    """The precisions in which the dense product multiplies a format. Plain weights have none."""
     return [name for name in _PRECISIONS if weights and name in weights.precisions]
 
 

@@ -76,7 +76,7 @@ def _falling(values: torch.Tensor) -> torch.Tensor:
 
 
 def _best(count: int, logits: torch.Tensor, scores: torch.Tensor | None) -> torch.Tensor:
-    """By score, if there are any, and then by logit: scores saturate, and so tie."""
+    """Ranks by score, if there are scores, and then by logit, since scores saturate and tie."""
     order = _falling(logits)
     if scores is not None:
         order = order.gather(1, _falling(scores.gather(1, order)))

@@ -125,7 +125,7 @@ def _weights(problem: Problem, device: torch.device, backend: str) -> tuple[Weig
     return placed, original if keeps_both else placed
 
 
-class _RandomWorkbench:
+class _RandomTrialInputs:
     """Makes its weights on the current device, when the first trial needs them."""
 
     def __init__(
@@ -191,7 +191,7 @@ class MoECatalog(Catalog):
     ) -> Context:
         context = Context(problem, device, tuner, only_backend=backend)
         recorded = self._counts.usual(problem.num_experts, problem.top_k, tokens)
-        bench = _RandomWorkbench(context, tokens, self._cache(device.arch), recorded)
+        bench = _RandomTrialInputs(context, tokens, self._cache(device.arch), recorded)
         return replace(context, trial_inputs=bench)
 
     def prepare(self, runners: Sequence[Runner[Any]]) -> None:

@@ -68,7 +68,7 @@ class LinearRunner(KernelRunner[LinearTactic]):
         return tactic.rejection(self.problem, self.device) or fault or unchecked
 
     def estimate(self, tactic: LinearTactic) -> float:
-        """By the cost model, which knows only what can run."""
+        """The cost model's time, which it knows only for a tactic that can run."""
         if tactic.rejection(self.problem, self.device):
             return math.inf
         return tactic.estimate(self.problem, self.tokens, self.device.sm_count or 1)

@@ -37,7 +37,7 @@ class KernelRunner(Runner[T]):
 
     @abstractmethod
     def kernels(self, *, tuning: bool) -> Iterator[KernelSpec]:
-        """Those that a call will launch, and when tuning, those that will be tried."""
+        """The kernels that a call will launch, and when tuning, those that will be tried."""
 
 
 class TrialInputs(Protocol):
@@ -69,7 +69,7 @@ class Context:
         return registry.verdicts(self.device, self.problem, self.only_backend)
 
     def kernels(self, tactics: Mapping[str, GemmTactic]) -> list[KernelSpec]:
-        """All that a call with these tactics may launch."""
+        """The kernels that a call with these tactics may launch."""
         return registry.layer_kernels(self.problem, tactics["fc1"], tactics["fc2"])
 
     def trial(self, tactics: Mapping[str, GemmTactic]) -> Trial:
@@ -149,7 +149,7 @@ class GemmRunner(KernelRunner[GemmTactic]):
         )
 
     def estimate(self, tactic: GemmTactic) -> float:
-        """By the cost model."""
+        """The cost model's time, in microseconds."""
         return tactic.estimate(self.context.problem, self.op, self.tokens, self.device.sm_count)
 
     def partner(self) -> "GemmRunner":
@@ -166,7 +166,7 @@ class GemmRunner(KernelRunner[GemmTactic]):
         return {self.op: tactic, partner.op: partner.default()}
 
     def kernels(self, *, tuning: bool) -> Iterator[KernelSpec]:
-        """Those that tuning will try. The layer's runner names those that a call launches."""
+        """The kernels that tuning will try. The layer's runner names those of a call."""
         if tuning and self.context.tuner.lookup(self).needs_tuning:
             for tactic in self.search():
                 yield from self.context.kernels(self._completed(tactic))
@@ -201,7 +201,7 @@ class LayerRunner(KernelRunner[Tiling]):
         return identity
 
     def candidates(self) -> Sequence[Tiling]:
-        """By backend first: estimates are only good for comparing one backend's tactics."""
+        """Sorts by backend first, since estimates only compare one backend's tactics."""
         order = registry.BACKENDS
         return sorted(self.gemms, key=lambda t: (order.index(t.backend), self.estimate(t)))
 
@@ -216,7 +216,7 @@ class LayerRunner(KernelRunner[Tiling]):
         return None
 
     def estimate(self, tiling: Tiling) -> float:
-        """By the cost model, with both defaults."""
+        """The cost model's time for the two GEMMs' defaults under a tiling."""
         return sum(
             gemm.estimate(gemm.default()) if gemm.eligible else float("inf")
             for gemm in self.gemms[tiling]

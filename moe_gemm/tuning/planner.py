@@ -89,7 +89,7 @@ class Planner:
         }
 
     def unused_pins(self) -> list[str]:
-        """A note for each."""
+        """Returns a note for each pin that has no effect on this device."""
         pins = [] if self.device.sm_count else self.settings.pins
         return [f"{pin} is valid, but unused: the torch backend has no tiles" for pin in pins]
 

@@ -51,7 +51,7 @@ class ExpandingPrologue(NVFP4Prologue):
 
 
 class CoreMatrices(HiddenLayout):
-    """In bfloat16. A tile is chunks of row groups, each with a channel's 8 rows together."""
+    """FC1's output in bfloat16: chunks of row groups, each with a channel's 8 rows together."""
 
     @override
     def size(self, problem: Problem, tokens: int) -> int:

@@ -91,7 +91,7 @@ class A8Prologue(Prologue):
 
 
 class ScaledChunks(HiddenLayout):
-    """In e4m3. A tile is chunks, each with its scales and then its row groups' core matrices."""
+    """FC1's output in e4m3: chunks that each hold their scales, and then core matrices."""
 
     @override
     def size(self, problem: Problem, tokens: int) -> int:

@@ -24,7 +24,7 @@ class CuteTactic(GemmTactic, Protocol):
         """The spec of the kernel that runs it as `fc1` or `fc2`."""
 
     def kernels(self, flow: Dataflow, gemms: tuple[Any, Any]) -> list[KernelSpec]:
-        """All that a call with these two kernels may launch."""
+        """The kernels that a call with these two kernels may launch."""
         return list(flow.specs(*gemms).values())
 
     def launcher(

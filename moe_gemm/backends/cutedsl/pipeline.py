@@ -52,7 +52,7 @@ class Dataflow(NamedTuple):
         )
 
     def specs(self, fc1: CuteGemm, fc2: CuteGemm) -> dict[str, KernelSpec]:
-        """All that a call may launch, by name."""
+        """The kernels that a call may launch, by name."""
         problem = self.prologue.problem
         specs: dict[str, KernelSpec] = {"sort": SortSpec(), "fc1": fc1, "fc2": fc2}
         if problem.ordered:

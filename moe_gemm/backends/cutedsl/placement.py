@@ -36,7 +36,7 @@ def _part_sizes(rows: int, kernel: CuteGemm) -> list[int]:
 
 
 def place_rows(rows: torch.Tensor, expert_rows: list[int], kernel: CuteGemm) -> RowPlaces:
-    """From the sort's row numbers, and each local expert's count."""
+    """Places rows, given the sort's row numbers and each local expert's count."""
     sizes = rows.new_tensor([size for count in expert_rows for size in _part_sizes(count, kernel)])
     ends = sizes.cumsum(0)
     part = torch.searchsorted(ends, rows, right=True)
@@ -48,7 +48,7 @@ class HiddenLayout(Protocol):
     """How FC1's output lies in the scratch."""
 
     def size(self, problem: Problem, tokens: int) -> int:
-        """In bytes, for the worst routing and tiling."""
+        """The size in bytes, for the worst routing and tiling."""
 
     def read(self, buffer: torch.Tensor, places: RowPlaces, width: int) -> torch.Tensor:
         """Rows of a given width, from the bytes that FC1 wrote, with no global scale."""

@@ -8,7 +8,7 @@ from moe_gemm.ops.moe import GEMMS, Problem
 
 
 def most_splits(problem: Problem, op: str) -> int:
-    """Of one tile. With 1, K is too short to split."""
+    """The most splits that one tile can have. With 1, K is too short to split."""
     return max(min(problem.matrix(op)[1] // LEAST_SPLIT_K, MAX_SPLITS), 1)
 
 
@@ -23,5 +23,5 @@ def split_tactics(whole: list[Any], problem: Problem, op: str) -> list[Any]:
 
 
 def partials_bytes(problem: Problem) -> int:
-    """The room for the parts' sums, after the counters."""
+    """The room for the splits' partial sums, after the counters."""
     return len(GEMMS) * GEMM_PARTIALS_BYTES * any(most_splits(problem, op) > 1 for op in GEMMS)

@@ -21,7 +21,7 @@ from moe_gemm.ops.moe import Problem
 
 
 class HiddenImages(HiddenLayout):
-    """In NVFP4, as the images that FC2 stages: one for each stage of each CTA's part of a tile."""
+    """FC1's output in NVFP4: an image for each stage of each CTA's rows of a tile."""
 
     @override
     def size(self, problem: Problem, tokens: int) -> int:

@@ -33,14 +33,14 @@ CTA_START_US = 3.0
 CLUSTERED_SHARE = 0.88
 """Of the SMs. A cluster cannot span two GPCs, so wide ones leave some SMs idle."""
 PROMOTION_CYCLES = 20.0
-"""On the FP8 tensor cores, from a run's last wgmma to the next run's first, less the adding."""
+"""The gap between the wgmmas of two promotion intervals, without the adding."""
 FOLD_CYCLES = 120.0
 """Decoding half a chunk of one unit to e4m3."""
 ADD_CYCLES = 4.9
-"""One instruction of those that add a run to the totals."""
+"""One instruction of those that add an interval to the totals."""
 CHUNK_CYCLES = 180.0
 JOIN_US = 2.5
-"""What a kernel that can split K spends on finding its parts and adding them up."""
+"""What a kernel that can split K spends on finding its splits and adding them up."""
 START_US = {1: 3.5, 2: 2.3}
 """By CTAs per SM: a kernel that shares its SMs starts up while the one before still runs."""
 SLOWDOWN = {1: 1.0, 2: 1.05}
@@ -79,8 +79,8 @@ def _running_us(
     sm_count: int,
     tile_us: Callable[[S, int, int], float],
 ) -> float:
-    parts = most_splits(problem, op) if spec.splits_k else 1
-    steady = steady_us(problem, op, spec, tokens, sm_count, tile_us, MEMORY_BYTES_PER_US, parts)
+    splits = most_splits(problem, op) if spec.splits_k else 1
+    steady = steady_us(problem, op, spec, tokens, sm_count, tile_us, MEMORY_BYTES_PER_US, splits)
     return steady * SLOWDOWN[spec.ctas_per_sm] + JOIN_US * spec.splits_k
 
 
@@ -91,7 +91,7 @@ def gemm_us(problem: Problem, op: str, spec: Sm90Spec, tokens: int, sm_count: in
 
 
 def _a8_tile_us(spec: Sm90A8Spec, rows: int, k: int) -> float:
-    """While one warpgroup decodes a run and adds it to its totals, the other multiplies."""
+    """While one warpgroup decodes an interval and promotes it, the other multiplies."""
     width = next(width for width in spec.widths if width >= rows)
     halves = spec.sum_k // HALF_K
     multiplying = halves * width

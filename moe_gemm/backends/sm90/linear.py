@@ -69,7 +69,7 @@ class Sm90Linear(LinearTactic):
         return linear_us(problem.n, problem.k, self._spec(problem), self.splits, tokens, sm_count)
 
     def kernels(self, problem: LinearProblem) -> list[KernelSpec]:
-        """One serves every split."""
+        """One kernel serves every number of splits."""
         return [self._spec(problem)]
 
     @override
@@ -100,7 +100,7 @@ class Sm90Linear(LinearTactic):
 
 
 def sm90_linears() -> list[Sm90Linear]:
-    """Eligible or not."""
+    """Lists every tactic, eligible or not."""
     return [
         Sm90Linear(n_tile, token_tile, ctas_per_sm, splits)
         for n_tile, token_tile, ctas_per_sm in TILES

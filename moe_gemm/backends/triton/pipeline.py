@@ -91,7 +91,7 @@ def _matrix_arguments(gemm: PackedGemm) -> tuple[int, ...]:
 
 
 def kernel_specs(problem: Problem, fc1: TritonTactic, fc2: TritonTactic) -> dict[str, KernelSpec]:
-    """All that a call may launch, by name."""
+    """The kernels that a call may launch, by name."""
     ordered = is_ordered(problem, fc2.arch)
     formula, gated = FORMULAS[problem.activation.name].name, problem.activation.gated
     found: dict[str, KernelSpec] = {

@@ -131,7 +131,7 @@ FUNCTIONS: dict[str, Callable[..., Float32]] = {name: globals()[name] for name i
 def activate(
     activation: str, runs: Sequence[Sequence[Float32]], args: Constants
 ) -> list[list[Float32]]:
-    """From runs of sums, which alternate between gate and up if there is a gate."""
+    """Activates runs of accumulators, which alternate between gate and up if there is a gate."""
     function, count = FUNCTIONS[activation], ACTIVATION_INPUTS[activation]
     groups = (runs[first : first + count] for first in range(0, len(runs), count))
     return [[function(*acc, args) for acc in zip(*group, strict=True)] for group in groups]
@@ -155,6 +155,6 @@ def load_hidden_encode(fc1: Fc1Args) -> Float32:
 
 
 def bias_address(args: GemmArgs, work: Work, row: Int32, span: int) -> Int64:
-    """Of `span` weight rows from `row`. Rows beyond the matrix are not stored, so any will do."""
+    """The address of `span` biases from `row` on. Rows beyond the matrix get any valid one."""
     rows = args.panels * PANEL_ROWS
     return args.biases + Int64(work.expert * rows + cutlass.min(row, rows - span)) * 4

@@ -15,7 +15,7 @@ _LONGEST_SLEEP_NS = 10_000_000
 
 
 def own_rank() -> Int32:
-    """Of this CTA in its cluster."""
+    """Returns this CTA's rank in its cluster."""
     return Int32(cute.arch.make_warp_uniform(cute.arch.block_idx_in_cluster()))
 
 

@@ -22,12 +22,12 @@ ROUTED_AT_ONCE = 4 * WARP
 
 
 def row_factors(slot: Int32) -> Int32:
-    """After the work in a queue slot: what each row is multiplied by."""
+    """The address of each row's factor, which follows the work in a queue slot."""
     return slot + WORK_BYTES
 
 
 def row_targets(slot: Int32, cta_rows: int) -> Int32:
-    """After the factors: the output row that each row goes to."""
+    """The address of each row's output row number, which follows the factors."""
     return row_factors(slot) + 4 * cta_rows
 
 

@@ -23,7 +23,7 @@ def _divide(numerator: Float32, denominator: Float32, reciprocal: Float32) -> Fl
 
 
 def larger_magnitude(first: Float32, second: Float32) -> Float32:
-    """With any sign. NaN wins."""
+    """Returns the value of larger magnitude, with any sign, or NaN if either is NaN."""
     return ptx.asm("max.NaN.xorsign.abs.f32 $0, $1, $2;", [first, second], [Float32])[0]
 
 
@@ -46,7 +46,7 @@ class BlockScale(NamedTuple):
 
 
 def block_scale(largest: Float32) -> BlockScale:
-    """From the block's value of largest magnitude."""
+    """Works out a block's scale from its value of largest magnitude."""
     size = ptx.asm("abs.f32 $0, $1;", [largest], [Float32])[0]
     wanted = _divide(size, Float32(MAX_CODE), Float32(1 / MAX_CODE))
     text = "{ .reg .b16 pair; cvt.rn.satfinite.e4m3x2.f32 pair, $2, $1; cvt.u32.u16 $0, pair; }"

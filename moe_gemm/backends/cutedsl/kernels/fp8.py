@@ -30,7 +30,7 @@ def widen(codes: Uint32) -> list[Uint32]:
 
 
 def largest_magnitude(pairs: Sequence[Uint32], dtype: str) -> Float32:
-    """Among packed pairs. NaN is passed over: its own code is NaN under any scale."""
+    """The largest magnitude in packed pairs. It skips NaN, whose code is NaN under any scale."""
     text = f"max.xorsign.abs.{ptx.PTX_TYPES[dtype]}x2 $0, $1, $2;"
     pair = reduce(lambda first, second: ptx.asm(text, [first, second], [Uint32])[0], pairs)
     return cute.arch.fmax(*ptx.unpack_pair(pair & Uint32(0x7FFF7FFF), dtype))

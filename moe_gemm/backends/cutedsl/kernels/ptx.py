@@ -42,7 +42,7 @@ def keep_parameters(*groups: Sequence[Any]) -> None:
 
 
 def operands(first: int, count: int) -> str:
-    """A vector operand."""
+    """Spells `count` consecutive operands as a vector."""
     return "{" + ", ".join(f"${first + index}" for index in range(count)) + "}"
 
 
@@ -215,7 +215,7 @@ def unpack_pair(word: Uint32, dtype: str) -> list[Float32]:
 
 
 def fma(first: Float32, second: Float32, addend: Float32) -> Float32:
-    """With one rounding, whatever the compiler would choose."""
+    """Multiplies and adds with one rounding, whatever the compiler would choose."""
     return asm("fma.rn.f32 $0, $1, $2, $3;", [first, second, addend], [Float32])[0]
 
 

@@ -33,7 +33,7 @@ class Barriers:
     base: Int32
 
     def address(self, state: PipelineState) -> Int32:
-        """The barrier of the cursor's slot."""
+        """The barrier of the state's slot."""
         return self.base + state.slot * BARRIER_BYTES
 
     def init(self, slot: Int32, arrivals: Int32 | int) -> None:
@@ -81,7 +81,7 @@ class Ring:
         return Ring(data, Barriers(barriers), Barriers(empty), depth, slot_bytes)
 
     def slot(self, state: PipelineState) -> Int32:
-        """The address of the cursor's slot."""
+        """The address of the state's slot."""
         return self.data + state.slot * self.slot_bytes
 
     def acquire(self, state: PipelineState) -> None:

@@ -48,17 +48,17 @@ def value_of(key: Int32) -> Float32:
 
 
 def exp(value: Float32) -> Float32:
-    """To about 22 bits."""
+    """The exponential, accurate to about 22 bits."""
     return ptx.asm("ex2.approx.ftz.f32 $0, $1;", [value * LOG2_E], [Float32])[0]
 
 
 def sigmoid(value: Float32) -> Float32:
-    """To about 22 bits."""
+    """The sigmoid, accurate to about 22 bits."""
     return cute.arch.rcp_approx(exp(-value) + 1.0)
 
 
 def larger(first: Float32, second: Float32) -> Float32:
-    """NaN if either is."""
+    """Returns the larger value, or NaN if either is NaN."""
     return cute.arch.fmax(first, second, nan=True)
 
 
@@ -70,12 +70,12 @@ def warp_sum(value: Float32) -> Float32:
 
 
 def warp_largest(keys: list[Int32]) -> Int32:
-    """Of all lanes' keys."""
+    """Returns the largest of all lanes' keys."""
     return cute.arch.warp_redux_sync(reduce(cutlass.max, keys), "max")
 
 
 def sqrt_softplus(value: Float32) -> Float32:
-    """To about 21 bits. `lg2` would lose a small e in 1 + e, so that goes through atanh."""
+    """Accurate to about 21 bits. `lg2` would lose a small e in 1 + e, so this uses atanh."""
     power = exp(-larger(value, -value))
     ratio, series = power * cute.arch.rcp_approx(power + 2.0), Float32(0.0)
     for term in reversed(range(ATANH_TERMS)):
@@ -111,7 +111,7 @@ def load_entry(vector: Int64, expert: Int32, otherwise: float = 0.0) -> Float32:
 
 
 def load_logit(args: RouteArgs, row: Int64, expert: Int32) -> Float32:
-    """With its bias. Nobody's is minus infinity."""
+    """Loads a logit and adds its bias. An expert that does not exist gets minus infinity."""
     return load_entry(row, expert, -math.inf) + load_entry(args.bias, expert)
 
 
@@ -145,7 +145,7 @@ def group_score(spec: RouteSpec, scores: list[Float32]) -> Float32:
 def group_keys(
     spec: RouteSpec, args: RouteArgs, scores: list[Float32], logits: list[Float32]
 ) -> tuple[Int32, Int32]:
-    """Those of the score of this lane's group, and of its largest logit."""
+    """Returns the sort keys of the score of this lane's group, and of its largest logit."""
     largest = reduce(cutlass.max, [key_of(logit) for logit in logits])
     for step in range(spec.group_lanes.bit_length() - 1):
         largest = cutlass.max(largest, cute.arch.shuffle_sync_bfly(largest, 1 << step))
@@ -207,7 +207,7 @@ def take_best(keys: cute.Tensor, tiebreaks: list[Int32], experts: list[Int32]) -
 
 
 def weight_of(args: RouteArgs, score: Float32) -> Float32:
-    """From the score of this lane's slot. A lane with no slot has zero."""
+    """Turns the score of this lane's slot into its weight. A lane with no slot gets zero."""
     total = pick(args.renormalize != 0, warp_sum(score) + LEAST_SUM, Float32(1.0))
     return score * cute.arch.rcp_approx(total) * args.scale
 

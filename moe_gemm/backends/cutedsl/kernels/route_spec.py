@@ -47,7 +47,7 @@ class RouteSpec(CuteSpec):
 
     @property
     def group_size(self) -> int:
-        """Experts per group."""
+        """How many experts a group has."""
         return self.experts // self.groups
 
     @property

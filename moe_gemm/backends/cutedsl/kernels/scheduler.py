@@ -103,7 +103,7 @@ def at_fitting_width(
 
 
 def send_work(queue: Ring, state: PipelineState, work: Work) -> None:
-    """Called by one thread."""
+    """One thread queues the work for the other warps."""
     queue.acquire(state)
     ptx.store(queue.slot(state), *work[:4])
     ptx.store(queue.slot(state) + 16, *work[4:])
@@ -111,7 +111,7 @@ def send_work(queue: Ring, state: PipelineState, work: Work) -> None:
 
 
 def receive_work(queue: Ring, state: PipelineState) -> Work:
-    """Called by a whole warp, which then owes `queue.empty` one arrival."""
+    """A whole warp waits for its work, and then owes `queue.empty` one arrival."""
     queue.full.wait(state)
     rows, *rest = ptx.load(queue.slot(state), 4) + ptx.load(queue.slot(state) + 16, 4)
     # Branches on a value known to be uniform leave the loops below them in uniform registers.

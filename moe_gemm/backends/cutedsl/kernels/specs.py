@@ -38,10 +38,10 @@ CLEARED_CTAS = 384
 FC1_ENDED_SPLITS, FC2_ENDED_SPLITS = 512, 1024
 """A word for each tile whose K is split."""
 
-# Where K is split, the parts' sums follow the counters.
+# Where K is split, the partial sums follow the counters.
 MAX_SPLITS = 8
 LEAST_SPLIT_K = 768
-"""A shorter part saves less time than adding it up takes."""
+"""A shorter split saves less time than adding it up takes."""
 SPLIT_SLOTS = 144
 SPLIT_THREADS = 256
 SPLIT_FLAG_BYTES = 4

@@ -1,8 +1,8 @@
 """Splits K, so that the last wave of tiles fills the card.
 
-The tiles of whole waves take one ticket each. Each tile of the last wave takes several, for *parts*
-of K. Every part leaves its sums in scratch, and the one that ends last adds them up in the order of
-K. So nothing waits, and the result does not depend on which one that is.
+The tiles of whole waves take one ticket each. Each tile of the last wave takes several, one for
+each *split* of K. Every split leaves its partial sums in scratch, and the one that ends last adds
+them up in the order of K. So nothing waits, and the result does not depend on which is last.
 """
 
 from typing import NamedTuple
@@ -36,18 +36,18 @@ class Split(NamedTuple):
     chunks: Int32
 
     def pack(self) -> Int32:
-        """As `Work.part` holds it."""
+        """Packs it into one word, for `Work.part`."""
         return self.position | self.splits << 4 | self.number << 8 | self.chunks << 16
 
     @staticmethod
     def of(work: Work) -> "Split":
-        """The reverse."""
+        """Unpacks the split that some work stands for."""
         word = work.part
         return Split(word & 15, word >> 4 & 15, word >> 8 & 255, word >> 16)
 
 
 def find_split(spec: TileShape, args: GemmArgs, ticket: Int32, blocks: Int32, step: int) -> Work:
-    """The work that a ticket stands for. A part has a multiple of `step` chunks."""
+    """The work that a ticket stands for. A split has a multiple of `step` chunks."""
     ctas, tiles = cute.arch.grid_dim()[0], ptx.load(args.counters + specs.TILE_COUNT)[0] * blocks
     last_wave = divide(tiles, ctas)[1]
     whole = cutlass.min(tiles - last_wave, ticket)
@@ -80,7 +80,7 @@ def chunk_count(spec: TileShape, args: GemmArgs, work: Work) -> Int32:
 
 
 def is_last_split_at(is_last_split: Int32, queue_state: PipelineState) -> Int32:
-    """The shared word in which `reduce_splits` says whether a queue slot's part stores the tile."""
+    """The address of the flag that says whether a queue slot's split stores the tile."""
     return is_last_split + SPLIT_FLAG_BYTES * queue_state.slot
 
 
@@ -109,7 +109,7 @@ def reduce_splits(
 ) -> Work:
     """Called by a CTA's first `threads`, each with four sums in each column of `acc`.
 
-    The last part gets the whole sums, and the others get work with no rows. The shared word at
+    The last split gets the whole sums, and the others get work with no rows. The shared word at
     `flag` is left as 1 or 0 accordingly. With `used`, only a thread's first so many sums count,
     and columns are added up one by one, which takes fewer registers.
     """

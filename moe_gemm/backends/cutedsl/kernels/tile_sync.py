@@ -39,7 +39,7 @@ def await_tile(args: GemmArgs, fc2: Fc2Args, work: Work) -> None:
 def announce_tile(
     args: GemmArgs, work: Work, queue_state: PipelineState, is_last_split: Int32 | None
 ) -> None:
-    """Where K is split, only the part that stored the tile announces it."""
+    """Where K is split, only the split that stored the tile announces it."""
     with cute.arch.elect_one():
         # Apart, since CuTeDSL traces a condition that mixes in `const_expr` as a run-time one.
         if const_expr(is_last_split is None):  # noqa: SIM114

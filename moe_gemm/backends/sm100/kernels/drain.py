@@ -21,7 +21,7 @@ Rows = epilogues.HiddenRow | epilogues.OutputRows
 
 
 def turn(acc: list[Float32], staging: Int32) -> list[Float32]:
-    """From a weight row per lane to a token per lane, as tiles that are not swapped have it."""
+    """Transposes from a weight row per lane to a token per lane, as unswapped tiles have it."""
     lane = cute.arch.lane_idx()
     cute.arch.sync_warp()
     for token, value in enumerate(acc):
@@ -45,7 +45,7 @@ class Drain:
 
     @property
     def staging(self) -> Int32:
-        """This warp's."""
+        """The address of this warp's staging area."""
         return self.shared.staging + self.warp * self.spec.warp_staging_bytes
 
     def find_rows(self, work: Work, queue_state: PipelineState, first_row: Int32) -> Rows:
@@ -113,7 +113,7 @@ class Drain:
         self.release_acc(acc_state)
 
     def drain_strip(self, work: Work, rows: Rows, address: Int32) -> None:
-        """Of up to 32 tokens."""
+        """Runs the epilogue on one strip of up to 32 tokens."""
         tokens = tcgen05.load_acc(address, WARP)[: self.spec.token_tile]
         self.finish(work, rows, turn(tokens, self.staging), self.warp * STRIP)
 
@@ -121,7 +121,7 @@ class Drain:
     def drain_split(
         self, work: Work, rows: Rows, queue_state: PipelineState, acc_state: PipelineState
     ) -> None:
-        """Of a swapped tile whose K may be split. The part that ends last runs the epilogue."""
+        """Drains one split of a swapped tile. The split that ends last runs the epilogue."""
         spec, flag = self.spec, is_last_split_at(self.shared.is_last_split, queue_state)
         partial = tcgen05.load_acc(self.await_acc(acc_state), WARP)
         self.release_acc(acc_state)
@@ -135,7 +135,7 @@ class Drain:
 
     @cute.jit
     def drain_tiles(self) -> None:
-        """The whole role."""
+        """Drains every tile that the CTA is given."""
         spec, queue, queue_state, acc_state = (
             self.spec,
             self.shared.queue,

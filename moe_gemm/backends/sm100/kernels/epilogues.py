@@ -52,13 +52,13 @@ class HiddenRow(NamedTuple):
 def find_hidden_row(
     spec: Sm100Spec, args: GemmArgs, fc1: Fc1Args, work: Work, first_row: Int32
 ) -> HiddenRow:
-    """The lanes take consecutive rows."""
+    """Finds this thread's row. The lanes take consecutive rows."""
     alphas = activations.load_fc1_alphas(spec.epilogue, args, fc1, work, w4a4=True)
     return HiddenRow(first_row + cute.arch.lane_idx(), alphas, activations.load_hidden_encode(fc1))
 
 
 def activate(spec: Sm100Spec, fc1: Fc1Args, values: list[Float32]) -> list[list[Float32]]:
-    """Blocks of FC1's output."""
+    """Applies the activation, and returns blocks of FC1's output."""
     runs = [values[at : at + SCALE_BLOCK] for at in range(0, len(values), SCALE_BLOCK)]
     return activations.activate(spec.epilogue, runs, fc1)
 
@@ -101,7 +101,7 @@ class OutputRows(NamedTuple):
 def find_output_rows(
     spec: Sm100Spec, args: GemmArgs, fc2: Fc2Args, work: Work, slot: Int32, first_row: Int32
 ) -> OutputRows:
-    """From what the routing warp left in the queue's slot."""
+    """Reads what the routing warp left in the queue's slot."""
     lane = cute.arch.lane_idx()
     factor = ptx.load(row_factors(slot) + (first_row + lane) * 4, kind=Float32)[0]
     rows = [first_row + (lane >> 2) + first for first in range(0, WARP, ROWS_PER_STORE)]
@@ -116,7 +116,7 @@ def find_output_rows(
 
 
 def regroup(words: list[Uint32], staging: Int32) -> list[list[Uint32]]:
-    """From a strip of one row per lane to a piece of four rows, so that stores fill sectors."""
+    """Turns one row per lane into a piece of four rows per lane, so that stores fill sectors."""
     lane = cute.arch.lane_idx()
 
     def address(row: Int32, piece: Int32 | int) -> Int32:
@@ -141,7 +141,7 @@ def add_to_output(
     column: Int32,
     staging: Int32,
 ) -> None:
-    """FC2's epilogue."""
+    """FC2's epilogue weighs the accumulators, and adds or stores them."""
     if spec.biased:
         acc = scale_acc(spec, args, work, acc, column, own.alphas)
     values = [value * own.factor for value in acc]

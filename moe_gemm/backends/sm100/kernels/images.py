@@ -19,12 +19,12 @@ def stage_count(chunks: Int32) -> Int32:
 
 
 def scale_offset(row: Int32, step: Int32) -> Int32:
-    """Of the word that holds a row's four scales of one step."""
+    """The offset of the word that holds a row's four scales of one step."""
     return step * STEP_SCALE_BYTES + (row & 31) * 16 + (row >> 5) * 4
 
 
 def code_offset(row: Int32, byte: Int32) -> Int32:
-    """Of a byte of a row's codes, under the 128-byte swizzle."""
+    """The offset of a byte of a row's codes, under the 128-byte swizzle."""
     return IMAGE_SCALE_BYTES + row * CHUNK_ROW_BYTES + (byte ^ (row & 7) << 4)
 
 

@@ -60,7 +60,7 @@ def start_copies(
     copies: list[tuple[Int32 | int, Int64, Int32]],
     policy: Int64,
 ) -> None:
-    """By one thread."""
+    """One thread starts a stage's copies of weights."""
     stages.full.arrive_expecting(state, Int32(sum(size for _, _, size in copies)))
     for offset, source, size in copies:
         barrier = stages.full.address(state)
@@ -129,7 +129,7 @@ def gather_scales(spec: Constexpr[Sm100Spec], args: GemmArgs, fc1: Fc1Args, shar
 def copy_image(
     spec: Sm100Spec, stages: Ring, state: PipelineState, source: Int64, size: Int32, rank: Int32
 ) -> None:
-    """By one thread. Two CTAs that need the same image each fetch half of it for both."""
+    """One thread starts to copy an image. Two CTAs that need it each fetch half for both."""
     stages.full.arrive_expecting(state, size)
     target, barrier = stages.slot(state), stages.full.address(state)
     if spec.cluster_n == 1:

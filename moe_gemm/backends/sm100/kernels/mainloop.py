@@ -23,7 +23,7 @@ from moe_gemm.formats.geometry import (
 
 
 def accumulator(spec: Sm100Spec, acc_state: PipelineState) -> Int32:
-    """0 or 1. Accumulators that overlap are one slot of their ring, and alternate by its phase."""
+    """Returns 0 or 1. Overlapping accumulators share one slot, and alternate by its phase."""
     return acc_state.phase if spec.accs_overlap else acc_state.slot
 
 

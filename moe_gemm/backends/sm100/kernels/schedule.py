@@ -2,7 +2,7 @@
 
 With a short K, a tile takes less time than drawing a ticket and looking its rows up. So one of
 FC2's tickets stands for a run: several consecutive N tiles of the same token tile. Where K is
-split, a ticket stands for one tile or a part of one.
+split, a ticket stands for one tile or one split of it.
 """
 
 import cutlass
@@ -32,7 +32,7 @@ def half_of(work: Work, half: Int32) -> Work:
 
 
 def divide_up(numerator: Int32, denominator: Int32 | int) -> Int32:
-    """Of non-negative values."""
+    """Divides non-negative values, and rounds up."""
     return divide(numerator + denominator - 1, denominator)[0]
 
 
@@ -54,7 +54,7 @@ def own_run(
     """The first tile, and how many there are. One may lie beyond the matrix, in a cluster."""
     blocks = cluster_blocks(spec, args)
     if spec.splits_k:
-        # Parts start with a stage, so only the last can end in a short image.
+        # Splits start with a stage, so only the last can end in a short image.
         return find_split(spec, args, ticket, blocks, STAGE_STEPS), Int32(1)
     in_runs = args._replace(slab_blocks=divide_up(args.slab_blocks, run))
     work = find_work(in_runs, ticket, divide_up(blocks, run), spec.token_tile)
@@ -67,7 +67,7 @@ def own_run(
 def send_run(
     spec: Sm100Spec, shared: Shared, queue_state: PipelineState, work: Work, tiles: Int32
 ) -> None:
-    """Queues it for the other warps."""
+    """Queues a run of tiles for the other warps."""
     if spec.has_runs:
         shared.queue.acquire(queue_state)
         ptx.store(shared.runs + 4 * queue_state.slot, tiles)
@@ -94,7 +94,7 @@ def draw_ticket(
     mail_state: PipelineState,
     rank: Int32,
 ) -> tuple[Int32, PipelineState]:
-    """The same in every CTA of the cluster."""
+    """Draws a ticket, which is the same in every CTA of the cluster."""
     counter = specs.FC1_TICKET if const_expr(spec.is_fc1) else specs.FC2_TICKET
     ticket = Int32(0)
     if rank == 0:

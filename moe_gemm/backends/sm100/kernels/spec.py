@@ -83,7 +83,7 @@ class Sm100Spec(CuteSpec):
         return GemmArgs, Fc1Args if self.is_fc1 else Fc2Args
 
     def map_arguments(self, data_shape: tuple[int, ...]) -> tuple[int, ...]:
-        """None, since bulk copies load the weights."""
+        """There is no tensor map, since bulk copies load the weights."""
         return ()
 
     @property
@@ -123,7 +123,7 @@ class Sm100Spec(CuteSpec):
 
     @property
     def panels(self) -> int:
-        """Per tile."""
+        """How many panels of weight rows a tile has."""
         return self.n_tile // PANEL_ROWS
 
     @property
@@ -133,17 +133,17 @@ class Sm100Spec(CuteSpec):
 
     @property
     def threads(self) -> int:
-        """Per CTA."""
+        """How many threads a CTA has."""
         return self.warps * WARP
 
     @property
     def mma_shape(self) -> tuple[int, int]:
-        """M and N."""
+        """The M and N of one MMA."""
         return (self.n_tile, self.token_tile) if self.swapped else (self.token_tile, self.n_tile)
 
     @property
     def acc_columns(self) -> int:
-        """Of one of the two accumulators."""
+        """The columns of tensor memory that one of the two accumulators takes."""
         return max(self.mma_shape[1], STRIP)
 
     @property
@@ -158,12 +158,12 @@ class Sm100Spec(CuteSpec):
 
     @property
     def token_scale_column(self) -> int:
-        """After the accumulators."""
+        """The tokens' scales follow the accumulators in tensor memory."""
         return self.second_acc_column + self.acc_columns
 
     @property
     def weight_scale_column(self) -> int:
-        """After the tokens' scales."""
+        """The weights' scales follow the tokens' scales."""
         return self.token_scale_column + STAGE_STEPS * SCALE_COLUMNS
 
     @property
@@ -174,7 +174,7 @@ class Sm100Spec(CuteSpec):
 
     @property
     def weight_scales_offset(self) -> int:
-        """In a stage, after the image of the tokens."""
+        """In a stage, the weights' scales follow the image of the tokens."""
         return IMAGE_SCALE_BYTES + self.cta_rows * CHUNK_ROW_BYTES
 
     @property
@@ -214,7 +214,7 @@ class Sm100Spec(CuteSpec):
 
     @property
     def stages(self) -> int:
-        """As many as fit."""
+        """The pipeline has as many stages as fit."""
         return self._stages(self.queue_depth)
 
     @property
@@ -224,5 +224,5 @@ class Sm100Spec(CuteSpec):
 
     @property
     def shared_bytes(self) -> int:
-        """Per CTA."""
+        """All of a CTA's shared memory."""
         return self.stages * self.stage_bytes + self._fixed_shared_bytes(self.queue_depth)

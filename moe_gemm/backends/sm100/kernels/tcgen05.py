@@ -15,7 +15,7 @@ _E2M1_OPERANDS = 1 << 7 | 1 << 10
 
 
 def allocate(result: Int32, columns: int, ctas: int) -> None:
-    """By a whole warp of each CTA. The address is written to `result`, in shared memory."""
+    """A whole warp of each CTA allocates tensor memory. `result` gets the address."""
     ptx.asm(
         f"tcgen05.alloc.cta_group::{ctas}.sync.aligned.shared::cta.b32 [$0], {columns};", [result]
     )
@@ -23,7 +23,7 @@ def allocate(result: Int32, columns: int, ctas: int) -> None:
 
 
 def free(address: Int32, columns: int, ctas: int) -> None:
-    """By the warp that allocated."""
+    """The warp that allocated the tensor memory frees it."""
     ptx.asm(f"tcgen05.dealloc.cta_group::{ctas}.sync.aligned.b32 $0, {columns};", [address])
 
 
@@ -73,7 +73,7 @@ def multiply(
     shape: tuple[int, int],
     ctas: int,
 ) -> None:
-    """One step."""
+    """Starts the MMA of one K step."""
     instruction = _E2M1_OPERANDS | shape[1] >> 3 << 17 | shape[0] >> 7 << 27
     text = (
         "{ .reg .b64 a, b; mov.b64 a, {$1, $2}; mov.b64 b, {$4, $5};\n"

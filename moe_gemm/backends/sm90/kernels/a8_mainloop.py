@@ -1,9 +1,9 @@
 """The K loop on the FP8 tensor cores.
 
-They drop the low bits of a long sum, and scales change along K. So they only sum a short *run* of K
-for one unit, which is then scaled and added to the float32 totals. Meanwhile the other warpgroup
-has the tensor cores. A run is started in *batches*. With 4-bit weights, one batch multiplies while
-the next is decoded and a third is read from shared memory.
+They drop the low bits of a long sum, and scales change along K. So they only sum a short *interval*
+of K for one unit, which is then *promoted*: scaled and added to the float32 totals. Meanwhile the
+other warpgroup has the tensor cores. An interval is started in *batches*. With 4-bit weights, one
+batch multiplies while the next is decoded and a third is read from shared memory.
 """
 
 from typing import Any, NamedTuple, TypeAlias
@@ -37,7 +37,7 @@ class Offsets(NamedTuple):
 def stages_ahead(
     spec: Sm90A8Spec, shared: Shared, state: PipelineState, chunks_left: Int32, batches: int
 ) -> list[PipelineState]:
-    """Those of so many batches. Past the end of K the last repeats, which needs no branch."""
+    """The stages of so many batches. Past the end of K the last repeats, to save a branch."""
     states = [state]
     for chunk in range(1, spec.chunks_of(batches)):
         after = shared.stages.after(states[-1])
@@ -51,7 +51,7 @@ def stages_ahead(
 
 
 def await_stages(spec: Sm90A8Spec, shared: Shared, states: list[PipelineState]) -> None:
-    """Waits until they may be multiplied."""
+    """Waits until these stages may be multiplied."""
     for state in states:
         shared.stages.full.wait(state)
     if states and spec.is_fc1:
@@ -75,7 +75,7 @@ def load_batch(
     index: int,
     places: list[Uint32],
 ) -> Loaded:
-    """Reads its weights."""
+    """Loads a batch's weights from shared memory."""
     batch, load = spec.batch(index), spec.decoder.code.load_half
     stage, table = shared.stages.slot(states[batch.chunk]), shared.staging + spec.table_offset
     halves = range(batch.half, batch.half + spec.batch_halves)
@@ -95,9 +95,9 @@ def start_batch(
     acc: list[Float32],
     never: Boolean,
 ) -> list[Float32]:
-    """Starts its wgmmas.
+    """Starts a batch's wgmmas.
 
-    If ptxas knew that a run drops the old sums, it would start the run in other registers before
+    If ptxas knew that an interval drops the old sums, it would start it in other registers before
     the last had been added, and spill. So they are kept on a condition that `never` holds.
     """
     descriptor, header = wgmma.descriptor_base(tokens), 0 if spec.is_fc1 else spec.hidden_chunk[1]
@@ -120,7 +120,7 @@ class IntervalScales(NamedTuple):
 def load_scales(
     spec: Sm90A8Spec, shared: Shared, offsets: Offsets, at: PipelineState, batch: Batch, width: int
 ) -> IntervalScales:
-    """Those of the run that a batch ends."""
+    """Loads the scales of the interval that a batch ends."""
     rows: list[Float32] = []
     if spec.decoder.has_block_scales:
         # Only gate and up, which alternate in FC1, have different ones.
@@ -142,7 +142,7 @@ def top_byte(word: Uint32, byte: int) -> Float32:
 
 
 def promote(acc: list[Float32], scales: IntervalScales, totals: cute.Tensor, unit: int) -> None:
-    """Adds a finished run to a unit's totals."""
+    """Scales a finished interval's accumulators, and adds them to a unit's totals."""
     rows, words = scales
     if not words:
         for index, value in enumerate(acc):
@@ -200,7 +200,7 @@ def multiply_pass(
 def load_first_batches(
     spec: Sm90A8Spec, shared: Shared, offsets: Offsets, state: PipelineState, k_chunks: Int32
 ) -> tuple[Fragments, list[Loaded]]:
-    """What the first pass takes."""
+    """Loads and decodes what the loop's first iteration takes."""
     states = stages_ahead(spec, shared, state, k_chunks, spec.read_ahead)
     await_stages(spec, shared, states)
     places = [load_places(spec, shared, offsets, states, i) for i in range(spec.read_ahead)]

@@ -56,7 +56,7 @@ def load_tokens(
 
 
 def store_partials(spec: Sm90LinearSpec, acc: cute.Tensor, partial: Int32, warp: Int32) -> None:
-    """As `[token, weight row]`. `epilogues` describes the order of the sums."""
+    """Stores the accumulators as `[token, weight row]`."""
     lane = cute.arch.lane_idx()
     column = warp * spec.warp_units * UNIT_ROWS + (lane >> 2)
     own = partial + (lane & 3) * (2 * spec.partial_row_bytes) + 4 * column
@@ -74,7 +74,7 @@ def load_from_rank_if(wanted: Boolean, rank: Int32, address: Int32) -> list[Floa
 
 
 def load_bias(spec: Sm90LinearSpec, args: LinearArgs, column: Int32) -> list[Float32]:
-    """A quad's, or zeros."""
+    """Loads a quad's biases, or zeros if there are none."""
     if not spec.decoder.is_plain:
         return ptx.load_if(args.bias != 0, args.bias + Int64(column) * 4, [Float32(0)] * QUAD)
     words = ptx.load_if(args.bias != 0, args.bias + Int64(column) * 2, [Uint32(0)] * 2)
@@ -133,7 +133,7 @@ def compute(
 
 @cute.jit
 def run(spec: Constexpr[Sm90LinearSpec], args: LinearArgs) -> None:
-    """The whole kernel."""
+    """Gives each warp its role."""
     shared = carve_shared(spec)
     init_barriers(spec, shared)
     work, rank, begin, end = find_share(spec, args)
@@ -159,14 +159,14 @@ def run(spec: Constexpr[Sm90LinearSpec], args: LinearArgs) -> None:
 
 @cute.kernel
 def linear(spec: Constexpr[Sm90LinearSpec], args: LinearArgs) -> None:
-    """On packed weights."""
+    """The entry point for packed weights."""
     ptx.keep_parameters(args)
     run(spec, args)
 
 
 @cute.kernel
 def plain_linear(spec: Constexpr[Sm90LinearSpec], args: LinearArgs, weights: MapParameter) -> None:
-    """On row-major weights."""
+    """The entry point for row-major weights."""
     ptx.keep_parameters(args)
     run(spec, args._replace(weights=map_address(weights)))
 

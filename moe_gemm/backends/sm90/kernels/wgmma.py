@@ -73,7 +73,7 @@ def finished(acc: list[Float32]) -> list[Float32]:
 
 
 def wait_for_acc(acc: cute.Tensor, width: int, units: int) -> None:
-    """`finished`, in place."""
+    """Does what `finished` does, to a tensor in place."""
     places = [(index, unit) for unit in range(units) for index in range(width // 2)]
     for place, value in zip(places, finished([acc[place] for place in places]), strict=True):
         acc[place] = value

@@ -15,7 +15,7 @@ def weight_offsets(spec: DecodingSpec, panel: Int32, unit: Int32) -> tuple[Int32
 
 
 def load_chunk(spec: DecodingSpec, stage: Int32, offsets: tuple[Int32, ...], first: int) -> Int32:
-    """Only the chunk's address: the weights are read when they are multiplied."""
+    """Returns only the chunk's address, since weights are read when they are multiplied."""
     return stage + offsets[0] + first
 
 

@@ -22,7 +22,7 @@ def weight_offsets(spec: DecodingSpec, panel: Int32, unit: Int32) -> tuple[Int32
 def load_places(
     spec: DecodingSpec, stage: Int32, offsets: tuple[Int32, ...], unit: int
 ) -> list[Uint32]:
-    """There is no table."""
+    """FP8 needs no table, so there are no places to load."""
     return []
 
 

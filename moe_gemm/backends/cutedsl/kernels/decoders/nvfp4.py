@@ -22,7 +22,7 @@ def _mask_or(word: Uint32, mask: int, bits: int) -> Uint32:
 
 
 def rotate_left(word: Uint32, bits: int) -> Uint32:
-    """In one instruction, or none."""
+    """Rotates a word in one instruction, or in none for 0 bits."""
     return ptx.asm(f"shf.l.wrap.b32 $0, $1, $1, {bits};", [word], [Uint32])[0] if bits else word
 
 

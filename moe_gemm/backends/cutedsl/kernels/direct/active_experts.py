@@ -19,13 +19,13 @@ from moe_gemm.backends.cutedsl.kernels.specs import WARP
 
 @dataclass(frozen=True)
 class ActiveExperts:
-    """Addresses in shared memory. Active experts have *seats*, in the order of their indices.
+    """The list's addresses in shared memory. Active experts take its slots in rising order.
 
     Attributes:
         present: A bit for each local expert.
-        entries: For each seat, the expert, and below it a bit for each token that goes there.
-        alphas: For each seat, its global scales.
-        weights: In FC2, for each seat, each token's routing weight or zero.
+        entries: For each slot, the expert, and below it a bit for each token that goes there.
+        alphas: For each expert slot, its global scales.
+        weights: In FC2, for each expert slot, each token's routing weight or zero.
         routes: In FC2, for each route, its local expert and its routing weight.
     """
 
@@ -45,13 +45,13 @@ def carve(spec: DirectSpec, present: Int32) -> ActiveExperts:
 
 
 def read_entry(active: ActiveExperts, expert_slot: Int32) -> tuple[Int32, Int32]:
-    """A seat's expert, and a word whose bit t says whether token t goes there."""
+    """Returns a slot's expert, and a word whose bit t says whether token t goes there."""
     entry = ptx.load(active.entries + 4 * expert_slot)[0]
     return entry >> MAX_TOKENS, entry
 
 
 def read_weights(active: ActiveExperts, expert_slot: Int32) -> list[Float32]:
-    """Those of the two tokens whose sums this thread holds."""
+    """Loads the routing weights of the two tokens whose accumulators this thread holds."""
     first = expert_slot * MAX_TOKENS + (2 * cute.arch.lane_idx() & (MAX_TOKENS - 1))
     return ptx.load(active.weights + 4 * first, 2, Float32)
 
@@ -65,7 +65,7 @@ def _count_ones(word: Int32) -> Int32:
 
 
 def clear(spec: DirectSpec, active: ActiveExperts) -> None:
-    """Needs no input, so FC1 does it before it waits for the kernel before."""
+    """Empties the list. That needs no input, so FC1 does it before it waits for any."""
     thread = cute.arch.thread_idx()[0]
     ptx.store_if(thread < WARP + MAX_ROUTES, active.present + 4 * thread, Int32(0))
     if not spec.is_fc1:
@@ -90,7 +90,7 @@ def weigh_route(args: DirectArgs, active: ActiveExperts, expert: Int32, expert_s
 
 @cute.jit
 def fill(spec: Constexpr[DirectSpec], args: DirectArgs, active: ActiveExperts) -> Int32:
-    """Thread r takes route r. Returns the number of seats; the alphas are still to come."""
+    """Thread r lists route r. Returns the number of active experts, with no alphas yet."""
     route, lane = cute.arch.thread_idx()[0], cute.arch.lane_idx()
     is_route, id_at = route < args.routes, args.ids + Int64(route * args.id_bytes)
     low = ptx.load_if(is_route, id_at, [Int32(-1)])
@@ -123,7 +123,7 @@ def fill(spec: Constexpr[DirectSpec], args: DirectArgs, active: ActiveExperts) -
 def fetch_alphas(
     spec: DirectSpec, args: DirectArgs, active: ActiveExperts, expert_slots: Int32
 ) -> list[Float32]:
-    """Thread s starts to load those of seat s."""
+    """Thread s starts to load the global scales of expert slot s."""
     expert_slot = cute.arch.thread_idx()[0]
     expert = read_entry(active, cutlass.min(expert_slot, MAX_ROUTES - 1))[0]
     address = args.global_scales + Int64(expert * (4 * spec.alphas))
@@ -133,7 +133,7 @@ def fetch_alphas(
 def leave_alphas(
     spec: DirectSpec, active: ActiveExperts, expert_slots: Int32, alphas: list[Float32]
 ) -> None:
-    """Puts them where all threads can read them."""
+    """Stores the fetched global scales where all threads can read them."""
     expert_slot = cute.arch.thread_idx()[0]
     scaled = [alpha * spec.decoder.weight_scale for alpha in alphas]
     ptx.store_if(

@@ -84,7 +84,7 @@ def add_piece(
 
 
 def load_biases(args: DirectArgs, expert: Int32, unit: Int32) -> list[Float32]:
-    """For this thread's two rows of one of an expert's units."""
+    """Loads the biases of this thread's two rows of one of an expert's units."""
     row = expert * args.panels * PANEL_ROWS + unit * UNIT_ROWS + (cute.arch.lane_idx() >> 2)
     return [ptx.load(args.biases + Int64(row + at) * 4, kind=Float32)[0] for at in (0, 8)]
 
@@ -99,7 +99,7 @@ def start_acc(
     warp: Int32,
     acc: cute.Tensor,
 ) -> None:
-    """Zeros, or FC2's weighted biases. The warps of a strip share out the seats."""
+    """Starts from zeros, or from FC2's weighted biases, which a strip's warps share out."""
     acc.fill(0.0)
     if const_expr(spec.biased and not spec.is_fc1):
         first_unit = strip_of(plan, group, warp) * spec.warp_units
@@ -148,7 +148,7 @@ def store_unit(
     totals: list[Float32],
     biases: list[Float32],
 ) -> None:
-    """FC1 activates, and stores the rows of the seat's tokens. FC2 stores every token's."""
+    """FC1 activates, and stores the rows of the expert's tokens. FC2 stores every token's."""
     lane, pairs = cute.arch.lane_idx(), [totals[:2], totals[2:]]
     tokens = [2 * (lane & 3) + index for index in range(2)]
     if spec.is_fc1:
@@ -183,7 +183,7 @@ def work_through(
     warp: Int32,
     acc: cute.Tensor,
 ) -> None:
-    """The steps of all the CTA's groups. The ring is full, and is refilled after each."""
+    """Runs the steps of all the CTA's groups. The ring starts full, and each step refills it."""
     ctas, stage, first, lane = cute.arch.grid_dim()[0], ring, Int32(0), Int32(0)
     for group in cutlass.range(cute.arch.block_idx()[0], plan.groups, ctas, unroll=1):
         its_warp, unit = divide(warp, spec.warp_units)

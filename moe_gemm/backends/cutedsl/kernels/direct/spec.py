@@ -93,7 +93,7 @@ class DirectSpec(CuteSpec):
 
     @property
     def alphas(self) -> int:
-        """Global scales per expert."""
+        """How many global scales an expert has."""
         return ACTIVATION_INPUTS[self.epilogue] if self.is_fc1 else 1
 
     @property
@@ -113,23 +113,23 @@ class DirectSpec(CuteSpec):
 
     @property
     def stage_bytes(self) -> int:
-        """Of all warps."""
+        """The size of one stage of all warps together."""
         return WARPS * self.warp_stage_bytes
 
     @property
     def list_bytes(self) -> int:
-        """As `direct_roster.ActiveExperts` lays them out."""
+        """The size of the list of active experts."""
         words = 1 + self.alphas + (0 if self.is_fc1 else 2 + MAX_TOKENS)
         return 4 * (WARP + words * MAX_ROUTES)
 
     @property
     def stages(self) -> int:
-        """As many as leave room for the other kernel on the same SM."""
+        """The ring has as many stages as leave room for the other kernel on the same SM."""
         room = self.arch.cta_shared_bytes(2) - OVER_HALF_BYTES - self.list_bytes
         return room // self.stage_bytes
 
     @property
     def shared_bytes(self) -> int:
-        """Per CTA."""
+        """All of a CTA's shared memory."""
         used = self.stages * self.stage_bytes + self.list_bytes
         return used if self.is_fc1 else self.arch.cta_shared_bytes(2) + OVER_HALF_BYTES

@@ -2,7 +2,7 @@
 
 A *strip* is the weight rows that one warp multiplies. A CTA takes a *group* of adjacent strips at
 a time, and its warps split each strip's K among them, a chunk for each *step*. FC1 has strips for
-every seat. FC2 has one set, whose K runs through all seats, so no two CTAs add to the same output.
+every active expert. FC2 has one set, whose K runs through them all, so no two CTAs share an output.
 """
 
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ class Plan:
 def make_plan(spec: DirectSpec, args: DirectArgs, expert_slots: Int32) -> Plan:
     """Picks the size of group that gives the busiest CTA the fewest steps.
 
-    Adding up a group counts as one more. With no seats FC2 still takes a step, and stores zeros.
+    Adding up a group counts as one more. With no experts FC2 still takes a step, and stores zeros.
     """
     strips, chunks, ctas = args.panels * spec.panel_strips, args.k_chunks, cute.arch.grid_dim()[0]
     strips, chunks = (
@@ -57,7 +57,7 @@ def strip_of(plan: Plan, group: Int32, warp: Int32) -> Int32:
 
 
 def slot_and_strip(spec: DirectSpec, args: DirectArgs, strip: Int32) -> tuple[Int32, Int32]:
-    """Whose strip it is, and its place within that expert."""
+    """Returns the expert slot that a strip belongs to, and its index within that expert."""
     return divide(strip, args.panels * spec.panel_strips) if spec.is_fc1 else (Int32(0), strip)
 
 
@@ -65,7 +65,7 @@ class Piece(NamedTuple):
     """What a warp multiplies in one step.
 
     `weights` counts chunks of strips from the first expert's. `tokens` has the chunk in its high
-    half, and then a byte each for the seat and the tokens that go there. Zero means no work.
+    half, and then a byte each for the expert slot and the tokens that go there. Zero means no work.
     """
 
     weights: Int32
@@ -73,7 +73,7 @@ class Piece(NamedTuple):
 
     @property
     def expert_slot(self) -> Int32:
-        """Unpacked."""
+        """The slot of the piece's expert in the list of active experts."""
         return self.tokens >> 8 & 255
 
     def at(self, lane: Int32 | int) -> "Piece":
@@ -99,7 +99,7 @@ def look_ahead(
 
 
 def copy_weights(spec: DirectSpec, args: DirectArgs, piece: Piece, stage: Int32) -> None:
-    """They are read once, so L2 evicts them first."""
+    """Starts to copy a piece's weights. They are read once, so L2 evicts them first."""
     own, policy = cute.arch.lane_idx() * PIECE_BYTES, ptx.l2_policy(Boolean(True))
     text = "@$0 cp.async.cg.shared.global.L2::cache_hint.L2::128B [$1], [$2], 16, $3;"
     source = ptx.row_address(args.weights + Int64(own), piece.weights, Int32(spec.strip_bytes))
@@ -111,12 +111,12 @@ def copy_weights(spec: DirectSpec, args: DirectArgs, piece: Piece, stage: Int32)
 
 
 def token_address(spec: DirectSpec, stage: Int32, token: Int32, part: Int32) -> Int32:
-    """Swizzled, so that the same 16 bytes of eight tokens fall into different banks."""
+    """Tokens are swizzled, so that the same 16 bytes of eight fall into different banks."""
     return stage + (spec.strip_bytes + token * CHUNK_ROW_BYTES + (part ^ token) * PIECE_BYTES)
 
 
 def copy_tokens(spec: DirectSpec, args: DirectArgs, piece: Piece, stage: Int32) -> None:
-    """Ends a `cp.async` group. Other seats' tokens are zeros, as is all beyond a row's end."""
+    """Ends a `cp.async` group. Other experts' tokens are zeros, as is all beyond a row's end."""
     token, part = divide(cute.arch.lane_idx(), PIECES)
     offset = (piece.tokens >> 16) * CHUNK_ROW_BYTES + part * PIECE_BYTES
     routed = Int32(cutlass.select_(offset < args.row_bytes, piece.tokens >> token, Int32(0)))

@@ -28,7 +28,7 @@ def stage_rows(
     alphas: list[Float32],
     warp: Int32,
 ) -> None:
-    """The math warps' part."""
+    """The math warps leave their weighted results in the staging area."""
     lane, slot = cute.arch.lane_idx(), shared.queue.slot(queue_state)
     column = warp * (spec.warp_units * UNIT_ROWS) + (lane & 24)
     first = shared.staging + (lane & 7) * spec.staged_row_bytes + 2 * column

@@ -22,7 +22,7 @@ from moe_gemm.formats.geometry import ROW_GROUP, UNIT_ROWS
 
 
 def first_unit(spec: PersistentSpec, work: Work, warp: Int32) -> Int32:
-    """Among all of the expert's units."""
+    """The index of a warp's first unit among all of the expert's units."""
     return (work.block * spec.math_warps + warp) * spec.warp_units
 
 
@@ -34,7 +34,7 @@ def whole_tile(
     queue_state: PipelineState,
     acc: cute.Tensor,
 ) -> Work:
-    """Where K is split, only one part goes on with rows to store."""
+    """Reduces the splits of K. Only the last of them goes on with rows to store."""
     if shared.is_last_split is None:
         return work
     return reduce_splits(
@@ -43,7 +43,7 @@ def whole_tile(
 
 
 def load_biases(spec: PersistentSpec, args: GemmArgs, work: Work, warp: Int32) -> list[Float32]:
-    """For this thread's two rows of each unit; none if the kernel has no biases."""
+    """Loads the biases of this thread's two rows of each unit, if the kernel has any."""
     if not spec.biased:
         return []
     span = spec.warp_units * UNIT_ROWS
@@ -53,7 +53,7 @@ def load_biases(spec: PersistentSpec, args: GemmArgs, work: Work, warp: Int32) -
 
 
 def row_pairs(spec: PersistentSpec, acc: cute.Tensor, group: int) -> list[list[Float32]]:
-    """For each of this thread's weight rows, the sums of its two tokens in a row group."""
+    """Returns, for each of this thread's weight rows, its two tokens' sums in a row group."""
     starts = (4 * group, 4 * group + 2)
     return [[acc[at, u], acc[at + 1, u]] for u in range(spec.warp_units) for at in starts]
 
@@ -61,7 +61,7 @@ def row_pairs(spec: PersistentSpec, acc: cute.Tensor, group: int) -> list[list[F
 def scale_rows(
     pairs: list[list[Float32]], alphas: list[Float32], biases: list[Float32]
 ) -> list[list[Float32]]:
-    """Rows take the alphas in turn. Either list may be empty."""
+    """Scales the rows by the alphas in turn, and adds the biases. Either list may be empty."""
     if alphas:
         pairs = [[v * alphas[row % len(alphas)] for v in pair] for row, pair in enumerate(pairs)]
     return [[v + biases[row] for v in pair] for row, pair in enumerate(pairs)] if biases else pairs

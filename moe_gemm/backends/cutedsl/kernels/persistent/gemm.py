@@ -144,7 +144,7 @@ def run(spec: Constexpr[PersistentSpec], args: GemmArgs, op_args: Fc1Args | Fc2A
 
 @cute.kernel
 def gemm(spec: Constexpr[PersistentSpec], args: GemmArgs, op_args: Fc1Args | Fc2Args) -> None:
-    """On packed weights."""
+    """The entry point for packed weights."""
     ptx.keep_parameters(args, op_args)
     run(spec, args, op_args)
 
@@ -156,7 +156,7 @@ def plain_gemm(
     op_args: Fc1Args | Fc2Args,
     weights: MapParameter,
 ) -> None:
-    """On row-major weights."""
+    """The entry point for row-major weights, which come through a tensor map."""
     ptx.keep_parameters(args, op_args)
     run(spec, args._replace(weights=map_address(weights)), op_args)
 

@@ -39,7 +39,7 @@ def weight_offsets(spec: PersistentSpec, warp: Int32) -> tuple[Int32, ...]:
 
 
 def plain_map(weights: Int64, experts: Int32, rows: Int32, width: Int32) -> cuda.TensorMap:
-    """On the host. A box is one chunk of one panel, with zeros beyond the matrix."""
+    """Makes the tensor map on the host. A box is one chunk of one panel, padded with zeros."""
     row_stride = Int64(width) // 8
     return cuda.create_tensor_map_tiled(
         weights,

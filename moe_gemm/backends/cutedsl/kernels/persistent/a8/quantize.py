@@ -34,7 +34,7 @@ class Piece(NamedTuple):
 
     @property
     def pairs(self) -> list[Uint32]:
-        """As pairs of `dtype`. Codes are widened at each use, since registers are scarce."""
+        """The values as pairs of `dtype`. Codes are widened at each use: registers are scarce."""
         if self.scale is None:
             return self.words
         return [pair for word in self.words for pair in fp8.widen(word)]
@@ -68,7 +68,7 @@ def load_pieces(
 
 
 def token_largest(pieces: list[Piece], books: Int32, first_warp: Int32, warps: Int32) -> Float32:
-    """Over the warps that share a token. The whole CTA calls it."""
+    """Finds the largest magnitude over the warps that share a token. The whole CTA calls it."""
     sizes = [each.scaled(fp8.largest_magnitude(each.pairs, each.dtype)) for each in pieces]
     # Floats that are not negative have the order of their bits.
     bits = reduce(cutlass.max, (size.bitcast(Int32) & 0x7FFFFFFF for size in sizes))
@@ -113,7 +113,7 @@ def store_piece(piece: Piece, factor: Float32, wanted: Boolean, target: Int64) -
 def quantize_token(
     spec: A8QuantizeSpec, args: A8QuantizeArgs, token: Int32, is_used: Boolean, books: Int32
 ) -> None:
-    """One warp's share. Rows of codes are padded with zeros to whole chunks."""
+    """Quantises one warp's share of a token. Rows are padded with zeros to whole chunks."""
     warp, lane = cute.arch.thread_idx()[0] // WARP, cute.arch.lane_idx()
     share = divide(warp, args.token_warps)[1]
     column = share * spec.warp_values + lane * PIECE

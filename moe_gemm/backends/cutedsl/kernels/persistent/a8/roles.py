@@ -24,7 +24,7 @@ ALL_CLEARS = 1 << 30
 
 @cute.jit
 def set_up(spec: Constexpr[A8Spec], shared: Shared) -> None:
-    """Before the roles part."""
+    """Fills the decoder's table and initialises the barriers, before warps take their roles."""
     if const_expr(spec.decoder.folding is not None):
         spec.decoder.code.fill_table(spec, shared.staging + spec.table_offset)
     if const_expr(spec.is_fc1):
@@ -34,7 +34,7 @@ def set_up(spec: Constexpr[A8Spec], shared: Shared) -> None:
 
 
 def fetch_factors(spec: A8Spec, args: GemmArgs, work: Work) -> list[list[Float32]]:
-    """A lane's share of each panel's factors."""
+    """Loads a lane's share of each panel's factors."""
     if not spec.factor_bytes:
         return []
     expert = work.expert * (args.panels * PANEL_ROWS + MATRIX_SCALE_SLOTS)
@@ -46,13 +46,13 @@ def fetch_factors(spec: A8Spec, args: GemmArgs, work: Work) -> list[list[Float32
 
 
 def leave_factors(panels: list[list[Float32]], target: Int32) -> None:
-    """Puts them where the math warps look."""
+    """Stores the fetched factors where the math warps read them."""
     for index, factors in enumerate(panels):
         ptx.store(target + index * PANEL_ROWS * 4 + cute.arch.lane_idx() * 16, *factors)
 
 
 def own_factors(spec: A8Spec, factors: Int32, warp: Int32) -> list[Float32]:
-    """For a math thread's two rows of each unit."""
+    """Loads the factors of a math thread's two rows of each unit."""
     span = spec.warp_units * UNIT_ROWS if spec.factor_bytes else 0
     first = factors + (warp * span + (cute.arch.lane_idx() >> 2)) * 4
     return [ptx.load(first + row * 4, kind=Float32)[0] for row in range(0, span, 8)]
@@ -71,7 +71,7 @@ def prepare_fc1(spec: A8Spec, args: GemmArgs, fc1: Fc1Args, work: Work, target: 
 
 
 def fc2_factors(spec: A8Spec, slot: Int32) -> Int32:
-    """Their place in a queue slot."""
+    """The address of the weight rows' factors in a queue slot."""
     return slot + (spec.queue_slot_bytes - spec.factor_bytes)
 
 
@@ -83,7 +83,7 @@ def prepare_fc2(spec: A8Spec, args: GemmArgs, fc2: Fc2Args, work: Work, slot: In
 
 
 def stored_work(shared: Shared, work: Work, queue_state: PipelineState) -> Work:
-    """As `epilogues.whole_tile` gave it to the math warps."""
+    """Returns the work with no rows if another split of K stores the tile."""
     if shared.is_last_split is None:
         return work
     return work._replace(
