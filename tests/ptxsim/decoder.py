@@ -131,6 +131,7 @@ class Decoder:
         program, size = self.program, size_of(ptx_type)
         require(isinstance(name, str), Kind.UNSUPPORTED, f"the operand {name}")
         name = SHARED_BASE if name == program.module.shared_symbol else name
+        name = "0" if name == program.module.local.name else name
         if name[0] in "-0123456789" or name in program.parameters:
             value = self._constant(name, ptx_type)
             return program.place((value, size), size, value)

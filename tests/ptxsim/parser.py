@@ -11,6 +11,7 @@ _STATEMENT = re.compile(r"(?:@(!?)(\S+)\s+)?(\S+)\s*(.*)", re.DOTALL)
 _OPERAND = re.compile(r"\[[^]]*\]|\{[^}]*\}|[^,\s]+")
 _ADDRESS = re.compile(r"\[\s*([^\s,+\]]+)\s*(?:\+\s*(-?\w+))?\s*(?:,\s*\{([^}]*)\})?\s*\]")
 _REGISTERS = re.compile(r"\.reg\s+\.(pred|[bsuf](?:8|16|32|64))\s+(.*)", re.DOTALL)
+_LOCAL = re.compile(r"\.local\s+\.align\s+\d+\s+\.b8\s+(\w+)\[(\d+)\]")
 _PARAMETER = re.compile(r"\.param\s+(?:\.align\s+\d+\s+)?\.([bsuf])(\d+)\s+(\w+)(?:\[(\d+)\])?")
 _MODULE_LINE = re.compile(
     r"\.version [\d.]+|\.target (?P<target>\w+)|\.address_size 64"
@@ -71,6 +72,8 @@ class Module(NamedTuple):
     threads: int | None
     parameters: list[Parameter]
     statements: list[Statement]
+    local: Parameter
+    """The name and size of a thread's array in local memory."""
 
 
 def parse(text: str) -> Module:
@@ -79,12 +82,14 @@ def parse(text: str) -> Module:
     if entry is None:
         raise KernelError(Kind.UNSUPPORTED, "a module with no kernel")
     found = _directives(text[: entry.start()], _MODULE_LINE) | _directives(entry[2], _KERNEL_LINE)
+    local = _LOCAL.search(text)
     return Module(
         found["target"],
         found.get("shared"),
         int(found["threads"]) if "threads" in found else None,
         [_parameter(part.strip()) for part in entry[1].split(",") if part.strip()],
         _body(text, entry.end()),
+        Parameter(local[1], int(local[2])) if local else Parameter("", 0),
     )
 
 
@@ -123,7 +128,7 @@ def _body(text: str, position: int) -> list[Statement]:
             size = 0 if declaration[1] == "pred" else int(declaration[1][1:]) // 8
             for name in _names(declaration[2]):
                 scope.registers[re.sub(r"<\d+>", "<>", name)] = size
-        elif not statement.startswith(".pragma"):
+        elif not (statement.startswith(".pragma") or _LOCAL.fullmatch(statement)):
             line, counted = line + text.count("\n", counted, token.start(3)), token.start(3)
             statements.append(_statement(" ".join(statement.split()), line, scope))
     require(not text[position:].strip("\0 \t\n"), Kind.UNSUPPORTED, "text after the kernel")

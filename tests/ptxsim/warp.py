@@ -112,6 +112,8 @@ class Warp:
         """What was known at the last `tcgen05.fence::after_thread_sync`."""
         self.loads_done: Clock = NOTHING
         """The loads from tensor memory that have been waited for."""
+        self.local_data = np.zeros((WARP, program.module.local.size), np.uint8)
+        self.local_garbage = np.ones(self.local_data.shape, bool)
         self.needs_wgmma_fence = True
         self.scheduled, self.slowness = False, self.machine.random.lognormvariate(0, 1)
         self._branches = 0

@@ -5,6 +5,7 @@ from tests.ptxsim.ops import (  # noqa: F401
     copies,
     floating,
     integer,
+    local,
     mbarrier,
     moves,
     sync,

@@ -155,25 +155,38 @@ def fence_after(decoder: Decoder) -> Action:
     )
 
 
-@form(r"tcgen05\.ld\.sync\.aligned\.32x32b\.x(1|2|4|8|16|32|64|128)\.b32")
-def load(decoder: Decoder, columns: str) -> Action:
+def _as_fragment(cells: np.ndarray | None) -> np.ndarray | None:
+    """Deals out 16 lanes of 8 columns as `mma.sync` does its sums."""
+    # The axes are the half of the lanes, the thread, and the bytes of its two columns.
+    return (
+        cells if cells is None else cells.reshape(2, -1, 2 * WORD).swapaxes(0, 1).reshape(WARP, -1)
+    )
+
+
+@form(r"tcgen05\.ld\.sync\.aligned\.(32)x32b\.x(1|2|4|8|16|32|64|128)\.b32")
+@form(r"tcgen05\.ld\.sync\.aligned\.(16)x256b\.x(1)\.b32")
+def load(decoder: Decoder, height: str, repeats: str) -> Action:
     decoder.whole_warp()
     results, address = decoder.operands(2)
     targets, pointer = [decoder.target(r) for r in vector(results)], decoder.pointer(address)
-    require(len(targets) == int(columns), Kind.ILLEGAL, "the wrong number of registers")
+    lanes = int(height)
+    columns = int(repeats) * (1 if lanes == WARP else 8)
+    require(len(targets) * WARP == lanes * columns, Kind.ILLEGAL, "the wrong number of registers")
 
     def run(warp: Warp) -> None:
         first = warp.address(pointer)
-        if first >> 16 != warp.index % QUARTERS * WARP:
+        if (first >> 16) - warp.index % QUARTERS * WARP not in range(0, WARP, lanes):
             raise KernelError(Kind.OUT_OF_BOUNDS, f"lane {first >> 16} is not this warp's first")
         access = warp.async_access("tcgen05.ld", Proxy.GENERIC, in_order=True)
-        read = partial(warp.cta.tensor_memory.read, first, WARP, len(targets))
+        read = partial(warp.cta.tensor_memory.read, first, lanes, columns)
         access, use = _in_tensor_memory(warp, access), Use.READ
         if warp.allows(Leniency.LOAD_BY_USE):
             # Only its start, as the warp's own read, has to come before a deallocation.
             read(access._replace(agents=warp.clocks.first_thread, time=warp.clocks.time - 1))
             use = Use.LATE_READ
         values = read(access, use)
+        if lanes < WARP:
+            values = tuple(map(_as_fragment, values))
         fill_registers(warp, targets, "b32", values)
         warp.in_flight |= dict.fromkeys(targets, ("tcgen05.ld", access.time))
 
