@@ -5,14 +5,24 @@ import pytest
 from tests.ptxsim import flashinfer_cases
 from tests.ptxsim.faults import Kind, Leniency
 from tests.ptxsim.flashinfer_cases import Variant, compile_variants, run_variant
-from tests.ptxsim.planting import READS_EARLY, add_to_operand, finds, remove, skip_wait_before
+from tests.ptxsim.planting import (
+    READS_EARLY,
+    add_to_operand,
+    finds,
+    remove,
+    replace,
+    skip_wait_before,
+)
 
 pytest.importorskip("cutlass")
 pytestmark = pytest.mark.skipif(not flashinfer_cases.is_installed(), reason=flashinfer_cases.NEEDS)
 GATHER_1, GATHER_2 = Variant("gather", 1, 128), Variant("gather", 2, 256)
 FINALIZE_1, FINALIZE_2 = Variant("finalize", 1, 256), Variant("finalize", 2, 128)
-NARROW, MULTICAST = Variant("dense", 1, 16), Variant("dense", 2, 64)
+NARROW, MULTICAST = Variant("dense", 1, 16), Variant("dense", 1, 64, groups=2)
+TWO_PAIRS, ONE_STEP = Variant("dense", 2, 128, groups=2), Variant("dense", 1, 128, steps=1)
+SPLIT_K = Variant("low_latency", 1, 8, groups=2, steps=1)
 VARIANTS = [GATHER_1, GATHER_2, FINALIZE_1, FINALIZE_2, NARROW, MULTICAST]
+VARIANTS += [TWO_PAIRS, ONE_STEP, SPLIT_K]
 
 
 def run(variant, kernel_folder, edit=str, allowed=tuple(Leniency)):
@@ -24,8 +34,12 @@ def run(variant, kernel_folder, edit=str, allowed=tuple(Leniency)):
 def test_the_kernel_runs_clean_and_gives_the_right_result(variant, kernel_folder):
     error, forms = run(variant, kernel_folder)
     assert error <= (0.001 if variant.op == "gather" else 0.006)
-    rows = 128 if variant.op == "dense" else 128 * variant.ctas
-    assert {f"tcgen05.mma: {rows} x {variant.n_tile}", f"cluster of {variant.ctas}"} < forms
+    swizzle = 32 * variant.steps
+    assert forms > {
+        f"tcgen05.mma: {128 * variant.ctas} x {variant.n_tile}",
+        f"tcgen05.mma: swizzle {swizzle}, stride {8 * swizzle}, leading offset 16",
+        f"cluster of {variant.cluster_ctas}",
+    }
 
 
 @pytest.mark.slow
@@ -37,6 +51,8 @@ def test_each_leniency_is_needed(leniency, kernel_folder):
 
 
 MMA = "tcgen05.mma"
+ONLY_FIRST_PAIR = replace(r"(tcgen05\.commit\S*multicast\S*\s+\[[^]]*\]), %\w+", r"\1, 3")
+WRONG_OPERAND = {Kind.WRONG_RESULT, *READS_EARLY}
 PLANTED = {
     "more bytes expected": (
         FINALIZE_2,
@@ -66,6 +82,9 @@ PLANTED = {
     "no fence after the inits": (GATHER_2, remove("fence.mbarrier_init"), Kind.RACE),
     "no fence before the store": (GATHER_1, remove("fence.proxy.async"), Kind.PROXY_FENCE),
     "no fence before the reduction": (FINALIZE_2, remove("fence.proxy.async"), Kind.PROXY_FENCE),
+    "a commit to one pair of two": (TWO_PAIRS, ONLY_FIRST_PAIR, {Kind.DEADLOCK, Kind.RACE}),
+    "a stride of two steps": (ONE_STEP, add_to_operand(MMA, 2, 16 << 32, 64), WRONG_OPERAND),
+    "no wait for st.async": (SPLIT_K, skip_wait_before("ld.local"), READS_EARLY),
     "no deallocation": (FINALIZE_1, remove("tcgen05.dealloc"), Kind.ILLEGAL),
 }
 

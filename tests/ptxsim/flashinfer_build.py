@@ -1,7 +1,6 @@
 """A program that compiles FlashInfer's Blackwell kernels to PTX, with no GPU.
 
-Its argument is a JSON list. Each item has the output path, `gather`, `finalize` or `dense`, CTAs
-per MMA, the N tile, and top-k. The dense GEMM takes the CTAs as its cluster's width instead.
+Its argument is a JSON list. Each item has the output path, the fields of a `Variant`, and top-k.
 It writes the PTX there, and beside it the cubin, and the threads, shared bytes and stages.
 """
 
@@ -19,7 +18,7 @@ from cutlass import BFloat16, Float4E2M1FN, Float8E4M3FN, Float32, Int32, Uint8,
 
 _MOE = "fused_moe.cute_dsl.blackwell.blockscaled_contiguous_"
 _PACKAGES = ("", ".cute_dsl", ".fused_moe", ".fused_moe.cute_dsl", ".jit", ".quantization")
-_PACKAGES += (".gemm", ".gemm.kernels")
+_PACKAGES += (".gemm", ".gemm.kernels", ".gemm.kernels.cute_dsl")
 
 
 def import_kernel(name: str) -> ModuleType:
@@ -55,29 +54,50 @@ def _moe(op: str, ctas: int, n_tile: int, top_k: int) -> tuple:
     return kernel, arguments, {**named, "stream": cute.runtime.make_fake_stream()}
 
 
-def _dense(cluster_n: int, n_tile: int) -> tuple:
+def _dense(ctas: int, n_tile: int, groups: int, steps: int) -> tuple:
     def matrix(kind):
         shape = cute.sym_int(), cute.sym_int()
         options = {"stride_order": (1, 0), "assumed_align": 32}
         return cute.runtime.make_fake_compact_tensor(kind, shape, **options)
 
     module = import_kernel("gemm.kernels.dense_blockscaled_gemm_sm100")
-    kernel = module.Sm100BlockScaledPersistentDenseGemmKernel(16, (128, n_tile), (1, cluster_n))
+    shape = (128 * ctas, n_tile), (ctas, groups)
+    kernel = module.Sm100BlockScaledPersistentDenseGemmKernel(16, *shape)
+    # Its constructor takes only 4 or 8, so it is never in service with shorter stages.
+    kernel.mma_inst_tile_k = steps
     alpha = cute.runtime.make_fake_compact_tensor(Float32, (1,))
     arguments = [*map(matrix, (Uint8, Uint8, BFloat16)), 4, 1, 12, 1]
     arguments += [*map(_pointer, [Float8E4M3FN] * 2), alpha, 1, cute.runtime.make_fake_stream()]
     return kernel, arguments, {}
 
 
-def build(path: Path, op: str, ctas: int, n_tile: int, top_k: int) -> None:
-    made = _dense(ctas, n_tile) if op == "dense" else _moe(op, ctas, n_tile, top_k)
-    kernel, arguments, named = made
+def _low_latency(n_tile: int, splits: int, steps: int) -> tuple:
+    module = import_kernel("gemm.kernels.cute_dsl.low_latency_blockscaled_gemm")
+    # It aligns its stages to 128 bytes only. With five, they are in step with the 32-byte swizzle.
+    stages, scale_stages = 5, 1
+    kernel = module.LowLatencyBlockscaledGemmKernel(
+        Float32, (128, n_tile, 64 * steps), stages, scale_stages, split_k=splits, use_scale=True
+    )
+    kinds = [Float4E2M1FN, Float8E4M3FN, Float4E2M1FN, Float8E4M3FN, BFloat16, Float32]
+    sizes = tuple(Int32(512) for _ in "mnkl")
+    return kernel, [*map(_pointer, kinds), None, sizes, cute.runtime.make_fake_stream()], {}
+
+
+def build(path: Path, op: str, ctas: int, n_tile: int, groups: int, steps: int, top_k: int) -> None:
+    if op == "low_latency":
+        kernel, arguments, named = _low_latency(n_tile, groups, steps)
+    elif op == "dense":
+        kernel, arguments, named = _dense(ctas, n_tile, groups, steps)
+    else:
+        kernel, arguments, named = _moe(op, ctas, n_tile, top_k)
     with tempfile.TemporaryDirectory() as folder:
         options = f"--gpu-arch sm_100a --keep-ptx --keep-cubin --dump-dir {shlex.quote(folder)}"
-        cute.compile(kernel.wrapper, *arguments, **named, options=options)
+        cute.compile(getattr(kernel, "wrapper", kernel), *arguments, **named, options=options)
         for suffix in (".ptx", ".cubin"):
             shutil.copy(next(Path(folder).glob(f"*{suffix}")), path.with_suffix(suffix))
-    sizes = [kernel.threads_per_cta, kernel.shared_storage.size_in_bytes(), kernel.num_ab_stage]
+    # The low-latency kernel allocates piece by piece, so it gets all that a CTA can have.
+    shared_bytes = 227 * 1024 if op == "low_latency" else kernel.shared_storage.size_in_bytes()
+    sizes = [kernel.threads_per_cta, shared_bytes, kernel.num_ab_stage]
     path.with_suffix(".json").write_text(json.dumps(sizes))
 
 

@@ -1,4 +1,4 @@
-"""Random problems for FlashInfer's gather, finalize and dense kernels, and their launches.
+"""Random problems for FlashInfer's Blackwell GEMMs, and their launches.
 
 These kernels are in service on Blackwell, so the checker has to get their results right and
 find no fault in them. Arguments follow the kernels' parameter lists; None is one they never read.
@@ -35,7 +35,7 @@ ROWS_PER_EXPERT = (37, 0, 300, 5)
 N, K = 512, 768
 """With these, each cluster has several tiles and goes round its ring of stages."""
 CLUSTERS = 2
-STAGE_K, INTERLEAVE = 256, 64
+STEP_K, INTERLEAVE = 64, 64
 SCALE_TILE_BYTES = 512
 """Scales are stored in tiles of 128 rows by 4."""
 HIDDEN_SCALE = 1 / 64
@@ -45,14 +45,24 @@ _MMA_STATE = bytes(12)
 
 @dataclass(frozen=True)
 class Variant:
-    """`ctas` share an MMA, but in the dense kernel they have one each and share the rows of A."""
+    """`ctas` share an MMA, a cluster has `groups` of those, and a stage `steps` of 64 values.
+
+    In the dense kernel the groups share the rows of A, and in the low-latency one they split K.
+    """
 
     op: str
     ctas: int
     n_tile: int
+    groups: int = 1
+    steps: int = 4
 
     def __str__(self) -> str:
-        return f"{self.op}_c{self.ctas}_n{self.n_tile}"
+        groups, steps = f"_x{self.groups}" * (self.groups > 1), f"_s{self.steps}" * (self.steps < 4)
+        return f"{self.op}_c{self.ctas}_n{self.n_tile}{groups}{steps}"
+
+    @property
+    def cluster_ctas(self) -> int:
+        return self.ctas * self.groups
 
 
 class Compiled(NamedTuple):
@@ -111,7 +121,12 @@ def _decoded(matrix: NVFP4Tensor) -> torch.Tensor:
 
 
 def _tensor_maps(
-    memory: GlobalMemory, name: str, matrix: NVFP4Tensor, rows: int, scale_box: tuple[int, ...]
+    memory: GlobalMemory,
+    name: str,
+    matrix: NVFP4Tensor,
+    rows: int,
+    scale_box: tuple[int, ...],
+    steps: int = 4,
 ) -> list[TensorMap]:
     """For codes and for scales. The expert is a dimension if `scale_box` has one for it."""
     experts, height, _ = matrix.shape
@@ -119,20 +134,24 @@ def _tensor_maps(
     scales = np.empty(matrix.block_scales.numel(), np.uint8)
     scales[_scale_offsets(experts * height, K // 16).ravel()] = as_bytes(matrix.block_scales)
     panel_bytes = K // 64 * SCALE_TILE_BYTES
+    outer = [(K // 64, SCALE_TILE_BYTES), (height // 128, panel_bytes)]
+    # Where a box has one step, the compiler puts the panels' dimension first.
+    outer = [*outer[:: -1 if steps == 1 else 1], (experts, height // 128 * panel_bytes)]
+    sizes, strides = zip(*outer[:rank], strict=True)
     return [
         TensorMap(
             memory.input(f"{name} codes", as_bytes(matrix.codes)),
             4,
             (K, height, experts)[:rank],
             (K // 2, height * K // 2)[: rank - 1],
-            (STAGE_K, rows, 1)[:rank],
-            swizzle=128,
+            (steps * STEP_K, rows, 1)[:rank],
+            swizzle=steps * STEP_K // 2,
         ),
         TensorMap(
             memory.input(f"{name} scales", scales),
             16,
-            (SCALE_TILE_BYTES // 2, K // 64, height // 128, experts)[: rank + 1],
-            (SCALE_TILE_BYTES, panel_bytes, height // 128 * panel_bytes)[:rank],
+            (SCALE_TILE_BYTES // 2, *sizes),
+            strides,
             (SCALE_TILE_BYTES // 2, *scale_box),
         ),
     ]
@@ -272,36 +291,56 @@ def _run_finalize(problem: _Problem, kernel: Compiled) -> float:
 
 
 def _run_dense(variant: Variant, kernel: Compiled, machine: Machine, seed: int) -> float:
-    """It has the narrow MMAs and the multicast that the other two lack.
+    """It has the narrow MMAs, the multicast and the clusters of four that the other two lack.
 
     The output is one cluster wide. Further tiles of N16 would copy scales from beyond their stage,
     into rows that they never use, and the checker reports that as a race.
     """
-    memory, ctas, n_tile = machine.memory, variant.ctas, variant.n_tile
-    height, width, generator = N + 128, n_tile * ctas, torch.Generator().manual_seed(seed)
-    a, b = (NVFP4.random((1, rows, K), generator) for rows in (height, 128))
-    a_codes, a_scales = _tensor_maps(memory, "A", a, 128 // ctas, (4 // ctas, 1))
-    b_codes, b_scales = _tensor_maps(memory, "B", b, n_tile, (4, 1))
+    memory, (_, ctas, n_tile, groups, steps) = machine.memory, astuple(variant)
+    height, width, generator = N + 128 * ctas, n_tile * groups, torch.Generator().manual_seed(seed)
+    a, b = (NVFP4.random((1, rows, K), generator) for rows in (height, max(width, 128)))
+    a_codes, a_scales = _tensor_maps(memory, "A", a, 128 // groups, (steps // groups, 1), steps)
+    b_codes, b_scales = _tensor_maps(memory, "B", b, n_tile // ctas, (steps // ctas, 1), steps)
     out_at, strip = memory.output("out", height * width * 2), min(n_tile, 32)
     out = TensorMap(out_at, 16, (width, height), (width * 2,), (strip, 128), swizzle=2 * strip)
     arguments = [
         *(_MMA_STATE, _MMA_STATE, a_codes, struct.pack("<2i", height, K), b_codes, None),
         *(a_scales, None, b_scales, None, out, None),
-        *(height // 128, ctas, _divisor(height // 128), _divisor(1), *[None] * 4),
+        *(height // 128, groups, _divisor(height // 128 // ctas), _divisor(1), *[None] * 4),
         _longs(memory.input("alpha", as_bytes(a.global_scale * b.global_scale))),
     ]
-    shape = (1, ctas, CLUSTERS), kernel.threads, kernel.shared_bytes, (1, ctas, 1)
+    shape = (ctas, groups, CLUSTERS), kernel.threads, kernel.shared_bytes, (ctas, groups, 1)
     machine.run([KernelLaunch(variant.op, kernel.ptx, arguments, *shape)])
     actual = torch.from_numpy(memory.result(out_at)).view(torch.bfloat16).view(height, width)
     return check_accuracy(actual, _decoded(a)[0] @ _decoded(b)[0, :width].T)
+
+
+def _run_low_latency(variant: Variant, kernel: Compiled, machine: Machine, seed: int) -> float:
+    """Its CTAs send each other their sums with `st.async`. It stores the output transposed."""
+    memory, (_, _, width, splits, steps) = machine.memory, astuple(variant)
+    height, generator = 256, torch.Generator().manual_seed(seed)
+    a, b = (NVFP4.random((1, rows, K), generator) for rows in (height, 128))
+    a_codes, a_scales = _tensor_maps(memory, "A", a, 128, (steps, 1, 1), steps)
+    b_codes, b_scales = _tensor_maps(memory, "B", b, width, (steps, 1, 1), steps)
+    out_at = memory.output("out", height * width * 2)
+    arguments = [
+        *(_MMA_STATE, _MMA_STATE, a_codes, struct.pack("<3i", height, K, 1), b_codes, None),
+        *(a_scales, None, b_scales, None),
+        _longs(out_at) + struct.pack("<5i", height, width, 1, height, height * width),
+        _longs(memory.input("alpha", as_bytes(a.global_scale * b.global_scale))),
+    ]
+    shape = (height // 128, 1, splits), kernel.threads, kernel.shared_bytes, (1, 1, splits)
+    machine.run([KernelLaunch(variant.op, kernel.ptx, arguments, *shape)])
+    actual = torch.from_numpy(memory.result(out_at)).view(torch.bfloat16).view(width, height)
+    return check_accuracy(actual, _decoded(b)[0, :width] @ _decoded(a)[0].T)
 
 
 def run_variant(
     variant: Variant, kernel: Compiled, seed: int, allowed: Collection[Leniency]
 ) -> tuple[float, set[str]]:
     """The error and the forms that ran. For the gather, the error is the share that differs."""
-    machine = Machine(seed, CLUSTERS * variant.ctas, allowed)
-    if variant.op == "dense":
-        return _run_dense(variant, kernel, machine, seed), machine.forms
+    machine = Machine(seed, CLUSTERS * variant.cluster_ctas, allowed)
+    if run_gemm := {"dense": _run_dense, "low_latency": _run_low_latency}.get(variant.op):
+        return run_gemm(variant, kernel, machine, seed), machine.forms
     run = {"gather": _run_gather, "finalize": _run_finalize}[variant.op]
     return run(_Problem(variant, machine, seed), kernel), machine.forms
