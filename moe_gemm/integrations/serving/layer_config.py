@@ -1,24 +1,30 @@
 """From an engine's module of expert parameters to a `FusedMoE`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum
+from functools import partial
 from typing import Any
 
 import torch
 
 from moe_gemm import FusedMoE
 from moe_gemm._checks import ACTIVATION_DTYPES
-from moe_gemm.formats.base import WeightFormat
+from moe_gemm.formats.base import WeightFormat, values_of
 from moe_gemm.formats.precisions import PRECISIONS
 from moe_gemm.formats.registry import FORMATS
+from moe_gemm.integrations.serving.fine_blocks import FineBlocks
 from moe_gemm.integrations.serving.kernels import missing_kernels
 from moe_gemm.integrations.serving.options import plugin_settings
 from moe_gemm.integrations.serving.schemes import Scheme
-from moe_gemm.modules.arguments import calibrated_precisions, check_precision
+from moe_gemm.modules.arguments import calibrated_precisions, check_matrix, check_precision
 from moe_gemm.ops.activations import Activation
 from moe_gemm.ops.moe import Problem
+
+STORAGE_PREFIX = "moe_gemm_"
+"""Begins the names under which a module lists our layer's storage."""
+_CHANNEL_AXES = {"gate": 1, "up": 1, "down": 2}
 
 
 class Rows(Enum):
@@ -75,6 +81,7 @@ class LayerConfig:
         is_calibrated: Whether the checkpoint fills the scheme's input scales.
         has_biases: Whether the model has any. An engine may make the parameters regardless.
         rounded_to: The format to which unquantised weights are rounded as they load, or None.
+        fine_blocks: Set if the engine has cut the blocks of scales finer, to fit this shard.
     """
 
     name: str
@@ -90,6 +97,12 @@ class LayerConfig:
     is_calibrated: bool
     has_biases: bool
     rounded_to: str | None = None
+    fine_blocks: FineBlocks | None = None
+
+    @property
+    def bulky_names(self) -> list[str]:
+        """The parameters that take nearly all the memory, which `unload` can bring back."""
+        return [f"{prefix}_{part}" for prefix in ("w13", "w2") for part in self.scheme.bulky_parts]
 
     @property
     def format(self) -> WeightFormat:
@@ -127,7 +140,7 @@ class LayerConfig:
             return f"unquantised experts must be bfloat16, and these are {self.dtype}"
         if block > 1 and self.rows is Rows.ALTERNATING:
             return "gate and up rows alternate within one block of scales"
-        if self.intermediate_size % block:
+        if self.intermediate_size % block and not self.fine_blocks:
             return f"its {self.intermediate_size} channels end inside a block of scales"
         if precision in calibrated_precisions(self.format) and not self.is_calibrated:
             return f"MOE_GEMM_PRECISION={precision} needs input scales, and the checkpoint has none"
@@ -150,14 +163,37 @@ class LayerConfig:
                 activation=self.activation,
                 precision=self.precision,
                 biases=self._biases(module),
-                input_scales=self._input_scales(module, self.problem().precision),
+                input_scales=self.input_scales(module, self.problem().precision),
             )
 
     def reload(self, layer: FusedMoE, module: torch.nn.Module) -> None:
         """Overwrites a built layer's weights in place, so captured graphs see the new ones."""
         with self._naming_errors():
-            scales = self._input_scales(module, layer.precision)
+            scales = self.input_scales(module, layer.precision)
             layer.load_weights(*self._matrices(module), self._biases(module), scales)
+
+    def overwrite(self, layer: FusedMoE, name: str, slot: int, values: torch.Tensor) -> None:
+        """Overwrites `gate`, `up` or `down` of one local expert, from unquantised values."""
+        with self._naming_errors():
+            matrix = check_matrix(name, self._matrix(name, [values]), self.format)
+            layer._executor.weights.overwrite(name, slot, matrix)
+
+    def unload(self, layer: FusedMoE, places: Mapping[str, torch.Tensor]) -> None:
+        """Fills a tensor for each of `bulky_names` with the layer's weights, in their layout."""
+        state = layer.state_dict()
+        for name in ("up", "down") if self.rows is Rows.UP_ONLY else _CHANNEL_AXES:
+            targets = self._shares(places.__getitem__, self.scheme.bulky_parts, name)
+            stored = [
+                state[f"{name}.{part}"].to(targets[0].device) for part in self.format.part_names
+            ]
+            if self.rounded_to:
+                stored = [values_of(self.format.from_parts(stored)).to(targets[0].dtype)]
+            if self.fine_blocks:
+                stored[0] = self.fine_blocks.restore(stored[0], _CHANNEL_AXES[name])
+            for target, values in zip(targets, stored, strict=False):
+                # DeepSeek-V4's scales are loaded as float32, and we keep their exponents.
+                is_wider = target.itemsize > values.itemsize
+                target.copy_(values.view(torch.float8_e8m0fnu if is_wider else target.dtype))
 
     @contextmanager
     def _naming_errors(self) -> Iterator[None]:
@@ -166,15 +202,24 @@ class LayerConfig:
         except (TypeError, ValueError) as error:
             raise ValueError(f"moe-gemm cannot load {self.name}: {error}") from error
 
-    def _matrices(self, module: torch.nn.Module) -> tuple[Any, Any, Any]:
-        parts = self.scheme.parts
-        shares = (self.rows.split(_parameter(module, f"w13_{part}")) for part in parts)
-        gate, up = zip(*shares, strict=True)
-        down = (_parameter(module, f"w2_{part}") for part in parts)
-        gated = None if self.rows is Rows.UP_ONLY else self._matrix(gate)
-        return gated, self._matrix(up), self._matrix(down)
+    def _shares(
+        self, parameter: Callable[[str], torch.Tensor], parts: Iterable[str], name: str
+    ) -> list[Any]:
+        """Views of what belongs to `gate`, `up` or `down` in the parameters of some parts."""
+        if name == "down":
+            return [parameter(f"w2_{part}") for part in parts]
+        return [self.rows.split(parameter(f"w13_{part}"))[name == "up"] for part in parts]
 
-    def _matrix(self, parts: Iterable[torch.Tensor]) -> Any:
+    def _matrices(self, module: torch.nn.Module) -> tuple[Any, Any, Any]:
+        def read(name: str) -> Any:
+            parameter = partial(_parameter, module)
+            return self._matrix(name, self._shares(parameter, self.scheme.parts, name))
+
+        return None if self.rows is Rows.UP_ONLY else read("gate"), read("up"), read("down")
+
+    def _matrix(self, name: str, parts: Sequence[torch.Tensor]) -> Any:
+        if self.fine_blocks:
+            parts = self.fine_blocks.join(parts[0], parts[1], _CHANNEL_AXES[name])
         stored = self.scheme.matrix(*parts)
         return self.format.quantize(stored) if self.rounded_to else stored
 
@@ -188,7 +233,7 @@ class LayerConfig:
             return None if down is None else (None, None, down)
         return *self.rows.split(inward), down
 
-    def _input_scales(self, module: torch.nn.Module, precision: str) -> tuple[float, float] | None:
+    def input_scales(self, module: torch.nn.Module, precision: str) -> tuple[float, float] | None:
         """Each GEMM's largest input scale. An expert that calibration never reached has none."""
         if not PRECISIONS[precision].inputs.is_calibrated:
             return None
@@ -198,15 +243,8 @@ class LayerConfig:
         return (fc1, fc2) if min(fc1, fc2) > 0 else None
 
 
-def hand_over(layer: FusedMoE, module: torch.nn.Module) -> None:
-    """Frees the module's loaded weights, and makes the layer's storage its parameters instead."""
-    for name in expert_parameters(module):
-        delattr(module, name)
-    expose_storage(layer, module)
-
-
 def expose_storage(layer: FusedMoE, module: torch.nn.Module) -> None:
     """An engine's load balancer moves an expert by overwriting its row in each parameter."""
     for index, tensor in enumerate(layer.expert_tensors()):
         parameter = torch.nn.Parameter(tensor, requires_grad=False)
-        module.register_parameter(f"moe_gemm_{index}", parameter)
+        module.register_parameter(f"{STORAGE_PREFIX}{index}", parameter)

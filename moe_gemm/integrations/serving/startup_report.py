@@ -9,11 +9,13 @@ import torch
 from autotune import Device
 from autotune.keys import buckets_up_to
 from moe_gemm import FusedMoE
+from moe_gemm.formats.registry import FORMATS
 from moe_gemm.integrations.serving.options import plugin_settings
 from moe_gemm.integrations.serving.tuning import tuning_alone
 
 _TIMED_ARCHS = ("sm_90",)
 """Where our kernels have been timed against the engines' own."""
+_NOTABLE_BYTES = 1 << 29
 
 
 class UnsupportedError(RuntimeError):
@@ -38,6 +40,7 @@ class StartupReport:
     def __init__(self, engine: str, log: logging.Logger) -> None:
         self._engine, self._log = engine, log
         self._awaited = 0
+        self._padding_bytes = 0.0
         self._declined: Counter[str] = Counter()
         self._taken: Counter[str] = Counter()
         self._sizes: dict[tuple[str, str, Calls], list[bool]] = {}
@@ -67,6 +70,7 @@ class StartupReport:
             else:
                 self._sizes[key] = self._warm_up_first(layer, calls)
         self._taken[f"{weights} as {layer.precision} on the {layer.backend} backend"] += 1
+        self._padding_bytes += _padding_bytes(layer, weights)
         self._awaited -= 1
         if not self._awaited:
             self._summarize(Device.of(layer.device))
@@ -91,7 +95,11 @@ class StartupReport:
     def _summarize(self, card: Device) -> None:
         taken = self._taken.total()
         sizes = [is_tuned for sizes in self._sizes.values() for is_tuned in sizes]
-        untimed = f" Its kernels have never been timed on {card.arch}, and may be the slower ones."
+        notes = ""
+        if card.sm_count and card.arch not in _TIMED_ARCHS:
+            notes += f" Its kernels have never been timed on {card.arch}, and may be slower."
+        if self._padding_bytes >= _NOTABLE_BYTES:
+            notes += f" Padding adds {self._padding_bytes / 2**30:.1f} GiB to their weights."
         self._log.info(
             "moe-gemm runs %d of %d MoE layers (%s); %d of %d batch sizes are tuned.%s",
             taken,
@@ -99,11 +107,19 @@ class StartupReport:
             ", ".join(f"{count} {kind}" for kind, count in self._taken.items()),
             sum(sizes),
             len(sizes),
-            untimed if card.sm_count and card.arch not in _TIMED_ARCHS else "",
+            notes,
         )
         # A draft model for speculative decoding gets a line of its own.
         for record in (self._declined, self._taken, self._sizes):
             record.clear()
+        self._padding_bytes = 0
+
+
+def _padding_bytes(layer: FusedMoE, weights: str) -> float:
+    """What the layer stores beyond its weights, since the kernels read whole tiles."""
+    count = layer.local_experts * layer.hidden_size * layer.intermediate_size
+    needed = count * (3 if layer.activation.gated else 2) * FORMATS[weights].bytes_per_weight
+    return sum(tensor.nbytes for tensor in layer.expert_tensors()) - needed
 
 
 def _warm_up(layer: FusedMoE, calls: Calls) -> None:

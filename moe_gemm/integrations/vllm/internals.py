@@ -6,9 +6,13 @@ A name that has moved raises `ImportError` or `AttributeError`.
 import inspect
 import os
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import cache, partial, wraps
+from importlib.util import find_spec
+from pkgutil import resolve_name
+from types import SimpleNamespace
 from typing import Any
 
+import torch
 from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import all2all_utils, modular_kernel
@@ -17,7 +21,10 @@ from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import pad_tp_shard_to_weight_blocks
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.model_loader.reload import layerwise
 from vllm.utils.torch_utils import set_default_torch_dtype
+
+from moe_gemm.integrations.serving.schemes import FP8_BLOCK_SIZE
 
 MethodBase: Any = FusedMoEMethodBase
 ModularExperts: Any = modular_kernel.FusedMoEExpertsModular
@@ -26,11 +33,18 @@ STANDARD = modular_kernel.FusedMoEActivationFormat.Standard
 BATCHED = modular_kernel.FusedMoEActivationFormat.BatchedExperts
 AlreadyReduced = reductions.TopKWeightAndReduceNoOP
 ReducedByDispatcher = reductions.TopKWeightAndReduceDelegate
-unquantized_inputs = FusedMoEQuantConfig.make
+quant_config = FusedMoEQuantConfig.make
 dispatched_hidden_size = all2all_utils.maybe_roundup_layer_hidden_size
 current_config = get_current_vllm_config
 default_dtype = set_default_torch_dtype
+load_when_complete = layerwise.initialize_online_processing
 _make_dispatcher = all2all_utils.maybe_make_prepare_finalize
+REPEAT_TOKEN_SCALE = torch.empty(0, device="cpu")
+"""In place of an input scale, it asks for groups of FP8 that all have their token's scale."""
+_COMPRESSED_FP8 = (
+    "vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe."
+    "compressed_tensors_moe_w8a8_fp8:CompressedTensorsW8A8Fp8MoEMethod"
+)
 
 
 def is_batch_invariant() -> bool:
@@ -43,20 +57,73 @@ def reloads_directly() -> bool:
     return getattr(envs, "VLLM_RELOAD_MODE", None) == "direct"
 
 
-def dispatcher(module: Any) -> Any:
-    """What moves a layer's tokens between ranks, and back. It sends them unquantised."""
+def decodes_with_own_kernels(config: Any) -> bool:
+    """Whether the model runs its small batches in kernels that read the experts' parameters."""
+    extra = config.additional_config
+    backend = extra.get("decode_backend", "auto") if isinstance(extra, dict) else "auto"
+    if config.kernel_config.monokernel or backend == "latency_specialized":
+        return True
+    # This one model does so unless it is told not to.
+    is_glm = config.model_config and config.model_config.architecture.startswith("Glm5Next")
+    is_default = is_glm and find_spec("vllm.models.glm5next.nvidia.specialized_decode")
+    return bool(is_default) and backend == "auto"
+
+
+def elements_loaded(module: Any) -> int:
+    """How much of a module that `load_when_complete` is watching has reached its loaders."""
+    return int(layerwise.get_layerwise_info(module).load_numel)
+
+
+def dispatcher(module: Any, payload: Any) -> Any:
+    """What moves a layer's tokens between ranks, and back, quantised as `payload` says."""
     return _make_dispatcher(
         module.moe_config,
-        unquantized_inputs(),
+        payload,
         routing_tables=module._expert_routing_tables(),
         allow_new_interface=True,
     )
+
+
+@cache
+def heed_repeat_token_scale(home: Any) -> None:
+    """Wraps the quantiser that a dispatcher's module calls. Other layers' calls pass through."""
+    quantize = home.moe_kernel_quantize_input
+
+    @wraps(quantize)
+    def quantize_or_repeat(x: torch.Tensor, scale: Any, *args: Any, **kwargs: Any) -> Any:
+        if scale is not REPEAT_TOKEN_SCALE:
+            return quantize(x, scale, *args, **kwargs)
+        if not len(x):
+            return quantize(x, None, *args, **kwargs)
+        codes, scales = quantize(x, None, torch.float8_e4m3fn, per_act_token_quant=True)
+        return codes, scales.repeat(1, x.shape[1] // FP8_BLOCK_SIZE)
+
+    home.moe_kernel_quantize_input = quantize_or_repeat
 
 
 def load_whole_blocks(method: Any) -> None:
     """Has FP8 shards padded to whole blocks of scales, where vLLM would cut the blocks finer."""
     pad_tp_shard_to_weight_blocks(method.moe, method.weight_block_size)
     method.weight_scale_refine, method.moe_block_shape = None, method.weight_block_size
+
+
+def weight_only_fp8_method(module: Any) -> Any:
+    """For FP8 experts with 16-bit activations, which vLLM refuses: a method that can load them."""
+    config = module.quant_config
+    if config is None or config.get_name() != "compressed-tensors":
+        return None
+    name = f"{module.layer_name}.0.{module.ckpt_down_proj_name}"
+    scheme = config.get_scheme_dict(module, name) or {}
+    weights: Any = scheme.get("weights")
+    is_fp8 = config._is_fp8_w8a16(weights, None) and weights.num_bits == 8
+    if scheme.get("input_activations") or not is_fp8:
+        return None
+    # Its constructor needs some activations that go with these weights.
+    strategy = "token" if weights.strategy == "channel" else "tensor"
+    inputs = SimpleNamespace(strategy=strategy, dynamic=weights.strategy != "tensor")
+    method = resolve_name(_COMPRESSED_FP8)(weights, inputs, module.moe_config)
+    method.input_quant, method.static_input_scales = None, False
+    return method
 
 
 def check_overrides(ours: type, base: type) -> None:
@@ -77,7 +144,14 @@ def intercept_methods(offer: Callable[[Any, Any], Any]) -> None:
 
     @wraps(choose)
     def choose_and_offer(module: Any, *args: Any, **kwargs: Any) -> Any:
-        return offer(module, choose(module, *args, **kwargs))
+        try:
+            stock = choose(module, *args, **kwargs)
+        except (AttributeError, RuntimeError, ValueError):
+            loader = weight_only_fp8_method(module)
+            if loader is None or (ours := offer(module, loader)) is loader:
+                raise
+            return ours
+        return offer(module, stock)
 
     variables = envs.environment_variables
     # These key vLLM's torch.compile cache, whose graphs hold the padding that a method asks for.

@@ -7,11 +7,24 @@ import torch
 
 from moe_gemm import GELU, GeGLU, ReLU2, SiLU, SiTU, StepSwiGLU, SwiGLU
 from moe_gemm.integrations.serving import schemes
-from moe_gemm.integrations.serving.layer_config import LayerConfig, Rows
+from moe_gemm.integrations.serving.fine_blocks import FineBlocks
+from moe_gemm.integrations.serving.layer_config import LayerConfig, Rows, rounding_for
 from moe_gemm.integrations.serving.schemes import Scheme
 from moe_gemm.integrations.serving.startup_report import UnsupportedError
-from moe_gemm.integrations.vllm import internals
+from moe_gemm.integrations.vllm import dispatch, internals
 from moe_gemm.ops.activations import Activation
+
+_ONLINE_FORMATS = {
+    "Fp8PerTensorOnlineMoEMethod": "fp8_tensor",
+    "Fp8PerBlockOnlineMoEMethod": "fp8",
+    "Fp8PtpcOnlineMoEMethod": "fp8_channel",
+}
+"""The methods by which vLLM itself quantises a checkpoint as it loads, with our like format."""
+
+
+def _online(method: Any) -> Scheme | None:
+    return schemes.BF16 if method.requantization_source is None else None
+
 
 # By exact class, since a model's own subclass may store or compute anything.
 _SCHEMES: dict[str, Callable[[Any], Scheme | None]] = {
@@ -25,13 +38,15 @@ _SCHEMES: dict[str, Callable[[Any], Scheme | None]] = {
     ),
     "GptOssMxfp4MoEMethod": lambda _: schemes.MXFP4,
     "Mxfp4MoEMethod": lambda _: schemes.MXFP4,
+    "MarlinMxfp4MoEMethod": lambda _: schemes.MXFP4,
     "PackedMxfp4MoEMethod": lambda _: schemes.MXFP4_COMPRESSED,
     "CompressedTensorsW4A4Mxfp4MoEMethod": lambda _: schemes.MXFP4_COMPRESSED,
     "CompressedTensorsW4A8Mxfp4MoEMethod": lambda _: schemes.MXFP4_COMPRESSED,
+    **dict.fromkeys(_ONLINE_FORMATS, _online),
 }
 _MODULES = ("RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts", "DbrxExperts")
-_MODELS_TIED_TO_KERNELS = ("Flint", "Inkling")
-_DISPATCHERS = ("allgather_reducescatter", "deepep_high_throughput", "deepep_low_latency")
+_MODELS_TIED_TO_KERNELS = ("Ergo", "Flint", "Inkling", "Zaya")
+_LOADERS_OF_PACKED_WEIGHTS = ("ipc_cache", "model_share", "modelexpress")
 _ACTIVATIONS: dict[str, Callable[[Any], Activation]] = {
     "silu": lambda moe: SwiGLU(moe.swiglu_limit),
     "swigluoai": lambda _: SwiGLU(limit=7, alpha=1.702, beta=1),
@@ -56,19 +71,25 @@ def admit(module: Any, method: Any) -> LayerConfig:
         raise UnsupportedError(reason)
     if name not in _SCHEMES or (scheme := _SCHEMES[name](method)) is None:
         raise UnsupportedError(f"the weight format that {name} loads here is not supported")
+    if _only_kernel_scales(module, method):
+        raise UnsupportedError("vLLM applies its routed scaling factor only inside its own kernel")
+    fine_blocks = _fine_blocks(moe, method)
+    shard = moe.intermediate_size_per_partition
     layer_config = LayerConfig(
         name=module.layer_name,
         scheme=scheme,
         rows=_rows(moe.activation),
         activation=_activation(moe),
         hidden_size=moe.hidden_dim,
-        intermediate_size=_intermediate_size(moe, method, scheme),
+        intermediate_size=shard if fine_blocks else _intermediate_size(moe, method, scheme),
         local_experts=moe.num_local_experts,
         num_experts=max(moe.num_experts, moe.num_local_experts),
         dtype=moe.in_dtype,
         device=torch.empty(0, device=moe.device).device,
-        is_calibrated=_is_calibrated(moe, method, scheme),
+        is_calibrated=_is_calibrated(method, scheme),
         has_biases=moe.has_bias,
+        rounded_to=rounding_for(scheme) or _ONLINE_FORMATS.get(name),
+        fine_blocks=fine_blocks,
     )
     if unsupported := layer_config.unsupported():
         raise UnsupportedError(unsupported)
@@ -88,6 +109,10 @@ def _obstacles(module: Any) -> Iterator[str]:
         yield "offloading weights is not supported"
     if internals.reloads_directly():
         yield "VLLM_RELOAD_MODE=direct is not supported"
+    if (load_format := config.load_config.load_format) in _LOADERS_OF_PACKED_WEIGHTS:
+        yield f"--load-format {load_format} brings weights in the layout of vLLM's kernel"
+    if internals.decodes_with_own_kernels(config):
+        yield "the model's specialised decode (--monokernel) reads the experts' weights itself"
     if config.parallel_config.enable_elastic_ep:
         yield "elastic expert parallelism is not supported"
     if type(module).__name__ not in _MODULES:
@@ -95,13 +120,28 @@ def _obstacles(module: Any) -> Iterator[str]:
     if config.model_config and config.model_config.architecture.startswith(_MODELS_TIED_TO_KERNELS):
         yield f"vLLM's code for {config.model_config.architecture} is tied to its own kernels"
     if parallel.use_passthrough_all2all or (
-        parallel.use_all2all_kernels and parallel.all2all_backend not in _DISPATCHERS
+        parallel.use_all2all_kernels and parallel.all2all_backend not in dispatch.BACKENDS
     ):
         yield f"the all-to-all backend {parallel.all2all_backend} is not supported"
     if internals.dispatched_hidden_size(moe.hidden_dim, moe.in_dtype, parallel) != moe.hidden_dim:
         yield f"{parallel.all2all_backend} would pad the hidden size of {moe.hidden_dim}"
-    if parallel.use_ep and module.expert_map_manager.num_fused_shared_experts:
-        yield "fused shared experts are not supported under expert parallelism"
+    if module.expert_map_manager.num_fused_shared_experts:
+        if parallel.use_ep:
+            yield "fused shared experts are not supported under expert parallelism"
+        if getattr(module.quant_config, "online_quantization_config", None):
+            yield "fused shared experts are not supported with online quantisation"
+
+
+def _only_kernel_scales(module: Any, method: Any) -> bool:
+    """Whether the routed scaling factor would be lost with the kernel that also routes.
+
+    Otherwise vLLM applies the factor outside the experts: to their output, when the module's is 1,
+    or in a router that has groups, a bias or a hash table.
+    """
+    if module.routed_scaling_factor in (None, 1) or module.use_grouped_topk:
+        return False
+    tables = module.e_score_correction_bias, getattr(module, "hash_indices_table", None)
+    return all(table is None for table in tables) and method.is_monolithic
 
 
 def _rows(activation: Any) -> Rows:
@@ -122,8 +162,18 @@ def _activation(moe: Any) -> Activation:
     return activation
 
 
+def _fine_blocks(moe: Any, method: Any) -> FineBlocks | None:
+    """Set where vLLM would load FP8 shards in finer blocks, and we can join those again."""
+    if not getattr(method, "weight_scale_refine", None) or moe.has_bias:
+        return None
+    if moe.intermediate_size % schemes.FP8_BLOCK_SIZE:
+        return None
+    size, channels = method.moe_block_shape[0], moe.intermediate_size_per_partition
+    return FineBlocks.of_shard(size, channels, moe.tp_rank)
+
+
 def _intermediate_size(moe: Any, method: Any, scheme: Scheme) -> int:
-    """Of this rank's shard, padded where vLLM's loader can cut the shards at whole blocks."""
+    """This rank's channels, padded where vLLM's loader can cut the shards at whole blocks."""
     size: int = moe.intermediate_size_per_partition
     if type(method).__name__ == "GptOssMxfp4MoEMethod":
         return size + -size % scheme.format.shard_multiple
@@ -132,10 +182,7 @@ def _intermediate_size(moe: Any, method: Any, scheme: Scheme) -> int:
     return size if is_ragged or moe.has_bias else size + -size % block
 
 
-def _is_calibrated(moe: Any, method: Any, scheme: Scheme) -> bool:
+def _is_calibrated(method: Any, scheme: Scheme) -> bool:
     if not scheme.can_be_calibrated or method.use_a16:
         return False
-    if getattr(method, "per_token_activation", False):
-        return False
-    # A rank loads only its own experts' compressed-tensors scales, which a moved one may exceed.
-    return scheme is schemes.NVFP4_MODELOPT or not moe.moe_parallel_config.enable_eplb
+    return not getattr(method, "per_token_activation", False)

@@ -1,6 +1,7 @@
 """What both plug-ins share, with no engine: which layers are taken, the log line, and tuning."""
 
 import logging
+import math
 import subprocess
 import sys
 import threading
@@ -12,8 +13,9 @@ import torch
 
 import autotune
 from autotune import Device
-from moe_gemm import SwiGLU
+from moe_gemm import FP8Tensor, SwiGLU, quantize_fp8
 from moe_gemm.integrations.serving import kernels, schemes
+from moe_gemm.integrations.serving.fine_blocks import FineBlocks
 from moe_gemm.integrations.serving.layer_config import LayerConfig, Rows
 from moe_gemm.integrations.serving.options import plugin_settings
 from moe_gemm.integrations.serving.startup_report import Calls, StartupReport, UnsupportedError
@@ -156,3 +158,31 @@ def test_a_rank_waits_for_the_one_that_tunes_until_it_dies(monkeypatch, cache_di
     rank.join(60)
     assert has_waited
     assert (cache_dir / "tuned.csv").exists()
+
+
+def test_the_line_says_what_padding_costs(monkeypatch, caplog):
+    layer = CONFIG.build(loaded_module())
+    padded = [*layer.expert_tensors(), torch.empty(3 << 29, dtype=torch.uint8, device="meta")]
+    monkeypatch.setattr(layer, "expert_tensors", lambda: padded)
+    with caplog.at_level(logging.INFO):
+        start(layer)
+    assert "Padding adds 1.5 GiB" in caplog.text
+
+
+@pytest.mark.parametrize("channels", [32, 64, 192, 320])
+def test_shards_that_share_a_block_keep_their_values(channels):
+    whole = quantize_fp8(torch.randn(1, 256, 4 * channels) * torch.rand(4 * channels).cumsum(0))
+    size = math.gcd(channels, 128)
+    fine = whole.scales.repeat_interleave(128 // size, 1).repeat_interleave(128 // size, 2)
+    shards = zip(whole.codes.chunk(4, 2), fine.chunk(4, 2), strict=True)
+    for rank, (codes, scales) in enumerate(shards):
+        blocks = FineBlocks.of_shard(size, channels, rank)
+        joined = FP8Tensor(*blocks.join(codes, scales, 2))
+        values = joined.dequantize().roll(blocks.head, 2)
+        assert torch.equal(values, whole.dequantize().chunk(4, 2)[rank])
+        assert torch.equal(blocks.restore(joined.codes, 2).float(), codes.float())
+
+
+@pytest.mark.parametrize("channels", [96, 160])
+def test_a_shard_may_have_only_one_partial_block(channels):
+    assert FineBlocks.of_shard(32, channels, 0) is None

@@ -84,17 +84,6 @@ def test_two_tensor_parallel_ranks_with_padded_shards(server):
     assert_serves(server, EXPORTS / "gpt_oss_mxfp4", "runs 1 of 1", tensor_parallel_size=2)
 
 
-@pytest.mark.slow
-def test_fp8_shards_fall_on_the_edges_of_blocks(server, tmp_path):
-    variant = Variant("qwen3_fp8_transformers").dequantize_attention()
-    variant.config["moe_intermediate_size"] = 384
-    for name, tensor in variant.tensors.items():
-        if ".experts." in name:
-            axis = int("down_proj" in name)
-            variant.tensors[name] = torch.cat([tensor, tensor.chunk(2, axis)[0]], axis)
-    assert_serves(server, variant.save(tmp_path / "model"), "(1 fp8 as", tensor_parallel_size=2)
-
-
 def test_the_batched_format(server):
     expected = expected_tokens(MODELOPT)
     assert server.call(run_batched, MODELOPT, expected.prompts, NEW_TOKENS) == expected.tokens

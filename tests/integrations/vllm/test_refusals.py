@@ -6,7 +6,8 @@ from moe_gemm.integrations.serving.startup_report import UnsupportedError
 from moe_gemm.integrations.vllm import register
 from tests.support.cases import run_python
 from tests.support.vllm.models import EXPORTS, Variant
-from tests.support.vllm.server import attach_to_changed_vllm, method_owners
+from tests.support.vllm.ranks import method_owners
+from tests.support.vllm.server import attach_to_changed_vllm
 
 MODELOPT = EXPORTS / "qwen3_modelopt"
 
@@ -42,6 +43,9 @@ def test_an_ordinary_layer_is_taken(server):
     ("reason", "options"),
     [
         ("LoRA", {"enable_lora": True}),
+        ("--monokernel", {"kernel_config": {"monokernel": True}}),
+        ("--monokernel", {"additional_config": {"decode_backend": "latency_specialized"}}),
+        ("routed scaling", {"layer_options": {"routed_scaling_factor": 2}, "is_monolithic": True}),
         ("offloading", {"cpu_offload_gb": 1}),
         ("the activation relu2 ", {"layer_options": {"activation": "relu2"}}),
         ("silu with swiglu_alpha=1.5", {"layer_options": {"swiglu_alpha": 1.5}}),

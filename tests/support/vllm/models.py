@@ -2,12 +2,14 @@
 
 import json
 import shutil
+import zlib
 from typing import NamedTuple
 
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
-from moe_gemm import NVFP4Tensor, load_pretrained
+from moe_gemm import FusedMoE, NVFP4Tensor, load_pretrained
 from tests.support.cases import ROOT
 
 EXPORTS = ROOT / "tests/checkpoint/exports"
@@ -36,6 +38,44 @@ def expected_tokens(folder, **options):
     assert clear.values.min() > 0.15
     tokens = result.sequences[clear.indices, -NEW_TOKENS:]
     return Expected(prompts[clear.indices].tolist(), tokens.tolist())
+
+
+def random_model(folder, kind="Qwen3Moe", **sizes):
+    """Saves a bfloat16 model whose experts keep the size of their input."""
+    config = {
+        "vocab_size": 64,
+        "hidden_size": 128,
+        "intermediate_size": 32,
+        "moe_intermediate_size": 128,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+    } | sizes
+    config["initializer_range"] = config["hidden_size"] ** -0.5
+    torch.manual_seed(zlib.crc32(folder.name.encode()))
+    config = getattr(transformers, f"{kind}Config")(**config)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder)
+    return folder
+
+
+def routed_tokens(count, hidden):
+    """x, and two of four experts for each token."""
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(count, hidden, generator=generator).bfloat16()
+    return x, torch.rand(count, 4, generator=generator).topk(2).indices
+
+
+def layer_output(folder, x, ids, **options):
+    layer = FusedMoE.from_checkpoint(folder, 0, device="cpu", **options)
+    return layer(x, ids, torch.ones(ids.shape))
+
+
+def relative_error(actual, expected):
+    return float((actual.double() - expected.double()).norm() / expected.double().norm())
 
 
 class Variant:

@@ -2,10 +2,7 @@
 
 import os
 from concurrent.futures import ProcessPoolExecutor
-from copy import deepcopy
-from importlib import import_module
 from multiprocessing import get_context
-from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 ENVIRONMENT = {
@@ -122,41 +119,6 @@ def run_batched(folder, prompts, tokens):
     with patch.object(internals, "_make_dispatcher", dispatcher):
         start(folder)
     return generate(prompts, tokens)
-
-
-def method_owners(folder, layer_options=None, **options):
-    """Builds two layers without weights, and gives the packages that would run them."""
-    import torch
-    from vllm import EngineArgs, distributed
-    from vllm.config import set_current_vllm_config
-    from vllm.model_executor.layers.fused_moe import FusedMoEFactory
-
-    from moe_gemm.integrations.vllm import attachment
-
-    import_module("tests.support.vllm.worker")
-    stop()
-    config = EngineArgs(str(folder), **OPTIONS | options).create_engine_config()
-    sizes = {"num_experts": 4, "top_k": 2, "hidden_size": 128, "intermediate_size": 128}
-    with (
-        set_current_vllm_config(config),
-        TemporaryDirectory() as store,
-        patch.object(attachment, "startup_report", deepcopy(attachment.startup_report)),
-    ):
-        distributed.init_distributed_environment(1, 0, f"file://{store}/ranks", 0, "gloo")
-        try:
-            distributed.initialize_model_parallel()
-            layers = [
-                FusedMoEFactory(
-                    **sizes | (layer_options or {}),
-                    params_dtype=torch.bfloat16,
-                    quant_config=config.quant_config,
-                    prefix=f"model.layers.{index}.mlp.experts",
-                )
-                for index in range(2)
-            ]
-        finally:
-            distributed.cleanup_dist_env_and_memory()
-    return {layer.routed_experts.quant_method.apply.__module__.split(".")[0] for layer in layers}
 
 
 def attach_to_changed_vllm():

@@ -4,6 +4,7 @@ import gc
 import sys
 
 import torch
+from vllm import _custom_ops
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.quantization import get_quantization_config
@@ -11,7 +12,8 @@ from vllm.platforms import PlatformEnum
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, CPUAttentionBackendImpl
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from moe_gemm import NVFP4Tensor
+from moe_gemm import NVFP4Tensor, quantize_fp8
+from moe_gemm.formats.nvfp4 import quantize_with_scale
 
 
 def store_keys(self, layer, key, value, kv_cache, slots):
@@ -36,6 +38,19 @@ def attend(self, layer, query, key, value, kv_cache, batch, output, **_):
             scores = torch.cat([scores, sinks], -1)
         output[new] = torch.einsum("hqk,hkd->qhd", scores.softmax(-1)[..., :length], values)
     return output
+
+
+def quantize_tokens_to_fp8(x, scale, use_per_token_if_dynamic):
+    assert scale is None
+    assert use_per_token_if_dynamic
+    rounded = quantize_fp8(x, "channel")
+    return rounded.codes, rounded.scales
+
+
+def quantize_tokens_to_nvfp4(x, reciprocal, is_sf_swizzled_layout):
+    assert not is_sf_swizzled_layout
+    rounded = quantize_with_scale(x.float(), 1 / reciprocal[0])
+    return rounded.codes, rounded.block_scales
 
 
 class DenseNVFP4(linear.NvFp4LinearKernel):
@@ -63,7 +78,7 @@ class NoKernel:
 
 def skip_stock_kernels():
     get_quantization_config("fp8")  # imports the methods of every format
-    for name in ("w4a4_nvfp4", "w4a4_mxfp4", "w8a8_fp8"):
+    for name in ("w4a4_nvfp4", "w4a4_mxfp4", "w8a8_fp8", "wna16"):
         __import__(
             "vllm.model_executor.layers.quantization.compressed_tensors."
             f"compressed_tensors_moe.compressed_tensors_moe_{name}"
@@ -82,6 +97,8 @@ torch.ops._C.init_cpu_memory_env = torch.ops._C.get_scheduler_metadata = lambda 
 CPUAttentionBackend.get_supported_head_sizes = staticmethod(list)
 CPUAttentionBackendImpl.do_kv_cache_update, CPUAttentionBackendImpl.forward = store_keys, attend
 linear._POSSIBLE_NVFP4_KERNELS[PlatformEnum.CPU] = [DenseNVFP4]
+_custom_ops.scaled_fp8_quant = quantize_tokens_to_fp8
+_custom_ops.scaled_fp4_quant = quantize_tokens_to_nvfp4
 skip_stock_kernels()
 
 
