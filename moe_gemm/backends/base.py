@@ -102,6 +102,8 @@ class Launcher(ABC):
 
     reads_maps: ClassVar[bool] = False
     """Whether `launch` takes a call's expert map and padding."""
+    rounds_inputs: ClassVar[bool] = True
+    """Whether it quantises activations where the precision says so. If not, it is more exact."""
 
     def takes(self, call: Call) -> bool:
         """Whether it runs a call as it is. If not, torch first applies its map or its padding."""

@@ -3,6 +3,7 @@
 import torch
 
 from moe_gemm.formats.base import Matrix
+from moe_gemm.formats.precisions import InputFormat
 from moe_gemm.formats.storage import Weights
 from moe_gemm.ops.moe import Problem
 
@@ -48,15 +49,18 @@ def run_experts(
     topk_weights: torch.Tensor,
     input_scales: tuple[float, float] | None = None,
     dtype: torch.dtype = torch.float32,
+    *,
     rows_at_once: int = ROWS_AT_ONCE,
+    rounds_inputs: bool = True,
 ) -> torch.Tensor:
     """The output, computed in `dtype`. Sums have a fixed order.
 
     It reads the ids on the host, so it cannot be captured in a CUDA graph.
     """
     fc1_scale, fc2_scale = input_scales or (None, None)
-    x = problem.inputs.regroup(x)
-    inputs, is_rounded = problem.inputs, problem.inputs.takes_as_it_is(x)
+    inputs = problem.inputs if rounds_inputs else InputFormat()
+    x = inputs.regroup(x)
+    is_rounded = inputs.takes_as_it_is(x)
     x = x if isinstance(x, torch.Tensor) else x.dequantize()
     out = torch.zeros(x.shape, dtype=dtype, device=x.device)
     is_local = (local_ids >= 0) & (local_ids < weights.experts)

@@ -13,7 +13,7 @@ from moe_gemm.formats.e2m1 import MAX_CODE
 from moe_gemm.formats.nvfp4 import BLOCK, MAX_BLOCK_SCALE, NVFP4Tensor, quantize_with_scale
 from moe_gemm.formats.storage import PackedWeights, Weights
 from moe_gemm.ops.moe import MAX_RELATIVE_ERROR, MAX_ROW_ERROR, Problem
-from moe_gemm.ops.reference import Expert
+from moe_gemm.ops.reference import Expert, run_experts
 
 MAX_FLIPPED_SHARE = 0.001
 _LEAST_BLOCK_SCALE = 2.0**-9
@@ -72,7 +72,7 @@ class TwoStepReference(ABC):
         local_ids: torch.Tensor,
         x_scale: float | None = None,
     ) -> None:
-        self._problem, self._weights = problem, weights
+        self._problem, self._weights, self._x = problem, weights, x
         ids = local_ids.flatten().long()
         routes = ((ids >= 0) & (ids < weights.experts)).nonzero().flatten()
         self._routes = routes[ids[routes].argsort(stable=True)]
@@ -111,6 +111,9 @@ class TwoStepReference(ABC):
         """What a call that has run should give, once its FC1 has passed. Its weights never vary."""
         if not self._experts:
             return torch.zeros_like(call.out, dtype=torch.float32)
+        if not launcher.rounds_inputs:
+            inputs = self._x, call.local_ids(), call.factors()
+            return run_experts(self._problem, self._weights, *inputs, rounds_inputs=False)
         hidden = launcher.read_hidden(call, self._routes)
         assert hidden is not None
         # Most tactics give the same bits, which then need no second reference.

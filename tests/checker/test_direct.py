@@ -25,6 +25,8 @@ WIDE, NARROW = (
 BULK = Sm90Tactic(128, 64, 64, 1), Sm90Tactic(256, 64, 64, 1, sends_rows=True)
 MANY = replace(FEW, seed=3, tokens=70, hidden=304, activation=GeGLU(), dtype="float16")
 BIASED = replace(FEW, seed=1, tokens=2, top_k=4, biased=True, activation=ReLU2(), dtype="float16")
+FP8 = replace(FEW, tokens=3, weights="fp8", precision="w8a8")
+EIGHT_BIT = replace(FP8, hidden=416, intermediate=96)
 RUNS = {
     "several groups": (FEW, WIDE, 2),
     "idle CTAs, biases, an expert named twice": (replace(BIASED, hidden=1232), WIDE, 5),
@@ -33,6 +35,15 @@ RUNS = {
         NARROW,
         1,
     ),
+    "FP8 blocks": (replace(FP8, intermediate=144), NARROW, 2),
+    "FP8 rows, float16, biases": (
+        replace(BIASED, weights="fp8_channel", precision="w8a8"),
+        WIDE,
+        2,
+    ),
+    "MXFP4 as W4A8": (replace(EIGHT_BIT, weights="mxfp4", precision="w4a8"), NARROW, 2),
+    "NVFP4 as W4A8": (replace(FP8, weights="nvfp4", precision="w4a8"), NARROW[::-1], 2),
+    "BF16": (replace(FP8, weights="bf16", precision="bf16", activation=ReLU2()), NARROW, 2),
     "bulk copies": (MANY, BULK, 1),
 }
 FC1, FC2 = -2, -1

@@ -71,6 +71,8 @@ def run_layer(
     call = make_call(case, layer)
     simulate(layer, call, ptx, machine)
     try:
+        if not layer.rounds_inputs:
+            return check_accuracy(call.out, case.unrounded())
         is_rounded = case.problem.inputs.is_quantized
         expected = case.expected(hidden_by_slot(layer, call) if is_rounded else None)
     except AssertionError as error:

@@ -121,3 +121,15 @@ class LayerCase:
             biases=[self.biases.get(name) for name in names],
             own_hidden=own_hidden,
         )
+
+    def unrounded(self) -> torch.Tensor:
+        """What a kernel gives that multiplies the precision's weights by unrounded activations."""
+        names = ("gate", "up", "down")
+        return a8.unrounded_moe(
+            [self.matrices.get(name) for name in names],
+            self.precision,
+            self.activation,
+            *self.inputs,
+            expert_offset=EXPERT_OFFSET,
+            biases=[self.biases.get(name) for name in names],
+        )

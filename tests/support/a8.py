@@ -82,6 +82,13 @@ def moe(matrices, activation, x, ids, weights, own_hidden, expert_offset=0, bias
     return out
 
 
+def unrounded_moe(matrices, precision, *arguments, **options):
+    """As the direct kernels compute it: the precision's weights, and activations as they are."""
+    if precision == "w4a8":
+        matrices = [None if matrix is None else multiplied(matrix) for matrix in matrices]
+    return reference.moe(matrices, *arguments, **options)
+
+
 def assert_rounded_from(rounded, exact):
     """Some values within the accuracy contract of `exact` must round to these."""
     half_step = power_below(rounded.abs()) / 2**4

@@ -15,6 +15,8 @@ from moe_gemm.backends.cutedsl.kernels.arch import Arch
 from moe_gemm.backends.cutedsl.kernels.direct.spec import (
     MAX_TOKENS,
     MAX_TOP_K,
+    MIN_STAGES,
+    WARP_COUNTS,
     DirectArgs,
     DirectSpec,
 )
@@ -22,7 +24,7 @@ from moe_gemm.backends.cutedsl.pipeline import Dataflow
 from moe_gemm.backends.cutedsl.plans import PlannedLaunch, PlanningLauncher, Slot
 from moe_gemm.backends.launch import Call
 from moe_gemm.backends.scratch import aligned
-from moe_gemm.formats.geometry import CHUNK_K, UNIT_ROWS, cdiv
+from moe_gemm.formats.geometry import UNIT_ROWS, cdiv
 from moe_gemm.formats.storage import PackedGemm, PackedWeights
 from moe_gemm.jit.spec import Kernel, KernelSpec
 from moe_gemm.ops.moe import Problem
@@ -51,6 +53,8 @@ class DirectTactic(CuteTactic, ABC):
     def rejection(self, problem: Problem, op: str) -> str | None:
         if problem.batch_invariant:
             return "its order of summing depends on the batch"
+        if (stages := self.kernel(problem, op).stages) < MIN_STAGES:
+            return f"leaves shared memory for only {stages} stages"
         return f"takes a top-k of {MAX_TOP_K} at most" if problem.top_k > MAX_TOP_K else None
 
     @override
@@ -86,17 +90,24 @@ class DirectTiling(Tiling):
 
     @override
     def tactics(self, problem: Problem, op: str) -> list[DirectTactic]:
-        """The narrower one takes more instructions, and gives a narrow output to more SMs."""
-        return [self.tactic(units * UNIT_ROWS) for units in ((2,) if op == "fc1" else (2, 1))]
+        """The narrower one takes more instructions, and gives a narrow output to more SMs.
+
+        FC1 always has strips enough, so it is offered that one only where the wider costs warps.
+        """
+        wide, narrow = self.tactic(2 * UNIT_ROWS), self.tactic(UNIT_ROWS)
+        is_enough = op == "fc1" and wide.kernel(problem, op).warps == max(WARP_COUNTS)
+        return [wide] if is_enough else [wide, narrow]
 
     @classmethod
     def offered(cls, problem: Problem) -> list[Self]:
-        """There is one tiling for packed weights with 16-bit activations, and none otherwise."""
-        return [cls()] if problem.precision == "w4a16" else []
+        """The kernels round no activations, so they cannot stand in where those are calibrated."""
+        return [] if problem.inputs.is_calibrated else [cls()]
 
 
 class DirectLauncher(PlanningLauncher):
     """FC1 and FC2. FC1's output is all that it keeps in the scratch."""
+
+    rounds_inputs = False
 
     def __init__(
         self, problem: Problem, weights: PackedWeights, kernels: Sequence[Kernel], sm_count: int
@@ -115,7 +126,7 @@ class DirectLauncher(PlanningLauncher):
             global_scales=global_scales,
             biases=biases,
             panels=matrix.panels,
-            k_chunks=cdiv(matrix.width, CHUNK_K),
+            k_chunks=cdiv(matrix.width, decoder_of(self.problem).chunk_k),
             row_bytes=2 * matrix.width,
             out_width=matrix.rows,
             limit=limit,

@@ -9,9 +9,11 @@ from typing_extensions import override
 from autotune import Device
 from moe_gemm._checks import alternatives
 from moe_gemm.backends.base import Family, GemmTactic, Launcher, Tiling
+from moe_gemm.backends.cutedsl.kernels.direct.spec import MAX_TOKENS
 from moe_gemm.backends.cutedsl.kernels.specs import ACTIVATION_INPUTS, CuteGemm, SortSpec
 from moe_gemm.backends.cutedsl.pipeline import CutePipeline, Dataflow
 from moe_gemm.backends.cutedsl.route import CuteRoute
+from moe_gemm.backends.scratch import ALIGNMENT, bfloat16_hidden_bytes
 from moe_gemm.formats.storage import PackedWeights, Weights
 from moe_gemm.jit.spec import Kernel, KernelSpec
 from moe_gemm.ops.moe import Problem
@@ -102,7 +104,8 @@ class CuteFamily(Family):
 
     @override
     def scratch_bytes(self, arch: str, problem: Problem, tokens: int) -> int:
-        return self.dataflow(problem).scratch(tokens).size
+        direct = bfloat16_hidden_bytes(problem, min(tokens, MAX_TOKENS)) + ALIGNMENT
+        return max(self.dataflow(problem).scratch(tokens).size, direct)
 
     @override
     def route_tactic(self) -> CuteRoute:

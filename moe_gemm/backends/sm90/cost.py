@@ -47,6 +47,10 @@ SLOWDOWN = {1: 1.0, 2: 1.05}
 """By CTAs per SM: with half an SM, a kernel has fewer registers and fewer loads in flight."""
 DIRECT_STEP_US = {1: 0.031, 2: 0.05}
 """By a warp's units: an SM's time for one warp's step, with its share of adding up and waiting."""
+DIRECT_SLOWDOWN = {16: 1.0, 8: 1.15}
+"""By a CTA's warps: with fewer, less of each step's latency is hidden."""
+DIRECT_FOLDING_SLOWDOWN = 1.5
+"""Weights that are packed for W4A8 are decoded twice, to e4m3 and then to 16 bits."""
 DIRECT_START_US = 2.0
 BULK_EPILOGUE_SHARE = 0.8
 BULK_LEAST_K = 512
@@ -130,9 +134,12 @@ def direct_us(problem: Problem, op: str, spec: DirectSpec, tokens: int, sm_count
     unused = (1 - problem.top_k / problem.num_experts) ** tokens
     active = max(problem.local_experts * (1 - unused), 1.0)
     strips, steps = cdiv(n, spec.warp_units * UNIT_ROWS), cdiv(k, CHUNK_K)
+    step_us = DIRECT_STEP_US[spec.warp_units] * DIRECT_SLOWDOWN[spec.warps]
+    if spec.table_bytes:
+        step_us *= DIRECT_FOLDING_SLOWDOWN
     if spec.is_fc1:
-        steps_us = (active * strips / sm_count + 0.5) * steps * DIRECT_STEP_US[spec.warp_units]
+        steps_us = (active * strips / sm_count + 0.5) * steps * step_us
     else:
-        steps_us = cdiv(strips, sm_count) * active * steps * DIRECT_STEP_US[spec.warp_units]
+        steps_us = cdiv(strips, sm_count) * active * steps * step_us
     memory_us = active * n * k * problem.format.bytes_per_weight / MEMORY_BYTES_PER_US
     return soft_max(memory_us, steps_us) + DIRECT_START_US

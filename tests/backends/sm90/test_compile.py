@@ -33,7 +33,7 @@ def scarce_specs(problem):
         for op in GEMMS
         for t in d.tactics(problem, op)
     ]
-    return [*specs, *(tactic.kernel(problem, op) for tactic, op in direct)]
+    return [*specs, *(t.kernel(problem, op) for t, op in direct if not t.rejection(problem, op))]
 
 
 def compile_and_read(specs, kernel_folder):

@@ -9,13 +9,16 @@ from autotune import Device
 from moe_gemm import GeGLU, ReLU2, SwiGLU
 from moe_gemm.backends.cutedsl.direct import DirectLauncher
 from moe_gemm.backends.launch import Call
+from moe_gemm.backends.registry import FAMILIES
 from moe_gemm.backends.sm90.direct import Sm90DirectTiling
-from moe_gemm.ops.moe import GEMMS, Problem
+from moe_gemm.formats.registry import FORMATS
+from moe_gemm.ops.moe import Problem
 from moe_gemm.settings import read_settings
 from moe_gemm.tuning.planner import Planner
 from tests.backends.sm90.test_tactics import BF16, FP16, K64, K128, K256, MXFP4
-from tests.support import reference
-from tests.support.cases import Random, poison
+from tests.support import a8, reference
+from tests.support.cases import InFormat, Random, poison
+from tests.support.tactics import call_of, pairs_under, result_of
 
 LAYER = Problem(4096, 512, 64, 64, 8, "bfloat16", SwiGLU())
 
@@ -25,19 +28,22 @@ def is_offered(problem, tokens, **variables):
     return Sm90DirectTiling() in planner.runner(problem, tokens).eligible
 
 
-def test_they_take_a_few_tokens_on_packed_weights_with_no_pin():
+def test_they_take_a_few_tokens_with_no_pin():
     assert is_offered(LAYER, 1) and is_offered(replace(LAYER, weights="mxfp4"), 8)
     assert not is_offered(LAYER, 9)
     assert not is_offered(LAYER, 1, MOE_GEMM_FC2_N_TILE="128")
     assert not is_offered(replace(LAYER, top_k=17), 1)
-    assert not any(is_offered(replace(LAYER, precision=p), 1) for p in ("w4a4", "w4a8"))
+    for weights, precision in FAMILIES["sm90"].packings:
+        problem = replace(LAYER, weights=weights, precision=precision)
+        assert is_offered(problem, 1) == (precision != "w4a4")
 
 
 def launchers(layer, top_k, dtype):
     executor = layer._executor
     problem = executor._problem(top_k, dtype)
-    (fc1,), seconds = (Sm90DirectTiling().tactics(problem, op) for op in GEMMS)
-    return [executor._build(problem, fc1, fc2) for fc2 in seconds]
+    pairs = pairs_under(Sm90DirectTiling(), problem)
+    assert pairs
+    return [executor._build(problem, *pair) for pair in pairs]
 
 
 def launch(launcher, layer, inputs):
@@ -65,7 +71,7 @@ def test_every_tactic_matches_and_gives_the_same_bits_again(kind, sizes, activat
     case = kind("cuda", 150, *sizes, activation)
     options = {"biases": case.biases()} if biased else {}
     layer, generator = case.layer(**options), torch.Generator().manual_seed(0)
-    # One route; repeated and foreign ids; every seat taken.
+    # One route; repeated and foreign ids; every expert slot taken.
     for ids in (
         torch.tensor([[149]]),
         torch.randint(-1, 4, (5, 6), generator=generator),
@@ -77,6 +83,29 @@ def test_every_tactic_matches_and_gives_the_same_bits_again(kind, sizes, activat
             first, *others = (launch(launcher, layer, inputs) for _ in range(4))
             reference.assert_matches(first, expected)
             assert all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("weights", "precision"), [pair for pair in FAMILIES["sm90"].packings if pair[1] != "w4a4"]
+)
+def test_every_format_matches_on_unrounded_activations(weights, precision):
+    generator = torch.Generator().manual_seed(0)
+    for sizes, activation, dtype, is_biased in (
+        ((2304, 896), SwiGLU(), BF16, False),
+        ((1680, 304), ReLU2(), FP16, True),
+    ):
+        whole = (size + -size % FORMATS[weights].size_multiple for size in sizes)
+        case = InFormat(weights, "cuda", 20, *whole, activation)
+        options = {"biases": case.biases()} if is_biased else {}
+        layer = case.layer(precision=precision, **options)
+        for ids in (torch.tensor([[19]]), torch.randint(-1, 20, (8, 6), generator=generator)):
+            inputs = case.inputs(*ids.shape, dtype=dtype, ids=ids.cuda())
+            expected = a8.unrounded_moe(case.matrices, precision, activation, *inputs, **options)
+            reads = getattr(torch, layer._executor._problem(1, dtype).x_dtype)
+            for launcher in launchers(layer, ids.shape[1], dtype):
+                call = call_of(layer, inputs)._replace(x=inputs[0].to(reads))
+                reference.assert_matches(result_of(launcher, call), expected)
 
 
 @pytest.mark.hopper

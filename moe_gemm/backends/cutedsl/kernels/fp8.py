@@ -9,6 +9,8 @@ from moe_gemm.backends.cutedsl.kernels import ptx
 
 MAX_VALUE = 448.0
 LEAST_SCALE = 2.0**-126
+BFLOAT16_DEFICIT = 127 - 7
+"""The difference between the exponent biases of bfloat16 and e4m3."""
 
 
 def encode(values: Sequence[Float32]) -> Uint32:
@@ -27,6 +29,22 @@ def widen(codes: Uint32) -> list[Uint32]:
         "cvt.rn.f16x2.e4m3x2 $0, low; cvt.rn.f16x2.e4m3x2 $1, high; }"
     )
     return ptx.asm(text, [codes], [Uint32] * 2)
+
+
+def place_in_bfloat16(codes: Uint32) -> list[Uint32]:
+    """Four codes as two pairs of bfloat16, each too small by 2^`BFLOAT16_DEFICIT`."""
+    # Each selector picks a code and then fills a byte with its sign.
+    extended = (ptx.permute(codes, codes, Uint32(picks)) for picks in (0x9180, 0xB3A2))
+    return [pair << 4 & Uint32(0x87F087F0) for pair in extended]
+
+
+def widen_to(codes: Uint32, dtype: str) -> list[Uint32]:
+    """Four codes as two pairs of either 16-bit type, exactly."""
+    if dtype == "float16":
+        return widen(codes)
+    factor = Uint32((127 + BFLOAT16_DEFICIT << 7) * 0x10001)
+    text = "mul.bf16x2 $0, $1, $2;"
+    return [ptx.asm(text, [pair, factor], [Uint32])[0] for pair in place_in_bfloat16(codes)]
 
 
 def largest_magnitude(pairs: Sequence[Uint32], dtype: str) -> Float32:

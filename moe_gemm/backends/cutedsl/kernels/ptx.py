@@ -163,9 +163,13 @@ def advance(address: Int64, step: int) -> Int64:
     return asm(f"add.s64 $0, $1, {step};", [address], [Int64], tied=1)[0]
 
 
-def copy_piece(target: Int32, source: Int64, *, zeros: Boolean) -> None:
+def copy_piece(target: Int32, source: Int64, *, zeros: Boolean, streaming: bool = False) -> None:
     """Starts a copy of 16 bytes to shared memory, or of zeros without reading the source."""
-    asm("cp.async.cg.shared.global.L2::256B [$0], [$1], 16, $2;", [target, source, zeros])
+    if streaming:
+        text = "cp.async.cg.shared.global.L2::cache_hint.L2::128B [$0], [$1], 16, $2, $3;"
+        asm(text, [target, source, zeros, l2_policy(Boolean(True))])
+    else:
+        asm("cp.async.cg.shared.global.L2::256B [$0], [$1], 16, $2;", [target, source, zeros])
 
 
 def copy_word(target: Int32, source: Int64, *, zeros: Boolean) -> None:

@@ -2,7 +2,9 @@
 
 import importlib
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
+
+from typing_extensions import override
 
 from moe_gemm.formats.geometry import (
     BLOCK_SCALE_BYTES,
@@ -16,6 +18,7 @@ from moe_gemm.formats.geometry import (
     PANEL_CHUNK_BYTES,
     PANEL_ROWS,
     PANEL_UNITS,
+    UNIT_ROWS,
     Folding,
 )
 
@@ -65,6 +68,23 @@ class Decoder:
     is_plain: bool = False
     chunk_k: int = CHUNK_K
 
+    has_matrix_scales: ClassVar[bool] = True
+    """Whether the packing's scales are one for each matrix."""
+
+    @property
+    def strips_module(self) -> str:
+        """The module of `direct` that copies and multiplies its weights."""
+        return "plain" if self.is_plain else "packed"
+
+    @property
+    def table_bytes(self) -> int:
+        """The shared memory that its table takes."""
+        return 0
+
+    def strip_bytes(self, units: int) -> int:
+        """The room that one chunk of so many units takes in a direct kernel's stage."""
+        return units * self.panel_chunk_bytes // PANEL_UNITS
+
     @property
     def code(self) -> Any:
         """The device module. Importing it loads the compiler."""
@@ -85,6 +105,28 @@ class A8Decoder(Decoder):
     chunk_k: int = FP8_CHUNK_K
     folding: Folding | None = None
     has_block_scales: bool = False
+
+    has_matrix_scales: ClassVar[bool] = False
+
+    @property
+    def unit_bytes(self) -> int:
+        """The size of one chunk of one unit, without block scales or factors."""
+        return self.folding.unit_bytes if self.folding else UNIT_ROWS * FP8_CHUNK_K
+
+    @property
+    @override
+    def strips_module(self) -> str:
+        return "widened"
+
+    @property
+    @override
+    def table_bytes(self) -> int:
+        return TABLE_PLACES * TABLE_PLACE_BYTES if self.folding else 0
+
+    @override
+    def strip_bytes(self, units: int) -> int:
+        """The codes are followed by 16 bytes with the block scales, or by each row's factor."""
+        return units * self.unit_bytes + (16 if self.has_block_scales else 4 * units * UNIT_ROWS)
 
 
 NVFP4 = Decoder("nvfp4", "", PANEL_CHUNK_BYTES, weight_scale=256.0)

@@ -27,6 +27,7 @@ class ActiveExperts:
         alphas: For each expert slot, its global scales.
         weights: In FC2, for each expert slot, each token's routing weight or zero.
         routes: In FC2, for each route, its local expert and its routing weight.
+        table: What follows the list, which is the decoder's table if it has one.
     """
 
     present: Int32
@@ -34,6 +35,7 @@ class ActiveExperts:
     alphas: Int32
     weights: Int32
     routes: Int32
+    table: Int32
 
 
 def carve(spec: DirectSpec, present: Int32) -> ActiveExperts:
@@ -41,7 +43,8 @@ def carve(spec: DirectSpec, present: Int32) -> ActiveExperts:
     column = 4 * MAX_ROUTES
     entries = present + 4 * WARP
     weights = entries + (1 + spec.alphas) * column
-    return ActiveExperts(present, entries, entries + column, weights, weights + MAX_TOKENS * column)
+    routes, table = weights + MAX_TOKENS * column, present + spec.list_bytes
+    return ActiveExperts(present, entries, entries + column, weights, routes, table)
 
 
 def read_entry(active: ActiveExperts, expert_slot: Int32) -> tuple[Int32, Int32]:
@@ -124,6 +127,8 @@ def fetch_alphas(
     spec: DirectSpec, args: DirectArgs, active: ActiveExperts, expert_slots: Int32
 ) -> list[Float32]:
     """Thread s starts to load the global scales of expert slot s."""
+    if not spec.decoder.has_matrix_scales:
+        return [Float32(1.0)] * spec.alphas
     expert_slot = cute.arch.thread_idx()[0]
     expert = read_entry(active, cutlass.min(expert_slot, MAX_ROUTES - 1))[0]
     address = args.global_scales + Int64(expert * (4 * spec.alphas))

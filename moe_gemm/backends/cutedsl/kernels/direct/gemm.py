@@ -12,24 +12,21 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32, const_expr, cute
 
 from moe_gemm.backends.cutedsl.kernels import activations, ptx
-from moe_gemm.backends.cutedsl.kernels.decoders.specs import CHUNK_STEPS
 from moe_gemm.backends.cutedsl.kernels.direct import active_experts
 from moe_gemm.backends.cutedsl.kernels.direct.active_experts import (
     ActiveExperts,
     read_entry,
     read_weights,
 )
-from moe_gemm.backends.cutedsl.kernels.direct.spec import MAX_TOKENS, WARPS, DirectArgs, DirectSpec
+from moe_gemm.backends.cutedsl.kernels.direct.operands import LANE_ACCS, copy_tokens
+from moe_gemm.backends.cutedsl.kernels.direct.spec import MAX_TOKENS, DirectArgs, DirectSpec
 from moe_gemm.backends.cutedsl.kernels.direct.steps import (
     Piece,
     Plan,
-    copy_tokens,
-    copy_weights,
     look_ahead,
     make_plan,
     slot_and_strip,
     strip_of,
-    token_address,
 )
 from moe_gemm.backends.cutedsl.kernels.persistent.epilogues import scale_rows
 from moe_gemm.backends.cutedsl.kernels.scheduler import divide
@@ -38,28 +35,7 @@ from moe_gemm.backends.cutedsl.kernels.specs import WARP
 from moe_gemm.backends.cutedsl.kernels.tile_sync import start_fc2_if
 from moe_gemm.formats.geometry import PANEL_ROWS, UNIT_ROWS
 
-LANE_ACCS = 4
 LANE_ACC_BYTES = 4 * LANE_ACCS
-
-
-def multiply_piece(spec: DirectSpec, stage: Int32, acc: list[list[Float32]]) -> list[list[Float32]]:
-    """Adds one chunk's products to each unit's sums."""
-    lane, decoder, kind = cute.arch.lane_idx(), spec.decoder.code, ptx.PTX_TYPES[spec.math_dtype]
-    weights = decoder.load_chunk(spec, stage, decoder.weight_offsets(spec, Int32(0), Int32(0)), 0)
-    text = (
-        f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {ptx.operands(0, 4)}, "
-        f"{ptx.operands(8, 4)}, {ptx.operands(12, 2)}, {ptx.operands(4, 4)};"
-    )
-    acc = list(acc)
-    for step in range(CHUNK_STEPS):
-        if step % 2 == 0:
-            part, token = divide(lane, MAX_TOKENS)
-            tokens = ptx.load_matrices(token_address(spec, stage, token, 2 * step + part))
-        for unit, before in enumerate(acc):
-            fragment = decoder.make_fragment(spec, weights, step, unit)
-            operands = [*before, *fragment, *tokens[step % 2 * 2 :][:2]]
-            acc[unit] = ptx.asm(text, operands, [Float32] * LANE_ACCS)
-    return acc
 
 
 def add_piece(
@@ -69,11 +45,13 @@ def add_piece(
     units = range(spec.warp_units)
     before = [[acc[index, unit] for index in range(LANE_ACCS)] for unit in units]
     if spec.is_fc1:
-        after = multiply_piece(spec, stage, before)
+        after = spec.strips.multiply_piece(spec, stage, active.table, before)
     else:
         alpha = ptx.load(active.alphas + 4 * piece.expert_slot, kind=Float32)[0]
         factors = [weight * alpha for weight in read_weights(active, piece.expert_slot)]
-        products = multiply_piece(spec, stage, [[Float32(0.0)] * LANE_ACCS for _ in units])
+        products = spec.strips.multiply_piece(
+            spec, stage, active.table, [[Float32(0.0)] * LANE_ACCS for _ in units]
+        )
         after = [
             [ptx.fma(products[unit][i], factors[i % 2], before[unit][i]) for i in range(LANE_ACCS)]
             for unit in units
@@ -105,7 +83,7 @@ def start_acc(
         first_unit = strip_of(plan, group, warp) * spec.warp_units
         expert_slots = Int32(cutlass.select_(group < plan.groups, plan.expert_slots, Int32(0)))
         for expert_slot in cutlass.range(
-            warp >> plan.shift, expert_slots, WARPS >> plan.shift, unroll=1
+            warp >> plan.shift, expert_slots, spec.warps >> plan.shift, unroll=1
         ):
             expert, weights = read_entry(active, expert_slot)[0], read_weights(active, expert_slot)
             biases = [load_biases(args, expert, first_unit + u) for u in range(spec.warp_units)]
@@ -127,10 +105,10 @@ def add_up(
     cute.arch.sync_threads()
     strip, its_unit = divide(warp, spec.warp_units)
     first = own + (strip - warp) * spec.warp_stage_bytes + its_unit * (WARP * LANE_ACC_BYTES)
-    stride, at_once = spec.warp_stage_bytes << plan.shift, WARPS // spec.panel_strips
+    stride, at_once = spec.warp_stage_bytes << plan.shift, spec.warps // spec.panel_strips
     totals = [Float32(0.0)] * LANE_ACCS
     if strip < 1 << plan.shift:
-        for way in cutlass.range(0, WARPS >> plan.shift, at_once, unroll=1):
+        for way in cutlass.range(0, spec.warps >> plan.shift, at_once, unroll=1):
             parts = [
                 ptx.load(first + (way + i) * stride, LANE_ACCS, Float32) for i in range(at_once)
             ]
@@ -154,11 +132,8 @@ def store_unit(
     if spec.is_fc1:
         alphas = ptx.load(active.alphas + expert_slot * (4 * spec.alphas), spec.alphas, Float32)
         pairs = activations.activate(spec.epilogue, scale_rows(pairs, alphas, biases), args)
-        routed, first_row, dtype = (
-            read_entry(active, expert_slot)[1],
-            expert_slot * MAX_TOKENS,
-            "bfloat16",
-        )
+        routed = read_entry(active, expert_slot)[1]
+        first_row, dtype = expert_slot * MAX_TOKENS, "bfloat16"
         wanted = [routed >> token & 1 != 0 for token in tokens]
     else:
         first_row, dtype = Int32(0), spec.dtype
@@ -201,7 +176,7 @@ def work_through(
             if steps_left == 1:
                 totals = add_up(spec, plan, stage, warp, acc)
             cute.arch.sync_warp()
-            copy_weights(spec, args, later, stage)
+            spec.strips.copy_weights(spec, args, later, stage)
             copy_tokens(spec, args, later, stage)
             wraps = stage == ring + (spec.stages - 1) * spec.stage_bytes
             stage = Int32(cutlass.select_(wraps, ring, stage + spec.stage_bytes))
@@ -221,6 +196,8 @@ def direct(spec: Constexpr[DirectSpec], args: DirectArgs) -> None:
     warp, base = Int32(cute.arch.make_warp_uniform(cute.arch.warp_idx())), ptx.shared_base()
     ring = base + warp * spec.warp_stage_bytes
     active = active_experts.carve(spec, base + spec.stages * spec.stage_bytes)
+    if const_expr(spec.table_bytes > 0):
+        spec.decoder.code.fill_table(spec, active.table)
     active_experts.clear(spec, active)
     if const_expr(spec.is_fc1):
         cute.arch.griddepcontrol_wait()
@@ -230,7 +207,7 @@ def direct(spec: Constexpr[DirectSpec], args: DirectArgs) -> None:
     plan = make_plan(spec, args, expert_slots)
     pieces = look_ahead(spec, args, active, plan, warp, Int32(0))
     for index in cutlass.range_constexpr(spec.stages):
-        copy_weights(spec, args, pieces.at(index), ring + index * spec.stage_bytes)
+        spec.strips.copy_weights(spec, args, pieces.at(index), ring + index * spec.stage_bytes)
         if const_expr(spec.is_fc1):
             copy_tokens(spec, args, pieces.at(index), ring + index * spec.stage_bytes)
     active_experts.leave_alphas(spec, active, expert_slots, alphas)

@@ -1,7 +1,9 @@
 """The compile-time choices and the budgets of the direct kernels, which need no sort."""
 
+import importlib
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
 
 from moe_gemm.backends.cutedsl.kernels.arch import Arch
 from moe_gemm.backends.cutedsl.kernels.decoders.specs import Decoder
@@ -11,13 +13,15 @@ from moe_gemm.backends.cutedsl.kernels.specs import (
     Address,
 )
 from moe_gemm.backends.cutedsl.kernels.toolchain import CuteSpec
-from moe_gemm.formats.geometry import CHUNK_ROW_BYTES, PANEL_UNITS, ROW_GROUP, UNIT_ROWS
+from moe_gemm.formats.geometry import PANEL_UNITS, ROW_GROUP, UNIT_ROWS
 
 MAX_TOKENS = ROW_GROUP
 """The N of one MMA."""
 MAX_TOP_K = 16
 MAX_ROUTES = MAX_TOKENS * MAX_TOP_K
-WARPS = 16
+WARP_COUNTS = (16, 8)
+"""More warps hide more latency, but each has less shared memory."""
+MIN_STAGES = 2
 OVER_HALF_BYTES = 1024
 """FC2 takes this much more than half an SM, so that two of its CTAs never share one."""
 
@@ -69,7 +73,6 @@ class DirectSpec(CuteSpec):
     arch: Arch
 
     module: ClassVar[str] = f"{__package__}.gemm"
-    threads: ClassVar[int] = WARPS * WARP
     arguments: ClassVar[tuple[type, ...]] = (DirectArgs,)
     compile_effort: ClassVar[float] = 2
 
@@ -79,6 +82,7 @@ class DirectSpec(CuteSpec):
         return (
             f"{'fc1' if self.is_fc1 else 'fc2'}_{self.epilogue}_{self.dtype}_direct"
             f"_r{self.warp_units * UNIT_ROWS}{'_bias' * self.biased}{self.decoder.suffix}"
+            f"_w{self.warps}_s{self.stages}"
         )
 
     @property
@@ -102,19 +106,29 @@ class DirectSpec(CuteSpec):
         return PANEL_UNITS // self.warp_units
 
     @property
+    def strips(self) -> Any:
+        """The device module with `locate`, `copy_weights` and `multiply_piece`."""
+        return importlib.import_module(f"{__package__}.{self.decoder.strips_module}")
+
+    @property
     def strip_bytes(self) -> int:
-        """One chunk of one strip."""
-        return self.decoder.panel_chunk_bytes // self.panel_strips
+        """The room for one chunk of one strip."""
+        return self.decoder.strip_bytes(self.warp_units)
 
     @property
     def warp_stage_bytes(self) -> int:
-        """A chunk of a strip, and then that chunk of each token."""
-        return self.strip_bytes + MAX_TOKENS * CHUNK_ROW_BYTES
+        """A warp's stage holds a chunk of a strip, and then that chunk of each token."""
+        return self.strip_bytes + MAX_TOKENS * 2 * self.decoder.chunk_k
 
     @property
     def stage_bytes(self) -> int:
         """The size of one stage of all warps together."""
-        return WARPS * self.warp_stage_bytes
+        return self.warps * self.warp_stage_bytes
+
+    @property
+    def table_bytes(self) -> int:
+        """The size of the decoder's table, if it has one."""
+        return self.decoder.table_bytes
 
     @property
     def list_bytes(self) -> int:
@@ -123,13 +137,28 @@ class DirectSpec(CuteSpec):
         return 4 * (WARP + words * MAX_ROUTES)
 
     @property
+    def _ring_room(self) -> int:
+        """What is left for the stages, when the other kernel has the rest of the SM."""
+        return self.arch.cta_shared_bytes(2) - OVER_HALF_BYTES - self.list_bytes - self.table_bytes
+
+    @cached_property
+    def warps(self) -> int:
+        """The most warps that still get `MIN_STAGES`."""
+        most = self._ring_room // (MIN_STAGES * self.warp_stage_bytes)
+        return next((warps for warps in WARP_COUNTS if warps <= most), WARP_COUNTS[-1])
+
+    @property
+    def threads(self) -> int:
+        """How many threads a CTA has."""
+        return self.warps * WARP
+
+    @property
     def stages(self) -> int:
-        """The ring has as many stages as leave room for the other kernel on the same SM."""
-        room = self.arch.cta_shared_bytes(2) - OVER_HALF_BYTES - self.list_bytes
-        return room // self.stage_bytes
+        """The ring has as many stages as fit."""
+        return self._ring_room // self.stage_bytes
 
     @property
     def shared_bytes(self) -> int:
         """All of a CTA's shared memory."""
-        used = self.stages * self.stage_bytes + self.list_bytes
+        used = self.stages * self.stage_bytes + self.list_bytes + self.table_bytes
         return used if self.is_fc1 else self.arch.cta_shared_bytes(2) + OVER_HALF_BYTES

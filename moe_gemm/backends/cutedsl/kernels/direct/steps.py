@@ -1,4 +1,4 @@
-"""How a direct kernel shares out its work, and how each warp loads its share.
+"""How a direct kernel shares out its work.
 
 A *strip* is the weight rows that one warp multiplies. A CTA takes a *group* of adjacent strips at
 a time, and its warps split each strip's K among them, a chunk for each *step*. FC1 has strips for
@@ -9,15 +9,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Boolean, Int32, Int64, cute
+from cutlass import Int32, cute
 
-from moe_gemm.backends.cutedsl.kernels import ptx
 from moe_gemm.backends.cutedsl.kernels.direct.active_experts import ActiveExperts, read_entry
-from moe_gemm.backends.cutedsl.kernels.direct.spec import MAX_TOKENS, WARPS, DirectArgs, DirectSpec
-from moe_gemm.backends.cutedsl.kernels.gather import PIECE_BYTES, PIECES
+from moe_gemm.backends.cutedsl.kernels.direct.spec import DirectArgs, DirectSpec
 from moe_gemm.backends.cutedsl.kernels.scheduler import divide
-from moe_gemm.backends.cutedsl.kernels.specs import WARP
-from moe_gemm.formats.geometry import CHUNK_ROW_BYTES
 
 
 @dataclass(frozen=True)
@@ -42,7 +38,7 @@ def make_plan(spec: DirectSpec, args: DirectArgs, expert_slots: Int32) -> Plan:
     most_strips = divide(strips + ctas - 1, ctas)[0]
     least_cost, shift, steps = Int32((1 << 31) - 1), Int32(0), Int32(0)
     for its_shift in range(spec.panel_strips.bit_length()):
-        ways = WARPS >> its_shift
+        ways = spec.warps >> its_shift
         its_steps = cutlass.max(divide(chunks + ways - 1, ways)[0], 1)
         cost = (most_strips + (1 << its_shift) - 1 >> its_shift) * (its_steps + 1)
         shift = Int32(cutlass.select_(cost <= least_cost, Int32(its_shift), shift))
@@ -64,12 +60,17 @@ def slot_and_strip(spec: DirectSpec, args: DirectArgs, strip: Int32) -> tuple[In
 class Piece(NamedTuple):
     """What a warp multiplies in one step.
 
-    `weights` counts chunks of strips from the first expert's. `tokens` has the chunk in its high
+    `weights` is where the strips' module finds the weights. `tokens` has the chunk in its high
     half, and then a byte each for the expert slot and the tokens that go there. Zero means no work.
     """
 
-    weights: Int32
+    weights: tuple[Int32, ...]
     tokens: Int32
+
+    @property
+    def chunk(self) -> Int32:
+        """Which chunk of its expert's K it is."""
+        return self.tokens >> 16
 
     @property
     def expert_slot(self) -> Int32:
@@ -78,7 +79,8 @@ class Piece(NamedTuple):
 
     def at(self, lane: Int32 | int) -> "Piece":
         """The piece that a lane holds."""
-        return Piece(*(Int32(cute.arch.shuffle_sync(word, lane)) for word in self))
+        words = [Int32(cute.arch.shuffle_sync(word, lane)) for word in (*self.weights, self.tokens)]
+        return Piece(tuple(words[:-1]), words[-1])
 
 
 def look_ahead(
@@ -87,43 +89,11 @@ def look_ahead(
     """Lane l works out the piece of the warp's step `first + l`, which keeps the steps short."""
     turn, step = divide(first + cute.arch.lane_idx(), plan.steps)
     group = cute.arch.block_idx()[0] + turn * cute.arch.grid_dim()[0]
-    chunk = step * (WARPS >> plan.shift) + (warp >> plan.shift)
+    chunk = step * (spec.warps >> plan.shift) + (warp >> plan.shift)
     expert_slot, strip = slot_and_strip(spec, args, strip_of(plan, group, warp))
     if not spec.is_fc1:
         expert_slot, chunk = divide(chunk, args.k_chunks)
     exists = (group < plan.groups) & (expert_slot < plan.expert_slots) & (chunk < args.k_chunks)
     expert, routed = read_entry(active, Int32(cutlass.select_(exists, expert_slot, Int32(0))))
-    panel, strip = divide(strip, spec.panel_strips)
-    weights = ((expert * args.panels + panel) * args.k_chunks + chunk) * spec.panel_strips + strip
+    weights = spec.strips.locate(spec, args, expert, strip, chunk)
     return Piece(weights, (chunk << 16 | expert_slot << 8 | routed & 255) * Int32(exists))
-
-
-def copy_weights(spec: DirectSpec, args: DirectArgs, piece: Piece, stage: Int32) -> None:
-    """Starts to copy a piece's weights. They are read once, so L2 evicts them first."""
-    own, policy = cute.arch.lane_idx() * PIECE_BYTES, ptx.l2_policy(Boolean(True))
-    text = "@$0 cp.async.cg.shared.global.L2::cache_hint.L2::128B [$1], [$2], 16, $3;"
-    source = ptx.row_address(args.weights + Int64(own), piece.weights, Int32(spec.strip_bytes))
-    for first in range(0, spec.strip_bytes, WARP * PIECE_BYTES):
-        left, wanted = spec.strip_bytes - first, piece.tokens != 0
-        if left < WARP * PIECE_BYTES:
-            wanted &= own < left
-        ptx.asm(text, [wanted, stage + own + first, source + first, policy])
-
-
-def token_address(spec: DirectSpec, stage: Int32, token: Int32, part: Int32) -> Int32:
-    """Tokens are swizzled, so that the same 16 bytes of eight fall into different banks."""
-    return stage + (spec.strip_bytes + token * CHUNK_ROW_BYTES + (part ^ token) * PIECE_BYTES)
-
-
-def copy_tokens(spec: DirectSpec, args: DirectArgs, piece: Piece, stage: Int32) -> None:
-    """Ends a `cp.async` group. Other experts' tokens are zeros, as is all beyond a row's end."""
-    token, part = divide(cute.arch.lane_idx(), PIECES)
-    offset = (piece.tokens >> 16) * CHUNK_ROW_BYTES + part * PIECE_BYTES
-    routed = Int32(cutlass.select_(offset < args.row_bytes, piece.tokens >> token, Int32(0)))
-    row = token if spec.is_fc1 else piece.expert_slot * MAX_TOKENS + token
-    column = ptx.row_address(args.rows, offset, Int32(1))
-    for more in range(0, MAX_TOKENS, WARP // PIECES):
-        source = ptx.row_address(column, row + more, args.row_stride_bytes)
-        target = token_address(spec, stage, token + more, part)
-        ptx.copy_piece(target, source, zeros=routed & 1 << more == 0)
-    ptx.asm("cp.async.commit_group;")

@@ -6,8 +6,6 @@ from typing import ClassVar, NamedTuple
 from typing_extensions import override
 
 from moe_gemm.backends.cutedsl.kernels.decoders.specs import (
-    TABLE_PLACE_BYTES,
-    TABLE_PLACES,
     A8Decoder,
 )
 from moe_gemm.backends.cutedsl.kernels.persistent.spec import PersistentSpec
@@ -97,7 +95,7 @@ class A8Spec(PersistentSpec):
     @property
     @override
     def staging_bytes(self) -> int:
-        return self.table_offset + (TABLE_PLACES * TABLE_PLACE_BYTES if self.decoder.folding else 0)
+        return self.table_offset + self.decoder.table_bytes
 
 
 class A8QuantizeArgs(NamedTuple):
