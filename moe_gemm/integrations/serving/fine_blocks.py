@@ -15,7 +15,7 @@ class FineBlocks:
     does not change its output, so a partial block at a shard's start is moved to its end.
 
     Attributes:
-        size: The side of the engine's blocks.
+        size: How many channels the engine's blocks have.
         head: How many of the shard's channels come before its first whole block.
     """
 
@@ -33,8 +33,9 @@ class FineBlocks:
 
     def join(self, codes: torch.Tensor, scales: torch.Tensor, axis: int) -> list[torch.Tensor]:
         """The codes and scales in the checkpoint's blocks. `axis` is that of the channels."""
-        step = FP8_BLOCK_SIZE // self.size
-        joined = scales.roll(-self.head // self.size, axis)[:, ::step, ::step]
+        # vLLM cuts the blocks along both axes, and SGLang only along the channels.
+        down, across = (FP8_BLOCK_SIZE * scales.shape[i] // codes.shape[i] for i in (1, 2))
+        joined = scales.roll(-self.head // self.size, axis)[:, ::down, ::across]
         return [_roll(codes, -self.head, axis), joined.contiguous()]
 
     def restore(self, codes: torch.Tensor, axis: int) -> torch.Tensor:

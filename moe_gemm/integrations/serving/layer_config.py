@@ -11,7 +11,7 @@ import torch
 
 from moe_gemm import FusedMoE
 from moe_gemm._checks import ACTIVATION_DTYPES
-from moe_gemm.formats.base import WeightFormat, values_of
+from moe_gemm.formats.base import Matrices, Matrix, WeightFormat, values_of
 from moe_gemm.formats.precisions import PRECISIONS
 from moe_gemm.formats.registry import FORMATS
 from moe_gemm.integrations.serving.fine_blocks import FineBlocks
@@ -98,6 +98,7 @@ class LayerConfig:
     has_biases: bool
     rounded_to: str | None = None
     fine_blocks: FineBlocks | None = None
+    batch_invariant: bool = False
 
     @property
     def bulky_names(self) -> list[str]:
@@ -129,6 +130,7 @@ class LayerConfig:
             precision=check_precision(self.precision, self.format, self.device, self.is_calibrated),
             biased=self.has_biases,
             weights=self.format.name,
+            batch_invariant=self.batch_invariant,
         )
 
     def unsupported(self) -> str | None:
@@ -154,29 +156,35 @@ class LayerConfig:
             device=self.device,
         ) or missing_kernels(self.problem(), self.device, plugin_settings().allows_triton)
 
-    def build(self, module: torch.nn.Module) -> FusedMoE:
-        """A layer with its own copy of the module's loaded weights."""
+    def build(self, module: torch.nn.Module, given: Matrices | None = None) -> FusedMoE:
+        """A layer with its own copy of the module's weights, or of matrices in their place."""
         with self._naming_errors():
             return FusedMoE(
-                *self._matrices(module),
+                *self._matrices(module, given),
                 num_experts=self.num_experts,
                 activation=self.activation,
                 precision=self.precision,
                 biases=self._biases(module),
                 input_scales=self.input_scales(module, self.problem().precision),
+                batch_invariant=self.batch_invariant,
             )
 
-    def reload(self, layer: FusedMoE, module: torch.nn.Module) -> None:
+    def reload(
+        self, layer: FusedMoE, module: torch.nn.Module, given: Matrices | None = None
+    ) -> None:
         """Overwrites a built layer's weights in place, so captured graphs see the new ones."""
         with self._naming_errors():
             scales = self.input_scales(module, layer.precision)
-            layer.load_weights(*self._matrices(module), self._biases(module), scales)
+            layer.load_weights(*self._matrices(module, given), self._biases(module), scales)
+
+    def converted(self, name: str, values: torch.Tensor) -> Matrix:
+        """The unquantised values of `gate`, `up` or `down`, in the layer's format."""
+        with self._naming_errors():
+            return check_matrix(name, self._matrix(name, [values]), self.format)
 
     def overwrite(self, layer: FusedMoE, name: str, slot: int, values: torch.Tensor) -> None:
         """Overwrites `gate`, `up` or `down` of one local expert, from unquantised values."""
-        with self._naming_errors():
-            matrix = check_matrix(name, self._matrix(name, [values]), self.format)
-            layer._executor.weights.overwrite(name, slot, matrix)
+        layer._executor.weights.overwrite(name, slot, self.converted(name, values))
 
     def unload(self, layer: FusedMoE, places: Mapping[str, torch.Tensor]) -> None:
         """Fills a tensor for each of `bulky_names` with the layer's weights, in their layout."""
@@ -210,8 +218,10 @@ class LayerConfig:
             return [parameter(f"w2_{part}") for part in parts]
         return [self.rows.split(parameter(f"w13_{part}"))[name == "up"] for part in parts]
 
-    def _matrices(self, module: torch.nn.Module) -> tuple[Any, Any, Any]:
+    def _matrices(self, module: torch.nn.Module, given: Matrices | None) -> tuple[Any, Any, Any]:
         def read(name: str) -> Any:
+            if given:
+                return given[name]
             parameter = partial(_parameter, module)
             return self._matrix(name, self._shares(parameter, self.scheme.parts, name))
 
