@@ -155,6 +155,10 @@ class Family(ABC):
     name: str
     backend: str
     """What users, and tables, call it. Families for different architectures may share one."""
+    other_backends: tuple[str, ...] = ()
+    """Further values of a layer's `backend` that ask for it."""
+    is_automatic: bool = True
+    """Whether `auto` considers it. If not, only a layer that asks for it has its tilings."""
     build: str
     """Stamps the rows that are tuned at its home. Raise it when another tactic may now win."""
     packings: Mapping[tuple[str, str], Packing[Any]]
@@ -169,6 +173,10 @@ class Family(ABC):
     @abstractmethod
     def runs_on(self, arch: str) -> bool:
         """Whether it has kernels for an architecture."""
+
+    def answers_to(self, backend: str) -> bool:
+        """Whether a layer that is built with this `backend` may run it."""
+        return backend in (self.backend, *self.other_backends, *["auto"] * self.is_automatic)
 
     def serves(self, arch: str, problem: Problem) -> bool:
         """Whether it has kernels for a layer's format and precision there."""

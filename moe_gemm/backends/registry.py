@@ -10,6 +10,8 @@ from autotune import Device
 from moe_gemm.backends.base import Family, GemmTactic, Launcher, RouteTactic, Tiling
 from moe_gemm.backends.sm90.family import Sm90Family
 from moe_gemm.backends.sm100.family import Sm100Family
+from moe_gemm.backends.sm120.family import Sm120Family
+from moe_gemm.backends.sm120.guest import GuestFamily
 from moe_gemm.backends.torch.family import TorchFamily
 from moe_gemm.backends.torch.moe import LOOP
 from moe_gemm.backends.triton.family import TritonFamily
@@ -22,29 +24,34 @@ from moe_gemm.jit.spec import KernelSpec
 from moe_gemm.ops.moe import GEMMS, Problem
 from moe_gemm.ops.route import RouteProblem
 
-FAMILIES: dict[str, Family] = {
-    family.name: family for family in (Sm90Family(), Sm100Family(), TritonFamily(), TorchFamily())
-}
+_KINDS = Sm90Family, Sm100Family, Sm120Family, TritonFamily, TorchFamily, GuestFamily
+FAMILIES: dict[str, Family] = {kind.name: kind() for kind in _KINDS}
 """In order of preference: the default tactic is of the first that is eligible."""
 BACKENDS = tuple(dict.fromkeys(family.backend for family in FAMILIES.values()))
 CHOICES = ("auto", *BACKENDS)
 TOOLCHAINS = tuple(dict.fromkeys(f.toolchain for f in FAMILIES.values() if f.toolchain))
 
 
-def home_family(arch: str, problem: Problem) -> Family:
+def _considered(wanted: str) -> list[Family]:
+    """A family that only runs on request comes first if it is asked for, and is else left out."""
+    asked = (f for f in FAMILIES.values() if not f.is_automatic and f.answers_to(wanted))
+    return [*asked, *(family for family in FAMILIES.values() if family.is_automatic)]
+
+
+def home_family(arch: str, problem: Problem, wanted: str = "auto") -> Family:
     """The first family that serves a layer on an architecture."""
-    return next(family for family in FAMILIES.values() if family.serves(arch, problem))
+    return next(family for family in _considered(wanted) if family.serves(arch, problem))
 
 
 def family_on(arch: str, backend: str) -> Family | None:
     """The first of a backend's families that has kernels for an architecture, if any has."""
-    own = (family for family in FAMILIES.values() if family.backend == backend)
+    own = (family for family in FAMILIES.values() if family.answers_to(backend))
     return next((family for family in own if family.runs_on(arch)), None)
 
 
 def rejection(backend: str, device: Device, problem: Problem) -> str | None:
     """Why none of a backend's families can run a layer, or None."""
-    own = [family for family in FAMILIES.values() if family.backend == backend]
+    own = [family for family in FAMILIES.values() if family.answers_to(backend)]
     present = [family for family in own if family.runs_on(device.arch)] or own
     reasons = [family.rejection(device, problem) for family in present]
     return "; ".join(filter(None, reasons)) if all(reasons) else None
@@ -65,9 +72,9 @@ def verdicts(device: Device, problem: Problem, wanted: str) -> Mapping[Tiling, s
     """Every tiling, with why it cannot run whatever the pins, or None."""
     found: dict[Tiling, str | None] = {}
     first_packing = None
-    for family in FAMILIES.values():
+    for family in _considered(wanted):
         reason = family.rejection(device, problem)
-        if wanted not in ("auto", family.backend):
+        if not family.answers_to(wanted):
             reason = f"the layer was built with backend={wanted!r}"
         if reason is None and (
             packing := family.packings.get((problem.weights, problem.precision))
@@ -112,7 +119,8 @@ def offered(device: Device, problem: Problem, wanted: str) -> list[Tiling]:
 def fallback_notice(device: Device, problem: Problem) -> str | None:
     """Under `auto`, what a GPU runs a layer on and why, if that is less than a user expects."""
     default = offered(device, problem, "auto")[0]
-    reasons = {backend: rejection(backend, device, problem) for backend in BACKENDS}
+    backends = dict.fromkeys(family.backend for family in _considered("auto"))
+    reasons = {backend: rejection(backend, device, problem) for backend in backends}
     why = " ".join(f"The {n} backend is not eligible: {r}." for n, r in reasons.items() if r)
     if device.sm_count and default == LOOP:
         return f"the torch backend, which is slow and cannot be captured in a CUDA graph. {why}"

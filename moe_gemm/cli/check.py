@@ -139,7 +139,7 @@ def _describe_memory(layers: list[LayerSummary], rank: Rank) -> str:
 def _packing(layer: LayerSummary, arch: str) -> Packing[Any] | None:
     if (precision := layer.precision) not in layer.format.precisions:
         precision = auto_precision(layer.format, arch, has_input_scales=layer.has_input_scales)
-    families = (family for family in FAMILIES.values() if family.runs_on(arch))
+    families = (each for each in FAMILIES.values() if each.is_automatic and each.runs_on(arch))
     packings = (family.packings.get((layer.format.name, precision)) for family in families)
     return next(filter(None, packings), None)
 

@@ -85,7 +85,7 @@ class Product:
         runner, dispatcher = self.runner(operands, 1, dtype), self._dispatcher
         reasons = {t.backend: runner.rejection(t) for t in reversed(runner.candidates())}
         if not runner.eligible:
-            raise dispatcher.refusal(reasons.get(dispatcher.backend))
+            raise dispatcher.refusal(reasons.get(dispatcher.backend, "it has no dense product"))
         if self.quantized and runner.default() == TorchLinear():
             why = "; ".join(f"{name}: {reason}" for name, reason in reasons.items() if reason)
             dispatcher.announce_fallback(

@@ -179,10 +179,12 @@ class MoECatalog(Catalog):
             return LayerRunner(context, {gemm: _rule(key, gemm) for gemm in GEMMS}, tokens)
         problem = _problem(key)
         verdicts = registry.verdicts(device, problem, "auto")
-        tilings = {tiling_name(tiling): tiling for tiling in verdicts}
+        every = (t for name in registry.BACKENDS for t in registry.verdicts(device, problem, name))
+        tilings = {tiling_name(tiling): tiling for tiling in every}
         tiling = tilings[key.text("layout", tilings)]
         # One that does not compete was asked for by name, and may read another packing.
-        backend = tiling.backend if tiling.backend == "torch" or verdicts[tiling] else "auto"
+        competes = tiling.backend != "torch" and tiling in verdicts and not verdicts[tiling]
+        backend = "auto" if competes else tiling.backend
         context = self._context(problem, device, tuner, tokens, backend)
         return GemmRunner(context, op, tiling, _rule(key, op), tokens)
 

@@ -61,7 +61,7 @@ class Context:
     @cached_property
     def home(self) -> Family:
         """The family whose build stamps the rows."""
-        return registry.home_family(self.device.arch, self.problem)
+        return registry.home_family(self.device.arch, self.problem, self.only_backend)
 
     @cached_property
     def tilings(self) -> Mapping[Tiling, str | None]:

@@ -15,7 +15,11 @@ SIZES = 12, 2304, 1536
 """Both GEMMs go round their ring of stages, and can split K."""
 TOP_K = 2
 """Two atomic adds give the same sum in either order, so a right result repeats bit for bit."""
-SUBJECTS = [("cutedsl", *pair) for pair in FAMILIES["sm90"].packings]
+SUBJECTS = [
+    (family.backend, *pair)
+    for family in (FAMILIES["sm90"], FAMILIES["warp_mma"])
+    for pair in family.packings
+]
 
 
 @pytest.mark.parametrize(("backend", "weights", "precision"), SUBJECTS)

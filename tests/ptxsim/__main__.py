@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Sequence
 
-from moe_gemm.backends.registry import FAMILIES, family_on
+from moe_gemm.backends.registry import FAMILIES, auto_precision, family_on
 from moe_gemm.formats.precisions import PRECISIONS
 from moe_gemm.formats.registry import FORMATS
 from moe_gemm.ops.activations import ACTIVATIONS
@@ -21,9 +21,9 @@ SIZES = {"tokens": 40, "hidden": 256, "intermediate": 128, "experts": 4, "top_k"
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m tests.ptxsim", description=__doc__)
-    parser.add_argument(
-        "--arch", required=True, choices=[*FAMILIES["sm90"].archs, *FAMILIES["sm100"].archs]
-    )
+    archs = [arch for name in ("sm90", "sm100", "sm120") for arch in FAMILIES[name].archs]
+    parser.add_argument("--arch", required=True, choices=archs)
+    parser.add_argument("--backend", choices=["cutedsl", "warp_mma"], default="cutedsl")
     parser.add_argument("--seed", type=int, default=0, help="of the data and the schedule")
     for name, default in SIZES.items():
         flags = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
@@ -38,9 +38,10 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--all-tactics", "--all_tactics", action="store_true")
     parser.add_argument("--forms", action="store_true", help="list the forms that were executed")
     options = parser.parse_args(argv)
-    packings = family_on(options.arch, "cutedsl").packings
+    packings = family_on(options.arch, options.backend).packings
     precisions = [name for weights, name in packings if weights == options.weights]
-    options.precision = options.precision or next(iter(precisions), "such")
+    usual = auto_precision(FORMATS[options.weights], options.arch, has_input_scales=True)
+    options.precision = options.precision or usual
     if options.precision not in precisions:
         parser.error(f"{options.arch} has no {options.precision} kernels for {options.weights}")
     if options.nvfp4_input and (options.precision, options.dtype) != ("w4a4", "bfloat16"):
@@ -70,6 +71,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         options.biases,
         options.nvfp4_input,
         "" if options.weights == "nvfp4" else options.weights,
+        options.backend,
     )
     if options.all_tactics:
         pairs = layer.all_tactics(case)

@@ -20,7 +20,7 @@ from moe_gemm.backends.cutedsl.kernels.specs import (
     SortSpec,
 )
 from moe_gemm.backends.launch import Call, Launch
-from moe_gemm.backends.registry import home_family, layer_kernels
+from moe_gemm.backends.registry import layer_kernels
 from moe_gemm.backends.scratch import ALIGNMENT, aligned
 from moe_gemm.formats.nvfp4 import InputScales
 from moe_gemm.formats.storage import PackedWeights
@@ -39,13 +39,14 @@ CPU = torch.device("cpu")
 
 
 def default_tactics(case: LayerCase, sm_count: int) -> Tactics:
-    planner = Planner(read_settings(), Device(case.arch, "PTX checker", sm_count))
+    device = Device(case.arch, "PTX checker", sm_count)
+    planner = Planner(read_settings(), device, backend=case.backend)
     _, fc1, fc2 = planner.lookup(planner.runner(case.problem, case.tokens))
     return fc1.tactic, fc2.tactic
 
 
 def all_tactics(case: LayerCase) -> list[Tactics]:
-    return tactic_pairs(case.problem, case.arch)
+    return tactic_pairs(case.problem, case.arch, case.backend)
 
 
 def kernels(case: LayerCase, tactics: Tactics) -> list[KernelSpec]:
@@ -57,7 +58,7 @@ def least_sm_count(case: LayerCase, tactics: Tactics) -> int:
 
 
 def make_pipeline(case: LayerCase, tactics: Tactics, sm_count: int) -> pipeline.CutePipeline:
-    problem, family = case.problem, home_family(case.arch, case.problem)
+    problem, family = case.problem, case.family
     packing = family.packings[problem.weights, problem.precision]
     weights = PackedWeights(case.matrices, CPU, packing, case.biases)
     return family.launcher(problem, weights, tactics, kernels(case, tactics), sm_count)
@@ -103,7 +104,7 @@ def simulate(
 
 def make_call(case: LayerCase, layer: pipeline.CutePipeline) -> Call:
     x, ids, factors = case.inputs
-    size = home_family(case.arch, case.problem).scratch_bytes(case.arch, case.problem, case.tokens)
+    size = case.family.scratch_bytes(case.arch, case.problem, case.tokens)
     return Call(
         x if isinstance(x, torch.Tensor) else layer.accept(x),
         ids,

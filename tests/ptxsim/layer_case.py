@@ -7,6 +7,8 @@ import numpy as np
 import torch
 
 from moe_gemm import NVFP4Tensor, SwiGLU, quantize_nvfp4
+from moe_gemm.backends.base import Family
+from moe_gemm.backends.registry import home_family
 from moe_gemm.formats.nvfp4 import NVFP4
 from moe_gemm.ops.activations import Activation
 from moe_gemm.ops.moe import MAX_RELATIVE_ERROR, MAX_ROW_ERROR, Problem
@@ -50,6 +52,12 @@ class LayerCase:
     biased: bool = False
     quantized_x: bool = False
     weights: str = ""
+    backend: str = "cutedsl"
+
+    @property
+    def family(self) -> Family:
+        return home_family(self.arch, self.problem, self.backend)
+
     max_sms: int | None = None
 
     @cached_property

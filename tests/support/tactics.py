@@ -19,9 +19,9 @@ def pairs_under(tiling, problem):
     return list(islice(zip(cycle(fc1), cycle(reversed(fc2))), max(len(fc1), len(fc2))))
 
 
-def tactic_pairs(problem, arch="sm_90"):
+def tactic_pairs(problem, arch="sm_90", backend="cutedsl"):
     """Those of every tiling that sorts. A test that looped over none would pass, so that fails."""
-    tilings = family_on(arch, "cutedsl").all_tilings(problem)
+    tilings = family_on(arch, backend).all_tilings(problem)
     pairs = [pair for tiling in tilings for pair in pairs_under(tiling, problem)]
     assert pairs, f"{arch} offers no tactic for {problem}"
     return pairs

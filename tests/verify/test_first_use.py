@@ -412,7 +412,7 @@ def test_doctor_does_not_clear_a_fault_that_showed_at_a_layers_own_size(plant, c
         build()
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_100", "sm_120"])
+@pytest.mark.parametrize("arch", ["sm_80", "sm_100"])
 def test_where_triton_is_the_default_its_kernels_are_the_ones_checked(arch):
     pytest.importorskip("triton")
     problem = Problem(256, 128, 8, 8, 2, "bfloat16", SwiGLU())

@@ -108,5 +108,5 @@ class CuteFamily(Family):
         return max(self.dataflow(problem).scratch(tokens).size, direct)
 
     @override
-    def route_tactic(self) -> CuteRoute:
+    def route_tactic(self) -> CuteRoute | None:
         return CuteRoute()

@@ -34,7 +34,7 @@ def installed(monkeypatch):
     pretend(None)
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_100", "sm_120"])
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_100"])
 @pytest.mark.parametrize(("weights", "precision"), [("nvfp4", "w4a16"), ("bf16", "bf16")])
 def test_it_is_the_default_where_cutedsl_has_no_kernels(arch, weights, precision):
     layouts = backends.offered(

@@ -7,6 +7,7 @@ from tests.ptxsim.ops import (  # noqa: F401
     integer,
     local,
     mbarrier,
+    mma,
     moves,
     sync,
     tcgen05,

@@ -214,25 +214,27 @@ def store_matrices(decoder: Decoder, count: str, transposed: str | None) -> Acti
     return run
 
 
-@form(r"ldmatrix\.sync\.aligned\.m8n8\.x4\.shared(?:::cta)?\.b16")
-def load_matrices(decoder: Decoder) -> Action:
+@form(r"ldmatrix\.sync\.aligned\.m8n8\.x([124])(\.trans)?\.shared(?:::cta)?\.b16")
+def load_matrices(decoder: Decoder, count: str, transposed: str | None) -> Action:
     decoder.whole_warp()
     results, address = decoder.operands(2)
     targets, pointer = [decoder.target(r) for r in vector(results)], decoder.pointer(address)
+    require(len(targets) == int(count), Kind.ILLEGAL, "the wrong number of registers")
 
     def by_lane(rows: np.ndarray | None) -> np.ndarray | None:
-        # The axes are matrix, row, column pair and byte.
-        return (
-            None
-            if rows is None
-            else rows.reshape(4, 8, 4, 4).transpose(1, 2, 0, 3).reshape(WARP, -1)
-        )
+        if rows is None:
+            return None
+        # The axes are matrix, row, column and byte. A lane gets two neighbours in a row.
+        cells = rows.reshape(-1, 8, 8, 2)
+        cells = cells.transpose(0, 2, 1, 3) if transposed else cells
+        return np.ascontiguousarray(cells.reshape(-1, WARP, 4).transpose(1, 0, 2)).reshape(WARP, -1)
 
     def run(warp: Warp) -> None:
-        region, offsets = locate(warp, "shared", pointer)
-        fill_registers(
-            warp, targets, "b32", tuple(map(by_lane, region.read(offsets, PIECE, warp.access())))
-        )
+        # A row counts as read by the lane that gives its address.
+        with warp.only((1 << 8 * len(targets)) - 1):
+            region, offsets = locate(warp, "shared", pointer)
+            rows = region.read(offsets, PIECE, warp.access())
+        fill_registers(warp, targets, "b32", tuple(map(by_lane, rows)))
 
     return run
 

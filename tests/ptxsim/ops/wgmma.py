@@ -1,6 +1,4 @@
-"""Hopper's MMAs. In a warpgroup's, each warp computes its own 16 rows."""
-
-from functools import cache
+"""Hopper's warpgroup MMAs, in which each warp computes its own 16 rows."""
 
 import numpy as np
 
@@ -8,85 +6,19 @@ from tests.ptxsim.clocks import Proxy
 from tests.ptxsim.decoder import Action, Decoder, form, vector
 from tests.ptxsim.faults import Kind, require
 from tests.ptxsim.formats import UNSIGNED, size_of, to_float
-from tests.ptxsim.lanes import ALL, LANE_IDS, PLANES, mask_of
+from tests.ptxsim.lanes import ALL
 from tests.ptxsim.memory import PIECE
-from tests.ptxsim.ops.access import register_bytes
 from tests.ptxsim.ops.layouts import WGMMA_BITS, MatrixDescriptor, k_major, mn_major
+from tests.ptxsim.ops.mma import ROWS, a_operand, accumulate, sum_places
 from tests.ptxsim.warp import Warp
 
-ROWS = 16
 ROW_BYTES = 32
 """Of each operand, along K."""
 _LANE_ZERO = np.array([0])
 
 
-@cache
-def _sum_places(width: int) -> np.ndarray:
-    """For each accumulator register and lane, the index into a row-major result."""
-    register = np.arange(width // 2)[:, None]
-    row = LANE_IDS // 4 + 8 * (register // 2 % 2)
-    return row * width + 8 * (register // 4) + 2 * (LANE_IDS % 4) + register % 2
-
-
-def _a_matrix(by_lane: np.ndarray) -> np.ndarray:
-    # The axes are row, lane of the quad, column half, row half, and column in the register.
-    return by_lane.reshape(8, 4, 2, 2, -1).transpose(3, 0, 2, 1, 4).reshape(ROWS, -1)
-
-
 def _b_matrix(elements: np.ndarray, depth: int, transposed: int) -> np.ndarray:
     return elements.reshape(depth, -1) if transposed else elements.reshape(-1, depth).T
-
-
-def _accumulate(
-    warp: Warp,
-    targets: list[int],
-    addends: list[int],
-    fragment: list[int],
-    kind: str,
-    b_operand: tuple[np.ndarray, np.ndarray | None],
-) -> None:
-    """B comes as its values, and which of them are garbage. There may be no addends."""
-    (b_values, b_garbage), element, width = b_operand, UNSIGNED[size_of(kind)], 2 * len(targets)
-    a_bytes, a_garbage = register_bytes(warp, fragment, 4)
-    a_values, places = _a_matrix(to_float(a_bytes.view(element), kind)), _sum_places(width)
-    # einsum, because a BLAS would start threads for this tiny product.
-    total = np.einsum("mk,kn->mn", a_values, b_values).take(places)
-
-    taints = [0] * len(targets)
-    if addends:
-        total += np.array([warp.values[addend] for addend in addends]).view(np.float32)
-        taints = [warp.taints[addend] for addend in addends]
-    if a_garbage is not None or b_garbage is not None:
-        spoiled = np.zeros((ROWS, width), bool)
-        if a_garbage is not None:
-            spoiled |= _a_matrix(a_garbage.view(element)).any(axis=1)[:, None]
-        if b_garbage is not None:
-            spoiled |= b_garbage.any(axis=0)
-        by_register = zip(taints, spoiled.take(places), strict=True)
-        taints = [taint | mask_of(lanes) * PLANES[4] for taint, lanes in by_register]
-    for target, value, taint in zip(targets, total.view(np.uint32), taints, strict=True):
-        warp.values[target], warp.taints[target] = value, taint
-
-
-@form(r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.(f16|bf16)\.\1\.f32")
-def multiply_in_warp(decoder: Decoder, kind: str) -> Action:
-    decoder.whole_warp()
-    results, *operands = decoder.operands(4)
-    targets = [decoder.target(name) for name in vector(results)]
-    a, b, c = ([decoder.source(name, "b32") for name in vector(each)] for each in operands)
-    require([*map(len, (targets, a, b, c))] == [4, 4, 2, 4], Kind.ILLEGAL, "these operands")
-
-    def matrix(by_lane: np.ndarray) -> np.ndarray:
-        # The axes are column, lane of the quad, row half, and row in the register.
-        return by_lane.view(np.uint16).reshape(8, 4, 2, 2).transpose(2, 1, 3, 0).reshape(-1, 8)
-
-    def run(warp: Warp) -> None:
-        require(warp.live == ALL, Kind.ILLEGAL, "some lanes have exited")
-        data, garbage = register_bytes(warp, b, 4)
-        b_operand = to_float(matrix(data), kind), None if garbage is None else matrix(garbage)
-        _accumulate(warp, targets, c, a, kind, b_operand)
-
-    return run
 
 
 @form(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k16\.f32\.(f16|bf16)\.\2")
@@ -118,7 +50,7 @@ def multiply(decoder: Decoder, columns: str, kind: str) -> Action:
             b_garbage = _b_matrix(b_garbage.view(element), depth, transposed)
         addends = targets if warp.uniform(keeps_sums, "whether to accumulate") else []
         b_operand = b_values * (scale_a * scale_b), b_garbage
-        _accumulate(warp, targets, addends, fragment, kind, b_operand)
+        accumulate(warp, targets, addends, a_operand(warp, fragment, kind), b_operand)
         warp.in_flight |= dict.fromkeys(targets, ("wgmma", access.time))
 
     return run
@@ -150,7 +82,7 @@ def multiply_bytes(decoder: Decoder, columns: str) -> Action:
             data, garbage = warp.cta.shared.read(offsets, PIECE, access)
             require(garbage is None, Kind.UNINITIALISED, "an integer operand holds garbage")
             factors.append(data.reshape(-1, ROW_BYTES).astype(np.uint32))
-        total = (factors[0] @ factors[1].T).take(_sum_places(width))
+        total = (factors[0] @ factors[1].T).take(sum_places(width))
         for target, value in zip(targets, total, strict=True):
             warp.values[target], warp.taints[target] = value, 0
         warp.in_flight |= dict.fromkeys(targets, ("wgmma", access.time))

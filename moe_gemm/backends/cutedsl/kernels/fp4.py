@@ -75,7 +75,8 @@ def decode_code(code: Uint32) -> Float32:
     return bits.bitcast(Float32) * 2.0**126
 
 
-def _pack_codes(values: Sequence[Float32], native: bool) -> Uint32:
+def pack_codes(values: Sequence[Float32], native: bool) -> Uint32:
+    """Rounds eight values into one word, with the hardware's conversion if it is `native`."""
     if not native:
         return reduce(Uint32.__or__, (encode_code(v) << 4 * i for i, v in enumerate(values)))
     pairs = (f"cvt.rn.satfinite.e2m1x2.f32 b{i}, ${2 * i + 2}, ${2 * i + 1};\n" for i in range(4))
@@ -88,4 +89,4 @@ def quantize_block(values: Sequence[Float32], *, native: bool) -> tuple[list[Uin
     scale = block_scale(reduce(larger_magnitude, values))
     scaled = [scale.divide(value) for value in values]
     halves = scaled[:CODES_PER_WORD], scaled[CODES_PER_WORD:]
-    return [_pack_codes(half, native) for half in halves], scale.byte
+    return [pack_codes(half, native) for half in halves], scale.byte

@@ -5,7 +5,6 @@ from cutlass import Constexpr, Int32, const_expr, cute
 from moe_gemm.backends.cutedsl.kernels.activations import load_fc1_alphas
 from moe_gemm.backends.cutedsl.kernels.finalize import clear_output, fc2_alpha, route_rows
 from moe_gemm.backends.cutedsl.kernels.persistent import epilogues
-from moe_gemm.backends.cutedsl.kernels.persistent.a16.hidden import store_hidden
 from moe_gemm.backends.cutedsl.kernels.persistent.a16.spec import A16Spec
 from moe_gemm.backends.cutedsl.kernels.persistent.fc2_epilogue import emit_tile
 from moe_gemm.backends.cutedsl.kernels.persistent.shared import Shared, init_barriers
@@ -47,7 +46,7 @@ def compute_tile(
         alphas = load_fc1_alphas(spec.epilogue, args, op_args, work, w4a4=spec.w4a4)
         acc, state = spec.mainloop.multiply_tile(spec, shared.stages, state, warp, chunks, width)
         work = epilogues.whole_tile(spec, args, shared, work, queue_state, acc)
-        store_hidden(spec, args, op_args, work, acc, alphas, staging, warp)
+        spec.hidden.store_hidden(spec, args, op_args, work, acc, alphas, staging, warp)
         shared.epilogue.arrive_for_warp(queue_state)
     else:
         assert isinstance(op_args, Fc2Args)

@@ -1,7 +1,8 @@
 """How the persistent GEMM lays out its stages when the activations have 16 bits."""
 
+import importlib
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from typing_extensions import override
 
@@ -24,7 +25,13 @@ class A16Spec(PersistentSpec):
     w4a4: bool = False
 
     roles_module: ClassVar[str] = f"{__package__}.roles"
+    hidden_module: ClassVar[str] = f"{__package__}.hidden"
     has_ragged_x: ClassVar[bool] = True
+
+    @property
+    def hidden(self) -> Any:
+        """The device module with FC1's epilogue, `store_hidden`."""
+        return importlib.import_module(self.hidden_module)
 
     @property
     @override

@@ -1,0 +1,1 @@
+"""Device code that multiplies with `mma.sync`, a warp at a time."""
