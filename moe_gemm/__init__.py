@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from moe_gemm.settings import TilePolicy
     from moe_gemm.tuning.count_recorder import record_expert_counts
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 __all__ = [
     "GELU",
     "FP8Tensor",
