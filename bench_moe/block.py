@@ -11,6 +11,7 @@ import torch
 from autotune import tuning
 from autotune.runner import Timed
 from autotune.timing import capture
+from bench_moe.failures import Failures
 from bench_moe.measure import Inputs, is_captured, timer_for
 from moe_gemm import FusedMoE
 from moe_gemm.formats.base import values_of
@@ -56,16 +57,16 @@ class BlockParts:
             self._shared = gate, matrix(width, hidden), matrix(hidden, width)
 
     def around(self, experts: FusedMoE | ParallelMoE) -> MoEBlock:
-        """The block."""
+        """Builds the block on some routed experts."""
         return MoEBlock(self.router, experts, shared_experts=self._shared)
 
     def tune(self, layer: FusedMoE, max_tokens: int) -> None:
-        """The router's and the shared experts' GEMMs, which all arms share."""
+        """Tunes the router's and the shared experts' GEMMs, which all arms share."""
         with tuning():
             self.around(layer)._warm_up_dense(max_tokens, self._dtype)
 
     def make_inputs(self, tokens: int) -> Inputs:
-        """Random tokens, with the ids and weights that the router gives them in float64."""
+        """Draws tokens, with the ids and weights that the router gives them in float64."""
         generator = torch.Generator(self._device).manual_seed(self._seed)
         batches: list[Inputs] = []
         while sum(len(batch[0]) for batch in batches) < tokens:
@@ -93,7 +94,7 @@ class BlockParts:
         return x[is_clear], ids[is_clear], weights[is_clear]
 
     def expected(self, x: torch.Tensor, routed: torch.Tensor) -> torch.Tensor:
-        """The block's output in float64, given that of its routed experts."""
+        """Returns the block's output in float64, given that of its routed experts."""
         if self._shared is None:
             return routed
         *inward, down = (
@@ -117,15 +118,17 @@ def _checked_trial(block: MoEBlock, x: torch.Tensor, expected: torch.Tensor) -> 
 def measure_block(
     layers: Mapping[str, FusedMoE],
     parts: BlockParts,
-    x: torch.Tensor,
+    inputs: Inputs,
     expected: Mapping[str, torch.Tensor],
     rounds: int,
+    failures: Failures,
 ) -> dict[str, dict[str, Any]]:
-    """Each arm's further fields of a `Measurement`."""
-    checked = {
-        arm: _checked_trial(parts.around(layer), x, parts.expected(x, expected[arm]))
-        for arm, layer in layers.items()
-    }
+    """Returns the further fields of each right arm's `Measurement`."""
+    x = inputs[0]
+    checked = failures.attempt(
+        layers,
+        lambda arm, layer: _checked_trial(parts.around(layer), x, parts.expected(x, expected[arm])),
+    )
     samples = timer_for(next(iter(layers.values())))([t for t, _ in checked.values()], rounds)
     return {
         arm: block_fields(parts, median(times), error)
@@ -134,5 +137,5 @@ def measure_block(
 
 
 def block_fields(parts: BlockParts, us: float, error: float) -> dict[str, Any]:
-    """Of a `Measurement`."""
+    """Returns the fields of a `Measurement` that describe the block."""
     return {"block_us": us, "block_error": error, "router_backend": parts.router.backend}

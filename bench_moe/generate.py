@@ -12,8 +12,12 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
+from autotune import MismatchError
+from autotune.support.command_line import run_command
+from bench_moe.failures import Failures
+from bench_moe.flags import iteration_count
 from moe_gemm import FusedMoE, quantize_nvfp4
-from moe_gemm.cli.flags import add_flag, positive_int
+from moe_gemm.cli.flags import add_flag
 
 GIB = 1 << 30
 
@@ -52,7 +56,7 @@ TINY_CASES = (Scenario(1, 4, 2), Scenario(2, 4, 2), Scenario(2, 8, 1))
 
 
 def build_model(sizes: dict[str, Any], device: torch.device) -> Any:
-    """With transformers' default experts."""
+    """Builds a random model with transformers' default experts."""
     torch.manual_seed(0)
     library: Any = transformers
     with device:
@@ -62,7 +66,7 @@ def build_model(sizes: dict[str, Any], device: torch.device) -> Any:
 
 
 def replace_experts(model: Any, max_tokens: int) -> int:
-    """Quantises them a layer at a time, and returns the bytes of their NVFP4 form."""
+    """Quantises the experts a layer at a time, and returns the bytes of their NVFP4 form."""
     size = 0
     for layer in model.model.layers:
         stacks = (*layer.mlp.experts.gate_up_proj.chunk(2, 1), layer.mlp.experts.down_proj)
@@ -77,7 +81,7 @@ def replace_experts(model: Any, max_tokens: int) -> int:
 
 
 def time_generate(model: Any, prompts: torch.Tensor, new: int) -> float:
-    """Seconds until the tokens are on the host."""
+    """Returns the seconds until the tokens are on the host."""
     start = time.perf_counter()
     tokens = model.generate(
         prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=new, do_sample=False
@@ -89,12 +93,12 @@ def time_generate(model: Any, prompts: torch.Tensor, new: int) -> float:
 
 
 def measure(model: Any, case: Scenario, iters: int) -> str:
-    """The median rate and its range, after one run to warm up, and the peak memory."""
+    """Describes the median rate and its range, after one run to warm up, and the peak memory."""
     generator, device = torch.Generator().manual_seed(0), model.device
     shape = (case.batch, case.prompt)
     prompts = torch.randint(model.config.vocab_size, shape, generator=generator).to(device)
     if not model(prompts, logits_to_keep=1).logits.isfinite().all():
-        raise RuntimeError("the logits are not finite")
+        raise MismatchError("the logits are not finite")
     time_generate(model, prompts, min(case.new, 2))
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
@@ -108,25 +112,23 @@ def measure(model: Any, case: Scenario, iters: int) -> str:
 
 def report(
     model: Any, label: str, expert_bytes: int, cases: Sequence[Scenario], iters: int
-) -> None:
-    """Prints each result as soon as it is known."""
+) -> Failures:
+    """Prints each result as soon as it is known, and returns the cases that have none."""
     is_gpu = model.device.type == "cuda"
     whole = f", whole model {torch.cuda.memory_allocated() / GIB:.3g} GiB" if is_gpu else ""
     print(f"{label}: experts {expert_bytes / GIB:.3g} GiB{whole}", flush=True)
+    failures = Failures()
     for case in cases:
         phase = f"decode, {case.new} new" if case.new > 1 else "prefill"
-        result = measure(model, case, iters)
-        print(f"  batch {case.batch}, prompt {case.prompt}, {phase}: {result}", flush=True)
+        name = f"batch {case.batch}, prompt {case.prompt}, {phase}"
+        with failures.of(f"{label}, {name}"):
+            print(f"  {name}: {measure(model, case, iters)}", flush=True)
+    return failures
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    """Runs the benchmark, and prints its table."""
-    parser = argparse.ArgumentParser(prog="python -m bench_moe.generate", description=__doc__)
-    add_flag(parser, "tiny", action="store_true", help="a toy model on the CPU, to try the script")
-    add_flag(parser, "iters", type=positive_int, default=3, metavar="N", help="default: 3")
-    args = parser.parse_args(argv)
+def _benchmark(args: argparse.Namespace) -> int:
     if not args.tiny and not torch.cuda.is_available():
-        parser.error("torch sees no GPU; --tiny runs a toy model on the CPU")
+        raise ValueError("torch sees no GPU; --tiny runs a toy model on the CPU")
     sizes, cases = (TINY, TINY_CASES) if args.tiny else (QWEN3_30B, CASES)
     where = "A toy model on the CPU" if args.tiny else torch.cuda.get_device_name()
     print(
@@ -138,11 +140,21 @@ def main(argv: Sequence[str] | None = None) -> None:
     model = build_model(sizes, torch.device("cpu" if args.tiny else "cuda"))
     size = sum(tensor.nbytes for name, tensor in model.named_parameters() if ".experts." in name)
     label = f"transformers bf16 ({model.config._experts_implementation})"
-    report(model, label, size, cases, args.iters)
+    failures = report(model, label, size, cases, args.iters)
     size = replace_experts(model, max(case.batch * case.prompt for case in cases))
     label = f"moe-gemm NVFP4 ({model.model.layers[0].mlp.experts.backend})"
-    report(model, label, size, cases, args.iters)
+    failures |= report(model, label, size, cases, args.iters)
+    return failures.report()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the benchmark, prints its table, and returns the exit status."""
+    parser = argparse.ArgumentParser(prog="python -m bench_moe.generate", description=__doc__)
+    parser.set_defaults(run=_benchmark)
+    add_flag(parser, "tiny", action="store_true", help="a toy model on the CPU, to try the script")
+    add_flag(parser, "iters", type=iteration_count, default=3, metavar="N", help="default: 3")
+    return run_command(parser, argv)
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

@@ -1,6 +1,6 @@
 """Checks and times one rank at one token count, with the arms interleaved."""
 
-import warnings
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -8,11 +8,10 @@ from statistics import median, quantiles
 
 import torch
 
-from autotune import MismatchError, check_close
-from autotune.decision import SCREENING_ROUNDS
 from autotune.runner import Timed
 from autotune.timing import WorkTimer, capture, time_on_gpu, time_on_host
-from bench_moe import peers
+from bench_moe.failures import Failures
+from bench_moe.peers.process import PeerProcess
 from moe_gemm import FusedMoE
 from moe_gemm.backends import launch
 from moe_gemm.backends.launch import Call, Launch
@@ -25,6 +24,7 @@ from moe_gemm.tuning.expert_counts import Batch, ExpertCounts
 from moe_gemm.tuning.trial_inputs import POISON
 
 Inputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+ROUNDS_PER_TURN = 5
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Measurement:
 
 
 def recorded_batch(workload: Workload, counts: ExpertCounts, tokens: int) -> Batch:
-    """The one that tuning replays at this size. Raises `ValueError` if there is none."""
+    """Returns the typical batch of this size. Raises `ValueError` if there is none."""
     sizes = workload.model.num_experts, workload.model.top_k
     if (batch := counts.typical(*sizes, tokens)) is None:
         raise ValueError(
@@ -72,7 +72,7 @@ def recorded_batch(workload: Workload, counts: ExpertCounts, tokens: int) -> Bat
 def make_inputs(
     workload: Workload, routing: str | ExpertCounts, tokens: int, device: torch.device, seed: int
 ) -> Inputs:
-    """The x, ids and routing weights that every rank sees."""
+    """Makes the x, ids and routing weights that every rank sees."""
     model, generator = workload.model, torch.Generator(device).manual_seed(seed)
     x = torch.randn(tokens, model.hidden_size, generator=generator, device=device)
     if isinstance(routing, str):
@@ -85,9 +85,9 @@ def make_inputs(
 
 @dataclass(frozen=True)
 class _Entry:
-    """An arm that has passed its check."""
+    """An arm that has passed its check. A peer's trial is in its own process."""
 
-    trial: Timed
+    trial: Timed | None
     error: float
     backend: str
     tactics: dict[str, str]
@@ -109,27 +109,6 @@ def _own_entry(layer: FusedMoE, call: Call, expected: torch.Tensor) -> _Entry:
     return _Entry(Timed(run=run), error, backend, tactics, sources)
 
 
-def _peer_entry(
-    name: str, peer: peers.Peer, share: RankShare, inputs: Inputs, expected: torch.Tensor
-) -> _Entry | None:
-    """The fastest of the peer's variants that are right."""
-    x, ids, weights = inputs
-    ids = (ids - share.expert_offset) % share.problem.num_experts
-    entries = []
-    for variant, run in peer.variants(x, ids, weights).items():
-        try:
-            error = check_close(run(), expected, **peers.bounds(share.problem))
-        except (MismatchError, RuntimeError, AssertionError) as fault:
-            warnings.warn(f"{name} {variant} is left out at {len(x)} tokens: {fault}", stacklevel=2)
-            continue
-        tactics = dict.fromkeys(("layer", *GEMMS), variant)
-        entries.append(_Entry(Timed(run=run), error, name, tactics, {}))
-    if not entries:
-        return None
-    times = [median(t) for t in time_on_gpu([entry.trial for entry in entries], SCREENING_ROUNDS)]
-    return entries[times.index(min(times))]
-
-
 def _gemm_trial(launches: list[Launch], op: str, device: torch.device) -> Timed:
     run = partial(launch.run, device_index=device.index)
     own = [launch for launch in launches if launch.op == op]
@@ -138,51 +117,85 @@ def _gemm_trial(launches: list[Launch], op: str, device: torch.device) -> Timed:
 
 
 def is_captured(layer: FusedMoE) -> bool:
-    """Whether it is timed by graph replay."""
+    """Returns whether the layer is timed by graph replay."""
     return layer.device.type == "cuda" and layer._executor.is_capturable
 
 
 def timer_for(layer: FusedMoE) -> WorkTimer:
-    """Graph replays, if the layer can be captured."""
+    """Returns a timer of graph replays, if the layer can be captured."""
     if layer.device.type != "cuda":
         return time_on_host
     return partial(time_on_gpu, graphs=is_captured(layer))
 
 
-def measure_rank(
-    layers: Mapping[str, FusedMoE],
-    rivals: Mapping[str, peers.Peer],
-    share: RankShare,
-    inputs: Inputs,
-    expected: Mapping[str, torch.Tensor],
-    rounds: int,
-) -> dict[str, Measurement]:
-    """`expected` is by arm and by peer. Raises `MismatchError` if one of our arms is wrong."""
-    x, ids, _ = inputs
-    first = next(iter(layers.values()))
-    scratch = x.new_empty(first.workspace_bytes(*ids.shape), dtype=torch.uint8)
-    call = Call(*inputs, torch.empty_like(x), scratch, share.expert_offset)
-    entries = {arm: _own_entry(layer, call, expected[arm]) for arm, layer in layers.items()}
-    for name, peer in rivals.items():
-        if entry := _peer_entry(name, peer, share, inputs, expected[name]):
-            entries[name] = entry
+def _peer_entry(name: str, peer: PeerProcess, share: RankShare, inputs: Inputs) -> _Entry:
+    _, ids, weights = inputs
+    variant, error = peer.choose((ids - share.expert_offset) % share.problem.num_experts, weights)
+    return _Entry(None, error, name, dict.fromkeys(("layer", *GEMMS), variant), {})
 
-    timer = timer_for(first)
-    samples = timer([entry.trial for entry in entries.values()], rounds)
-    call = call._replace(x=x.to(getattr(torch, share.problem.x_dtype)))
+
+def _take_turns(
+    trials: Mapping[str, Timed],
+    timer: WorkTimer,
+    peers: Mapping[str, PeerProcess],
+    rounds: int,
+    failures: Failures,
+) -> dict[str, list[float]]:
+    """Our arms alternate sample by sample, and with each peer's process every few samples."""
+    samples: dict[str, list[float]] = defaultdict(list)
+    turn = ROUNDS_PER_TURN if peers else rounds
+    for first in range(0, rounds, turn):
+        count = min(turn, rounds - first)
+        for arm, times in zip(trials, timer([*trials.values()], count), strict=True):
+            samples[arm] += times
+        for name, peer in failures.survivors(peers).items():
+            with failures.of(name):
+                samples[name] += peer.time(count)
+    return samples
+
+
+def _time_gemms(
+    layers: Mapping[str, FusedMoE], call: Call, timer: WorkTimer, rounds: int
+) -> dict[tuple[str, str], float]:
     gemms = {
-        (arm, op): _gemm_trial(launches, op, x.device)
+        (arm, op): _gemm_trial(launches, op, call.out.device)
         for arm, layer in layers.items()
         if (launches := layer._executor.launches(call._replace(scales=layer._executor.scales)))
         for op in GEMMS
     }
-    alone = dict(zip(gemms, map(median, timer(list(gemms.values()), rounds)), strict=True))
+    return dict(zip(gemms, map(median, timer(list(gemms.values()), rounds)), strict=True))
+
+
+def measure_rank(
+    layers: Mapping[str, FusedMoE],
+    peers: Mapping[str, PeerProcess],
+    share: RankShare,
+    inputs: Inputs,
+    expected: Mapping[str, torch.Tensor],
+    rounds: int,
+    failures: Failures,
+) -> dict[str, Measurement]:
+    """Measures the arms and the peers that are right, and adds the others to `failures`."""
+    x, ids, _ = inputs
+    size = max((layer.workspace_bytes(*ids.shape) for layer in layers.values()), default=0)
+    scratch = x.new_empty(size, dtype=torch.uint8)
+    call = Call(*inputs, torch.empty_like(x), scratch, share.expert_offset)
+    entries = failures.attempt(layers, lambda arm, layer: _own_entry(layer, call, expected[arm]))
+    entries |= failures.attempt(peers, lambda name, peer: _peer_entry(name, peer, share, inputs))
+
+    layers = failures.survivors(layers)
+    timer = timer_for(next(iter(layers.values()))) if layers else time_on_host
+    trials = {arm: entry.trial for arm, entry in entries.items() if entry.trial}
+    samples = _take_turns(trials, timer, peers, rounds, failures)
+    call = call._replace(x=x.to(getattr(torch, share.problem.x_dtype)))
+    alone = _time_gemms(layers, call, timer, rounds)
 
     rows, active = count_local(ids - share.expert_offset, share.problem.local_experts)
     flops, weight_bytes = share.problem.work(rows, active)
     results = {}
-    for (arm, entry), times in zip(entries.items(), samples, strict=True):
-        low, middle, high = quantiles(times * 2, method="inclusive")  # doubled: one is too few
+    for arm, entry in failures.survivors(entries).items():
+        # Doubled, since one sample is too few for quartiles.
+        low, middle, high = quantiles(samples[arm] * 2, method="inclusive")
         results[arm] = Measurement(
             rank=share.rank,
             backend=entry.backend,

@@ -12,6 +12,7 @@ from torch import distributed
 
 from autotune.timing import FLUSH_BYTES, WARMUP_ROUNDS
 from bench_moe.block import BlockParts, block_fields
+from bench_moe.failures import Failures
 from bench_moe.measure import Inputs
 from moe_gemm import FusedMoE
 from moe_gemm.modules.parallel import ParallelMoE
@@ -48,7 +49,7 @@ def _sample_on_gpu(flush: torch.Tensor, steps: Steps, value: Any) -> list[float]
 
 
 def _time_steps(steps: Steps, value: Any, device: torch.device, rounds: int) -> list[float]:
-    """The median of each step, and then that of their sum."""
+    """Returns the median of each step, and then that of their sum."""
     sample: Callable[[Steps, Any], list[float]] = _sample_on_host
     if device.type == "cuda":
         sample = partial(_sample_on_gpu, torch.empty(FLUSH_BYTES // 4, device=device))
@@ -57,7 +58,7 @@ def _time_steps(steps: Steps, value: Any, device: torch.device, rounds: int) -> 
 
 
 def _own_tokens(mode: str, tokens: int) -> tuple[list[int], slice]:
-    """Every rank's token count, and where this rank's tokens lie among all."""
+    """Returns every rank's token count, and where this rank's tokens lie among all."""
     rank, ranks = distributed.get_rank(), distributed.get_world_size()
     if mode.startswith("T"):
         return [tokens] * ranks, slice(None)
@@ -72,21 +73,29 @@ def _measure_arm(
     counts: list[int],
     expected: torch.Tensor,
     rounds: int,
-) -> dict[str, Any]:
+) -> Callable[[], dict[str, Any]]:
+    """Returns the check, which gives the fields. A rank that raised here would strand the rest."""
     x = inputs[0]
-    fields = {"total_error": check_output(whole(*inputs, token_counts=counts), expected)}
+    out = whole(*inputs, token_counts=counts)
     steps: Steps = (
         partial(whole._dispatch, counts=counts),
         lambda gathered: whole.layer(*gathered),
         partial(whole._combine, counts=counts),
     )
     names = "dispatch_us", "compute_us", "combine_us", "total_us"
-    fields.update(zip(names, _time_steps(steps, inputs, x.device, rounds), strict=True))
+    times = dict(zip(names, _time_steps(steps, inputs, x.device, rounds), strict=True))
     if parts:
         block = partial(parts.around(whole), token_counts=counts)
-        error = check_output(block(x), parts.expected(x, expected))
-        fields |= block_fields(parts, _time_steps([block], x, x.device, rounds)[0], error)
-    return fields
+        block_out, block_us = block(x), _time_steps([block], x, x.device, rounds)[0]
+
+    def check() -> dict[str, Any]:
+        fields = {**times, "total_error": check_output(out, expected)}
+        if parts:
+            error = check_output(block_out, parts.expected(x, expected))
+            fields |= block_fields(parts, block_us, error)
+        return fields
+
+    return check
 
 
 def measure_parallel(
@@ -96,8 +105,12 @@ def measure_parallel(
     inputs: Inputs,
     expected: Mapping[str, torch.Tensor],
     rounds: int,
+    failures: Failures,
 ) -> dict[str, dict[str, Any]]:
-    """Each arm's further fields of a `Measurement`. `expected` is this rank's part of the sum."""
+    """Returns the further fields of each right arm's `Measurement`.
+
+    `expected` is this rank's part of the sum.
+    """
     counts, own = _own_tokens(mode, len(inputs[0]))
     own_inputs = [tensor[own] for tensor in inputs]
     fields = {}
@@ -105,5 +118,7 @@ def measure_parallel(
         total = expected[arm].clone()
         distributed.all_reduce(total)
         whole = ParallelMoE(layer, mode)
-        fields[arm] = _measure_arm(whole, parts, own_inputs, counts, total[own], rounds)
+        check = _measure_arm(whole, parts, own_inputs, counts, total[own], rounds)
+        with failures.of(arm):
+            fields[arm] = check()
     return fields

@@ -1,14 +1,21 @@
-"""Draws latency, and the share of the roofline, against tokens."""
+"""Draws results against the batch size. Importing it needs matplotlib, which is an extra."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from io import BytesIO
 from pathlib import Path
 
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullLocator, PercentFormatter, StrMethodFormatter
+from matplotlib.ticker import LogLocator, NullFormatter, NullLocator, StrMethodFormatter
 
 from bench_moe.peers import PEERS
-from bench_moe.report import Result
+from bench_moe.results import Result, write_output
+from bench_moe.tables import Times, ratios, times_of
+
+_TIME = "layer time, µs (lower is better)"
+_SHARE = "share of the roofline, %"
+_MARKERS = "os^vDPX<>"
+_PANEL_INCHES = 5.2, 4.4
 
 
 def check_format(path: Path) -> None:
@@ -18,30 +25,44 @@ def check_format(path: Path) -> None:
         raise ValueError(f"--plot must end in one of .{', .'.join(formats)}, got {path}")
 
 
-def draw(results: Sequence[Result], title: str, path: Path) -> None:
-    """One line per arm. With no roofline, as on a CPU, latency alone."""
-    results = sorted(results, key=lambda result: result["num_tokens"])
-    has_roofline = results[0]["roofline_us"] is not None
-    fields = {"layer_us": "layer time, µs (lower is better)"}
-    if has_roofline:
-        fields["roofline_share"] = "share of the roofline"
-    figure = Figure(figsize=(11, 4.2), layout="constrained")
-    figure.suptitle(title, fontsize=10)
-    axes = figure.subplots(1, len(fields), squeeze=False)[0]
-    tokens = sorted({result["num_tokens"] for result in results})
-    for panel, (field, label) in zip(axes, fields.items(), strict=True):
-        for arm in dict.fromkeys(result["arm"] for result in results):
-            points = [(r["num_tokens"], r[field]) for r in results if r["arm"] == arm]
-            style, name = ("s--", arm) if arm in PEERS else ("o-", f"moe-gemm, {arm}")
-            panel.plot(*zip(*points, strict=True), style, label=name)
-        panel.set(xscale="log", xlabel="tokens", ylabel=label)
-        panel.set_xticks(tokens, map(str, tokens))
+def _panels(series: Mapping[str, Sequence[Result]]) -> dict[str, dict[str, Times]]:
+    """Returns each panel's lines, by the label of its axis."""
+    times = {name: times_of(results) for name, results in series.items()}
+    panels, first = {_TIME: times}, next(iter(times))
+    if len(times) > 1:
+        relative = {name: ratios(own, times[first]) for name, own in times.items()}
+        panels[f"time over that of {first}"] = relative
+    shares: dict[str, Times] = {
+        name: {r["num_tokens"]: 100 * r["roofline_share"] for r in results if r["roofline_share"]}
+        for name, results in series.items()
+    }
+    return panels | ({_SHARE: shares} if any(shares.values()) else {})
+
+
+def draw(series: Mapping[str, Sequence[Result]], title: str, path: Path) -> None:
+    """Draws a line for each series, dashed if it is a peer's."""
+    panels, (width, height) = _panels(series), _PANEL_INCHES
+    figure = Figure(figsize=(width * max(len(panels), 2), height), layout="constrained")
+    figure.suptitle(title, fontsize=10, parse_math=False)
+    counts = sorted({result["num_tokens"] for results in series.values() for result in results})
+    axes = figure.subplots(1, len(panels), squeeze=False)[0]
+    for panel, (label, lines) in zip(axes, panels.items(), strict=True):
+        for index, (name, points) in enumerate(lines.items()):
+            line = "--" if series[name][0]["arm"] in PEERS else "-"
+            style, own = _MARKERS[index % len(_MARKERS)] + line, sorted(points)
+            panel.plot(own, [points[tokens] for tokens in own], style, fillstyle="none")
+        panel.set(xscale="log", xlabel="tokens in the batch")
+        panel.set_ylabel(label, parse_math=False)
+        panel.set_xticks(counts, map(str, counts))
         panel.xaxis.set_minor_locator(NullLocator())
         panel.grid(alpha=0.3)
     axes[0].set_yscale("log")
+    axes[0].yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes[0].yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
-    axes[0].legend()
-    if has_roofline:
-        axes[1].set_ylim(bottom=0)
-        axes[1].yaxis.set_major_formatter(PercentFormatter(1))
-    figure.savefig(path, dpi=110)
+    axes[0].yaxis.set_minor_formatter(NullFormatter())
+    for text in axes[0].legend(axes[0].get_lines(), series).get_texts():
+        text.set_parse_math(False)
+    if _SHARE in panels:
+        axes[-1].set_ylim(bottom=0)
+    figure.savefig(picture := BytesIO(), format=path.suffix[1:].lower(), dpi=110)
+    write_output(path, picture.getvalue())

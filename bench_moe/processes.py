@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class Process(NamedTuple):
-    """As torchrun's variables give it."""
+    """A process's ranks, as torchrun's variables give them."""
 
     rank: int
     world_size: int
@@ -24,20 +24,20 @@ class Process(NamedTuple):
 
 
 def this_process() -> Process | None:
-    """None unless torchrun started it. Cluster jobs often have RANK set for other reasons."""
+    """Returns None unless torchrun started it. Cluster jobs often set RANK for other reasons."""
     if not (distributed.is_available() and distributed.is_torchelastic_launched()):
         return None
     return Process(*(int(os.environ[name.upper()]) for name in Process._fields))
 
 
 def is_first() -> bool:
-    """Whether this process is the one that reports."""
+    """Returns whether this process is the one that reports."""
     process = this_process()
     return process is None or process.rank == 0
 
 
 def choose_device(process: Process | None) -> torch.device:
-    """Also makes it the current one."""
+    """Returns this process's GPU, made the current one, or else the CPU."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
     if process:
@@ -52,7 +52,7 @@ def choose_device(process: Process | None) -> torch.device:
 
 
 def backend_for(device: torch.device) -> str:
-    """Of the collectives."""
+    """Names the library that runs the collectives."""
     return "nccl" if device.type == "cuda" else "gloo"
 
 
@@ -70,13 +70,13 @@ def joined(device: torch.device) -> Iterator[None]:
 
 
 def take_from_first(tensors: Iterable[torch.Tensor]) -> None:
-    """Overwrites them with rank 0's. One seed need not give the same values on two cards."""
+    """Overwrites tensors with rank 0's. One seed need not give the same values on two cards."""
     for tensor in tensors:
         distributed.broadcast(tensor, 0)
 
 
 def gather(items: list[T]) -> list[T]:
-    """All ranks' items, in rank order."""
+    """Returns all ranks' items, in rank order."""
     lists: list[list[T]] = [[] for _ in range(distributed.get_world_size())]
     distributed.all_gather_object(lists, items)
     return [item for one_rank in lists for item in one_rank]

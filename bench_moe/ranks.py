@@ -6,19 +6,14 @@ from dataclasses import dataclass, replace
 import torch
 
 from autotune.timing import FLUSH_BYTES
-from moe_gemm import FusedMoE, NVFP4Tensor, TilePolicy
+from bench_moe.weights import calibrate, draw_weights
+from moe_gemm import FusedMoE, TilePolicy
 from moe_gemm.backends.scratch import bfloat16_hidden_bytes, plan_scratch
 from moe_gemm.formats.storage import RowMajorWeights
 from moe_gemm.ops.moe import Problem
-from moe_gemm.ops.reference import Expert
-from moe_gemm.ops.synthetic import random_experts
 from moe_gemm.settings import Settings, read_settings
-from moe_gemm.tuning.accuracy import global_scale_for
 
 ARMS = ("autotune", "default", "n128", "n256")
-CALIBRATION_TOKENS, CALIBRATION_EXPERTS = 256, 4
-HEADROOM = 2
-"""Over the largest value in the calibration, since a run has many more."""
 _GIB = 1 << 30
 
 
@@ -31,30 +26,11 @@ class BenchLayer:
     input_scales: tuple[float, float] | None
 
 
-def _calibrate(
-    problem: Problem, weights: RowMajorWeights, generator: torch.Generator
-) -> tuple[float, float]:
-    """W4A4's input scales, from tokens like the benchmark's and FC1's outputs on them."""
-    x = torch.randn(CALIBRATION_TOKENS, problem.hidden, generator=generator, device=weights.device)
-    some = range(min(weights.experts, CALIBRATION_EXPERTS))
-    hidden = torch.stack([Expert(problem, weights, e, x.dtype).fc1(x) for e in some])
-    fc1, fc2 = (global_scale_for(HEADROOM * float(values.abs().max())) for values in (x, hidden))
-    return fc1, fc2
-
-
 def build_experts(problem: Problem, backend: str, device: torch.device, seed: int) -> BenchLayer:
-    """Random weights. Their values do not affect the time, so ranks of one shape share them."""
-    generator = torch.Generator(device).manual_seed(seed)
-    drawn, biases = random_experts(problem, generator)
-    matrices = dict(drawn)
-    gate, up = matrices.get("gate"), matrices["up"]
-    if isinstance(gate, NVFP4Tensor) and isinstance(up, NVFP4Tensor):
-        # One global scale for gate and up, as in most checkpoints. Peers take no other.
-        matrices["gate"] = replace(gate, global_scale=up.global_scale)
-    del drawn, gate, up
-    original = RowMajorWeights(matrices, device, biases)
-    matrices = dict(original.row_major())
-    scales = _calibrate(problem, original, generator) if problem.inputs.is_calibrated else None
+    """Builds a layer on random weights."""
+    original = draw_weights(problem, device, seed)
+    matrices, biases = original.row_major(), original.biases
+    scales = calibrate(problem, original) if problem.inputs.is_calibrated else None
     layer = FusedMoE(
         matrices.get("gate"),
         matrices["up"],

@@ -75,7 +75,7 @@ class Worker(ExitStack):
             assert self._process.stdin is not None
             resources.enter_context(self._process.stdin)
             resources.callback(self._wait)
-            resources.callback(self._process.kill)
+            resources.callback(self._kill)
             self.push(resources.pop_all())
 
     def fileno(self) -> int:
@@ -96,6 +96,12 @@ class Worker(ExitStack):
         status = self._wait()
         self._output.seek(0)
         raise WorkerEndedError(status, self._output.read().decode(errors="replace").strip())
+
+    def _kill(self) -> None:
+        if self._process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)  # with any compiler that it started
+        self._process.kill()
 
     def _wait(self) -> int | None:
         # A process that is stuck in a GPU's driver may not end even when it is killed.

@@ -13,7 +13,8 @@ from vllm.model_executor.layers.quantization.utils.fp8_utils import (
 )
 from vllm.utils import deep_gemm
 
-from bench_moe.peers import UnavailableError, Variants, local_map, stacked_parts
+from bench_moe.failures import UnavailableError
+from bench_moe.peers import Variants, local_map, stacked_parts
 from bench_moe.peers.glue import gemm_input
 from moe_gemm.formats.fp8 import BLOCK
 from moe_gemm.formats.storage import Weights
@@ -26,8 +27,6 @@ class DeepGemm:
     def __init__(self, problem: Problem, weights: Weights, _: Sequence[int]) -> None:
         if not deep_gemm.is_deep_gemm_supported():
             raise UnavailableError("vLLM has no DeepGEMM for this GPU")
-        if not problem.inputs.is_quantized:
-            raise UnavailableError("it multiplies FP8 weights by FP8 activations only")
         self._experts, self._gemms = problem.local_experts, stacked_parts(weights)
         self._local_map = local_map(problem, weights.device)
 
@@ -56,5 +55,5 @@ class DeepGemm:
         return out
 
     def variants(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> Variants:
-        """Its contiguous layout, which is the one for routed tokens."""
+        """Returns its contiguous layout, which is the one for routed tokens."""
         return {"contiguous": partial(self._run, x, ids, weights)}

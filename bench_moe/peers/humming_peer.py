@@ -17,7 +17,8 @@ from humming.schema.modelopt import ModeloptNvfp4WeightSchema
 from humming.transform import prepare_and_transform_humming_tensors
 from humming.tune import get_heuristics_config
 
-from bench_moe.peers import UnavailableError, Variants, local_map, stacked_parts
+from bench_moe.failures import UnavailableError
+from bench_moe.peers import Variants, local_map, stacked_parts, typed_scales
 from bench_moe.peers.glue import sum_slots
 from moe_gemm import NVFP4Tensor
 from moe_gemm.formats.storage import Weights
@@ -30,6 +31,8 @@ _FORMATS: dict[str, tuple[dict[str, Any], int]] = {
         {"b_dtype": "float4e2m1", "bs_dtype": "float8e8m0", "weight_scale_group_size": 32},
         0,
     ),
+    "int4": ({"b_dtype": "uint4", "weight_scale_group_size": 32}, 0),
+    "int4_g128": ({"b_dtype": "uint4", "weight_scale_group_size": 128}, 0),
     "fp8": (
         {"b_dtype": "float8e4m3", "weight_scale_group_size": 128, "weight_scale_group_size_n": 128},
         128,
@@ -54,7 +57,7 @@ def _routing_ops() -> Any:
 
 
 def _schemas(problem: Problem) -> dict[str, Any]:
-    """It multiplies NVFP4 by 16-bit inputs only, so that is what it runs beside our W4A8."""
+    """It multiplies NVFP4 by 16-bit inputs only, so it runs that beside W4A8 and W4A4."""
     if problem.weights == "nvfp4":
         return {"weight_schema": ModeloptNvfp4WeightSchema().to_humming_schema(torch.bfloat16)}
     weights, input_group = _FORMATS[problem.weights]
@@ -69,12 +72,7 @@ def _convert(problem: Problem, weights: Weights) -> list[tuple[Any, dict[str, to
     matrices, gemms = weights.row_major(), []
     names = ("fc1", "up"), ("fc2", "down")
     for (op, name), (codes, scales) in zip(names, stacked_parts(weights), strict=True):
-        tensors = {
-            "weight": codes.view(torch.int32),
-            "weight_scale": scales.view(torch.float8_e8m0fnu)
-            if scales.dtype == torch.uint8
-            else scales,
-        }
+        tensors = {"weight": codes.view(torch.int32), "weight_scale": typed_scales(scales)}
         if isinstance(matrix := matrices[name], NVFP4Tensor):
             tensors["weight_scale_2"] = matrix.global_scale
         n, k = problem.matrix(op)
@@ -215,7 +213,7 @@ class Humming:
         return run
 
     def variants(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> Variants:
-        """Both modes, and the indexed one with an activation that skips other ranks' routes."""
+        """Returns both modes, and the indexed one whose activation skips other ranks' routes."""
         variants = {
             "indexed": self._indexed(x, ids, weights, skip_remote=False),
             "grouped": self._grouped(x, ids, weights),

@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 from vllm.model_executor.layers.fused_moe.experts import gpt_oss_triton_kernels_moe as vllm_ogs
 
-from bench_moe.peers import UnavailableError, Variants, local_map
+from bench_moe.failures import UnavailableError
+from bench_moe.peers import Variants, local_map
 from moe_gemm.formats.base import parts_of
 from moe_gemm.formats.storage import Weights
 from moe_gemm.ops.moe import Problem

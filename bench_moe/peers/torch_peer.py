@@ -18,7 +18,9 @@ class GroupedMatmul:
     def __init__(self, problem: Problem, weights: Weights, _: Sequence[int]) -> None:
         self._problem = problem
         self._fc1, self._fc2 = (
-            torch.empty(weights.experts, *problem.matrix(op), dtype=torch.bfloat16, device="cuda")
+            torch.empty(
+                weights.experts, *problem.matrix(op), dtype=torch.bfloat16, device=weights.device
+            )
             for op in ("fc1", "fc2")
         )
         for index in range(weights.experts):
@@ -33,7 +35,7 @@ class GroupedMatmul:
         return activation(*rows.chunk(2, -1))
 
     def variants(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> Variants:
-        """Two ways to sum a token's rows."""
+        """Returns two ways to sum a token's rows."""
         is_local = ids < self._problem.local_experts
         positions = torch.arange(int(is_local.sum()), device=x.device)
         experts = torch.arange(self._problem.local_experts, dtype=ids.dtype, device=x.device)

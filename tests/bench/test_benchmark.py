@@ -9,13 +9,7 @@ from bench_moe.sweep import Sweep
 from moe_gemm import record_expert_counts
 from moe_gemm.backends.torch import moe as torch_backend
 from moe_gemm.modules.router import Router
-
-SMALL = "--hidden_size 64 --intermediate_size 48 --num_experts 6 --top_k 2 --iters 2 -q"
-
-
-@pytest.fixture(autouse=True)
-def no_gpu(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+from tests.bench.runs import SMALL
 
 
 def test_without_a_gpu_the_benchmark_runs_a_small_model_and_says_so(capsys, tmp_path):
@@ -94,8 +88,8 @@ def test_the_benchmark_notices_a_wrong_router(capsys, monkeypatch):
 
 
 def test_a_peer_that_cannot_run_is_named_and_the_plot_is_drawn(tmp_path):
-    with pytest.warns(UserWarning, match="peer (humming|torch) is left out: it needs a GPU"):
-        flags = f"{SMALL} --num_tokens 20 1 --peers humming,torch --plot {tmp_path}/out.svg"
+    with pytest.warns(UserWarning, match="peer humming is left out: it needs a GPU"):
+        flags = f"{SMALL} --num_tokens 20 1 --peers humming --plot {tmp_path}/out.svg"
         assert bench.main(flags.split()) == 0
     assert "moe-gemm, autotune" in (tmp_path / "out.svg").read_text()
 
@@ -110,6 +104,8 @@ def test_a_peer_that_cannot_run_is_named_and_the_plot_is_drawn(tmp_path):
         ("--weights fp8_channel --precision w8a16", "w8a16"),
         ("--weights fp8_tensor --block", "w8a8"),
         ("--weights bf16", "bf16"),
+        ("--weights int4_g128_zp_f16 --parallel_mode TTP --world_size 2", "w4a16"),
+        ("--weights fp12 --block", "w12a16"),
     ],
 )
 def test_the_benchmark_takes_every_format(tmp_path, flags, precision):
@@ -118,14 +114,6 @@ def test_the_benchmark_takes_every_format(tmp_path, flags, precision):
     document = json.loads((tmp_path / "out.json").read_text())
     assert document["workload"]["precision"] == precision
     assert 0 < document["results"][0]["error"] < 0.006
-
-
-def test_all_peers_are_those_of_the_format():
-    with pytest.warns(UserWarning, match="is left out") as caught:
-        assert bench.main(f"{SMALL} --num_tokens 1 --weights bf16 --peers all".split()) == 0
-    assert [str(warning.message).split()[2] for warning in caught] == ["vllm", "ogs", "torch"]
-    with pytest.warns(UserWarning, match="deepgemm is left out: it is driven with --weights fp8"):
-        assert bench.main(f"{SMALL} --num_tokens 1 --peers deepgemm".split()) == 0
 
 
 def test_the_benchmark_prints_no_time_for_a_wrong_result(capsys, monkeypatch):
@@ -149,6 +137,7 @@ def test_the_benchmark_prints_no_time_for_a_wrong_result(capsys, monkeypatch):
         ("--block --routing skewed", "cannot take --routing skewed"),
         ("--block --model deepseek_r1", "share the 6 experts out evenly"),
         ("--plot out.doc", "--plot must end in"),
+        ("--report folder --plot out.png", "no --plot"),
     ],
 )
 def test_the_benchmark_refuses_early(capsys, flags, message):

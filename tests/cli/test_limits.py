@@ -42,6 +42,11 @@ def test_a_workloads_number(capsys, command, flag, value, limit):
     assert flag in message and str(limit) in message
 
 
+@pytest.mark.parametrize("flag", ["--iters", "--seed", "--peer_timeout"])
+def test_a_measurements_number(capsys, flag):
+    assert "expected a whole number from" in refusal(capsys, "bench_moe", flag, HUGE)
+
+
 def test_the_ranks_of_a_checkpoint(capsys):
     assert "to 4096" in refusal(capsys, "check", ".", "--ep_size", "1000000000")
 

@@ -18,6 +18,7 @@ from torch import distributed
 import autotune
 from bench_moe import cli as bench
 from moe_gemm import FusedMoE, NVFP4Tensor
+from moe_gemm.backends.torch.moe import Loop
 from moe_gemm.modules.parallel import ParallelMoE
 from tests.support import reference
 from tests.support.block_case import DEEPSEEK, RandomBlock
@@ -130,11 +131,26 @@ def one_ranks_mistake_is_an_error_on_all():
 def the_benchmark_notices_a_wrong_combine():
     combine, errors = ParallelMoE._combine, StringIO()
     with (
-        mock.patch.object(ParallelMoE, "_combine", lambda *given: 1.02 * combine(*given)),
+        mock.patch.object(ParallelMoE, "_combine", lambda *a, **k: 1.02 * combine(*a, **k)),
         redirect_stderr(errors),
     ):
         assert bench.main(f"{SMALL} --num_tokens 8".split()) == 1
     assert "wrong result" in errors.getvalue()
+
+
+def one_ranks_wrong_cell_costs_no_other():
+    launch, printed = Loop.launch, StringIO()
+
+    def launch_wrongly(self, call, device_index):
+        is_hit = (distributed.get_rank(), len(call.ids)) == (2, 8)
+        launch(self, call._replace(weights=call.weights * (1 + is_hit)), device_index)
+
+    with mock.patch.object(Loop, "launch", launch_wrongly), redirect_stdout(printed):
+        assert bench.main(f"{SMALL} --num_tokens 8 12".split()) == 1
+    first_words = [line.split()[0] for line in printed.getvalue().splitlines() if line]
+    assert [word for word in first_words if word.isdigit()] == ["12"] * (
+        distributed.get_rank() == 0
+    )
 
 
 CHECKS = {
@@ -151,6 +167,7 @@ CHECKS = {
             shares_that_do_not_add_up_are_refused,
             one_ranks_mistake_is_an_error_on_all,
             the_benchmark_notices_a_wrong_combine,
+            one_ranks_wrong_cell_costs_no_other,
         )
     },
 }
