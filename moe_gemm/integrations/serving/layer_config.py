@@ -47,6 +47,13 @@ class Rows(Enum):
         return (first, second) if self is Rows.GATE_THEN_UP else (second, first)
 
 
+def keep_scales_exact(module: torch.nn.Module, scheme: Scheme) -> None:
+    """Engines load INT4's scales in the model's dtype, and bfloat16 would round float16 ones."""
+    for prefix in ("w13", "w2") if scheme.scale_dtype else ():
+        scales = module.get_parameter(f"{prefix}_{scheme.parts[1]}")
+        scales.data = scales.data.to(scheme.scale_dtype)
+
+
 def rounding_for(scheme: Scheme) -> str | None:
     """The format to which `MOE_GEMM_QUANTIZE` has a scheme's weights rounded, or None."""
     wanted = plugin_settings().quantize
@@ -82,6 +89,7 @@ class LayerConfig:
         has_biases: Whether the model has any. An engine may make the parameters regardless.
         rounded_to: The format to which unquantised weights are rounded as they load, or None.
         fine_blocks: Set if the engine has cut the blocks of scales finer, to fit this shard.
+        batch_invariant: Whether the engine wants a token's bits not to depend on its batch.
     """
 
     name: str
@@ -140,8 +148,8 @@ class LayerConfig:
             return f"the model's dtype is {self.dtype}, and not bfloat16 or float16"
         if not (self.scheme.is_quantized or self.rounded_to) and self.dtype != torch.bfloat16:
             return f"unquantised experts must be bfloat16, and these are {self.dtype}"
-        if block > 1 and self.rows is Rows.ALTERNATING:
-            return "gate and up rows alternate within one block of scales"
+        if (block > 1 or self.scheme.packs_rows) and self.rows is Rows.ALTERNATING:
+            return "gate and up rows alternate within one block of scales, or one packed word"
         if self.intermediate_size % block and not self.fine_blocks:
             return f"its {self.intermediate_size} channels end inside a block of scales"
         if precision in calibrated_precisions(self.format) and not self.is_calibrated:
@@ -198,9 +206,10 @@ class LayerConfig:
                 stored = [values_of(self.format.from_parts(stored)).to(targets[0].dtype)]
             if self.fine_blocks:
                 stored[0] = self.fine_blocks.restore(stored[0], _CHANNEL_AXES[name])
+            stored[0] = self.scheme.restore_codes(stored[0])
             for target, values in zip(targets, stored, strict=False):
                 # DeepSeek-V4's scales are loaded as float32, and we keep their exponents.
-                is_wider = target.itemsize > values.itemsize
+                is_wider = target.is_floating_point() and target.itemsize > values.itemsize
                 target.copy_(values.view(torch.float8_e8m0fnu if is_wider else target.dtype))
 
     @contextmanager
@@ -214,9 +223,10 @@ class LayerConfig:
         self, parameter: Callable[[str], torch.Tensor], parts: Iterable[str], name: str
     ) -> list[Any]:
         """Views of what belongs to `gate`, `up` or `down` in the parameters of some parts."""
-        if name == "down":
-            return [parameter(f"w2_{part}") for part in parts]
-        return [self.rows.split(parameter(f"w13_{part}"))[name == "up"] for part in parts]
+        wholes = [parameter(f"{'w2' if name == 'down' else 'w13'}_{part}") for part in parts]
+        if self.scheme.is_transposed:
+            wholes = [whole.mT for whole in wholes]
+        return wholes if name == "down" else [self.rows.split(w)[name == "up"] for w in wholes]
 
     def _matrices(self, module: torch.nn.Module, given: Matrices | None) -> tuple[Any, Any, Any]:
         def read(name: str) -> Any:

@@ -27,6 +27,7 @@ class _Experts(internals.ModularExperts):  # type: ignore[misc]
     def __init__(self, layer: FusedMoE, moe: Any, payload: Payload, **batching: int) -> None:
         super().__init__(moe, payload.quant_config(), **batching)
         self.layer, self.payload = layer, payload
+        self._overlapped_sms = internals.sms_beside_communication()
 
     @abstractmethod
     def _output_shape(self, rows: int) -> Shape: ...
@@ -87,7 +88,8 @@ class _Experts(internals.ModularExperts):  # type: ignore[misc]
             # The dispatcher has already scaled the input.
             topk_weights = torch.ones_like(topk_weights)
         routing = topk_ids, topk_weights, expert_map, expert_tokens_meta
-        self._run((hidden_states, a1q_scale), *routing, output, workspace=workspace2)
+        sms = self._overlapped_sms if internals.is_overlapping_batches() else None
+        self._run((hidden_states, a1q_scale), *routing, output, workspace=workspace2, max_sms=sms)
 
 
 class RoutedRows(_Experts):

@@ -23,6 +23,7 @@ from vllm.model_executor.layers.fused_moe.oracle.fp8 import pad_tp_shard_to_weig
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader.reload import layerwise
 from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.worker import ubatch_utils, ubatching
 
 from moe_gemm.integrations.serving.schemes import FP8_BLOCK_SIZE
 
@@ -37,6 +38,7 @@ quant_config = FusedMoEQuantConfig.make
 dispatched_hidden_size = all2all_utils.maybe_roundup_layer_hidden_size
 current_config = get_current_vllm_config
 default_dtype = set_default_torch_dtype
+is_overlapping_batches = ubatching.dbo_enabled
 load_when_complete = layerwise.initialize_online_processing
 _make_dispatcher = all2all_utils.maybe_make_prepare_finalize
 REPEAT_TOKEN_SCALE = torch.empty(0, device="cpu")
@@ -67,6 +69,14 @@ def decodes_with_own_kernels(config: Any) -> bool:
     is_glm = config.model_config and config.model_config.architecture.startswith("Glm5Next")
     is_default = is_glm and find_spec("vllm.models.glm5next.nvidia.specialized_decode")
     return bool(is_default) and backend == "auto"
+
+
+def sms_beside_communication() -> int | None:
+    """The SMs that vLLM leaves to computation while two batches overlap, if they ever do."""
+    parallel = current_config().parallel_config
+    if not parallel.use_ubatching:
+        return None
+    return int(ubatch_utils.create_sm_control_context(parallel).compute_sms)
 
 
 def elements_loaded(module: Any) -> int:

@@ -26,6 +26,12 @@ def _online(method: Any) -> Scheme | None:
     return schemes.BF16 if method.requantization_source is None else None
 
 
+def _gptq(method: Any) -> Scheme | None:
+    config = method.quant_config
+    is_plain = config.weight_bits == 4 and config.is_sym and not config.desc_act
+    return schemes.int4_gptq(config.group_size) if is_plain else None
+
+
 # By exact class, since a model's own subclass may store or compute anything.
 _SCHEMES: dict[str, Callable[[Any], Scheme | None]] = {
     "UnquantizedFusedMoEMethod": lambda _: schemes.BF16,
@@ -42,6 +48,13 @@ _SCHEMES: dict[str, Callable[[Any], Scheme | None]] = {
     "PackedMxfp4MoEMethod": lambda _: schemes.MXFP4_COMPRESSED,
     "CompressedTensorsW4A4Mxfp4MoEMethod": lambda _: schemes.MXFP4_COMPRESSED,
     "CompressedTensorsW4A8Mxfp4MoEMethod": lambda _: schemes.MXFP4_COMPRESSED,
+    "CompressedTensorsWNA16MoEMethod": lambda method: schemes.int4_compressed(
+        method.weight_quant, method.moe.in_dtype
+    ),
+    "AutoGPTQMoEMethod": _gptq,
+    "AutoAWQMoEMethod": lambda method: schemes.int4_awq(
+        method.quant_config.group_size, method.quant_config.zero_point
+    ),
     **dict.fromkeys(_ONLINE_FORMATS, _online),
 }
 _MODULES = ("RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts", "DbrxExperts")
@@ -90,6 +103,7 @@ def admit(module: Any, method: Any) -> LayerConfig:
         has_biases=moe.has_bias,
         rounded_to=rounding_for(scheme) or _ONLINE_FORMATS.get(name),
         fine_blocks=fine_blocks,
+        batch_invariant=internals.is_batch_invariant(),
     )
     if unsupported := layer_config.unsupported():
         raise UnsupportedError(unsupported)
@@ -101,8 +115,6 @@ def _obstacles(module: Any) -> Iterator[str]:
     parallel, offload = moe.moe_parallel_config, config.offload_config
     if moe.is_lora_enabled:
         yield "LoRA is not supported"
-    if internals.is_batch_invariant():
-        yield "batch invariance (VLLM_BATCH_INVARIANT) is not supported"
     if config.model_config and config.model_config.enable_sleep_mode:
         yield "sleep mode is not supported"
     if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:

@@ -5,7 +5,11 @@ from typing import Any
 
 import torch
 
-from moe_gemm.integrations.serving.layer_config import LayerConfig, make_scales_valid
+from moe_gemm.integrations.serving.layer_config import (
+    LayerConfig,
+    keep_scales_exact,
+    make_scales_valid,
+)
 from moe_gemm.integrations.serving.startup_report import StartupReport
 from moe_gemm.integrations.vllm import internals
 from moe_gemm.integrations.vllm.dispatch import choose_payload
@@ -51,6 +55,7 @@ class TakenMethod:
             self.uses_meta_device = True
         else:
             create()
+        keep_scales_exact(layer, self.layer_config.scheme)
         if self.layer_config.is_calibrated:
             load_all_input_scales(layer, self.layer_config)
 

@@ -56,11 +56,6 @@ def test_what_we_cannot_do_stays_with_one_line(server, reason, options):
     assert_declined(server, reason, MODELOPT, **options)
 
 
-def test_batch_invariance_stays(server, monkeypatch):
-    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    assert_declined(server, "batch invariance", MODELOPT)
-
-
 def test_an_unknown_format_stays(server, tmp_path):
     variant = Variant("qwen3_modelopt")
     variant.config["quantization_config"] = {"quant_method": "modelopt", "quant_algo": "MXFP8"}

@@ -16,7 +16,13 @@ from tests.support.vllm.models import (
     relative_error,
     routed_tokens,
 )
-from tests.support.vllm.ranks import configured, first_experts, load_model, run_experts
+from tests.support.vllm.ranks import (
+    configured,
+    first_experts,
+    load_experts,
+    load_model,
+    run_experts,
+)
 
 X, IDS = routed_tokens(16, 128)
 
@@ -191,18 +197,9 @@ def run_with_scaling_factor(folder, is_in_router):
         mode = {"routed_scale_mode": modes.ROUTER if is_in_router else modes.OUTPUT}
     else:
         mode = {"apply_routed_scale_to_output": not is_in_router}
-    prefix, groups = "model.layers.0.mlp.experts", {"num_expert_group": 2, "topk_group": 2}
-    tensors = load_file(folder / "model.safetensors").items()
+    groups = {"use_grouped_topk": True, "num_expert_group": 2, "topk_group": 2}
     with configured(folder) as config:
-        layer = fused_moe.FusedMoEFactory(
-            *(4, 2, 128, 128),
-            params_dtype=torch.bfloat16,
-            prefix=prefix,
-            use_grouped_topk=True,
-            routed_scaling_factor=2.5,
-            **groups | mode,
-        )
-        list(layer.load_weights((k[len(prefix) + 1 :], v) for k, v in tensors if prefix in k))
+        layer = load_experts(config, folder, routed_scaling_factor=2.5, **groups | mode)
         module = layer.routed_experts
         module.quant_method.process_weights_after_loading(module)
         with set_forward_context(None, config):

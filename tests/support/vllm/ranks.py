@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import torch
+from safetensors.torch import load_file
 
 from tests.support.vllm.server import OPTIONS, stop
 
@@ -81,6 +82,24 @@ def load_model(config):
     from vllm.model_executor.model_loader import get_model
 
     return get_model(vllm_config=config)
+
+
+def load_experts(config, folder, **options):
+    """The first MoE layer alone, for checkpoints whose dense layers vLLM cannot run here."""
+    from vllm.model_executor.layers.fused_moe import FusedMoEFactory
+
+    sizes, prefix = config.model_config.hf_config, "model.layers.0.mlp.experts"
+    layer = FusedMoEFactory(
+        *(sizes.num_experts, 2, sizes.hidden_size, sizes.moe_intermediate_size),
+        params_dtype=torch.bfloat16,
+        quant_config=config.quant_config,
+        prefix=prefix,
+        **options,
+    )
+    tensors = load_file(folder / "model.safetensors").items()
+    own = ((k.partition(f"{prefix}.")[2], v) for k, v in tensors if not k.endswith("g_idx"))
+    list(layer.load_weights(item for item in own if item[0]))
+    return layer
 
 
 def first_experts(model):
