@@ -1,5 +1,6 @@
 """Every name that the plug-in takes from SGLang. Each is imported on first use."""
 
+import sys
 from contextlib import AbstractContextManager
 from pkgutil import resolve_name
 from typing import Any, cast
@@ -11,7 +12,10 @@ _NAMES_BY_MODULE = {
     "arg_groups.choices": ("add_moe_runner_backend_choices",),
     "arg_groups.overrides": ("declare_resolution",),
     "arg_groups.resolution_hooks": ("register_resolution_hook",),
+    "distributed.device_communicators.pynccl_allocator": ("use_symmetric_memory",),
     "environ": ("envs",),
+    "layers.deep_gemm_wrapper": ("entrypoint",),
+    "layers.dp_attention": ("is_allocation_symmetric",),
     "layers.moe.ep_moe.layer": ("DeepEPMoE",),
     "layers.moe.fused_moe_triton.layer": ("FusedMoE", "create_moe_dispatcher"),
     "layers.moe.token_dispatcher.deepep": ("DeepEPLLCombineInput", "DeepEPNormalCombineInput"),
@@ -22,6 +26,7 @@ _NAMES_BY_MODULE = {
         "get_deepep_mode",
         "get_moe_a2a_backend",
         "get_moe_runner_backend",
+        "is_tbo_enabled",
     ),
     "layers.quantization.base_config": ("FusedMoEMethodBase",),
     "layers.quantization.compressed_tensors.compressed_tensors": (
@@ -33,6 +38,7 @@ _NAMES_BY_MODULE = {
     "runtime_context": (
         "cutedsl_moe_max_num_tokens",
         "get_context",
+        "get_exec",
         "get_model",
         "get_parallel",
         "get_platform",
@@ -40,7 +46,9 @@ _NAMES_BY_MODULE = {
         "process_model_config",
     ),
 }
-_HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
+_HOMES = {name: f"srt.{home}" for home, names in _NAMES_BY_MODULE.items() for name in names} | {
+    "sglang_per_token_group_quant_fp8": "kernels.ops.quantization.fp8_kernel",
+}
 
 MOVED = (AttributeError, ImportError, KeyError)
 """What the use of a name that SGLang no longer has raises."""
@@ -58,10 +66,14 @@ FOLDING_FLAG = "should_fuse_routed_scaling_factor_in_topk"
 """The attribute of a layer that tells the model to scale the top-k weights."""
 
 
+_names: Any = sys.modules[__name__]
+"""This module, through which its own functions reach the names that are imported late."""
+
+
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = value = resolve_name(f"sglang.srt.{_HOMES[name]}:{name}")
+    globals()[name] = value = resolve_name(f"sglang.{_HOMES[name]}:{name}")
     return value
 
 
@@ -73,17 +85,38 @@ def import_all() -> None:
 
 def under_auto_backend() -> AbstractContextManager[Any]:
     """In this context, SGLang takes the present model's MoE backend for `auto`."""
-    backends, auto = __getattr__("current_moe_backends")(), __getattr__("MoeRunnerBackend").AUTO
+    backends, auto = _names.current_moe_backends(), _names.MoeRunnerBackend.AUTO
     fields = {name: getattr(backends, name) for name in backends.__struct_fields__}
     fields |= {"runner_backend": auto, "runner_backend_explicit": False}
-    model = __getattr__("get_model")()
+    model = _names.get_model()
     return cast(AbstractContextManager[Any], model.override(moe_backends=type(backends)(**fields)))
 
 
 def route_to_method(layer: Any) -> None:
     """Makes the DeepEP layer call its method, as it does for the kernels that it knows."""
     layer.deprecate_flag = True
-    layer.dispatcher.set_quant_config({"dispatcher_output_dtype": "bf16"})
+
+
+def deepep_modes(dispatcher: Any) -> tuple[list[Any], list[Any]]:
+    """The objects that dispatch in DeepEP's normal and low-latency modes, for each microbatch."""
+    inners = dispatcher._inners
+    return (
+        [inner._normal_dispatcher for inner in inners if inner.deepep_mode.enable_normal()],
+        [each._low_latency_dispatcher for each in inners if each.deepep_mode.enable_low_latency()],
+    )
+
+
+def set_weight_loader(parameter: Any, loader: Any) -> None:
+    """SGLang's own classes of parameters keep it behind a read-only property."""
+    name = "_weight_loader" if hasattr(parameter, "_weight_loader") else "weight_loader"
+    setattr(parameter, name, loader)
+
+
+def sms_for_gemms() -> int | None:
+    """Two-batch overlap keeps SMs free for DeepEP by limiting DeepGEMM, whose limit we follow."""
+    wrapper = _names.entrypoint
+    is_limited = _names.is_tbo_enabled() and wrapper.ENABLE_JIT_DEEPGEMM
+    return cast(int, wrapper.deep_gemm.get_num_sms()) if is_limited else None
 
 
 class RestoredForEveryUpdate:

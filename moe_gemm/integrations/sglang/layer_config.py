@@ -6,7 +6,13 @@ from typing import Any
 
 from moe_gemm import GELU, GeGLU, ReLU2, SiLU, SiTU, StepSwiGLU, SwiGLU
 from moe_gemm.integrations.serving import schemes
-from moe_gemm.integrations.serving.layer_config import LayerConfig, Rows, expert_parameters
+from moe_gemm.integrations.serving.fine_blocks import FineBlocks
+from moe_gemm.integrations.serving.layer_config import (
+    LayerConfig,
+    Rows,
+    expert_parameters,
+    rounding_for,
+)
 from moe_gemm.integrations.serving.schemes import Scheme
 from moe_gemm.integrations.serving.startup_report import UnsupportedError
 from moe_gemm.integrations.sglang import internals
@@ -52,13 +58,21 @@ def _modelopt_nvfp4(method: Any) -> Scheme | None:
 
 
 def _fp8(method: Any) -> Scheme | None:
-    if not method.quant_config.is_checkpoint_fp8_serialized or method.use_mxfp8:
+    if method.use_mxfp8:
         return None
     if method.is_fp4_expert:
         return schemes.MXFP4_UNDER_FP8_NAMES
-    if method.w2_weight_block_size is not None:
-        raise UnsupportedError("its tensor-parallel shards end inside a block of FP8 scales")
-    return schemes.fp8(method.weight_block_size)
+    return (
+        schemes.BF16
+        if _is_online_fp8(method)
+        else schemes.fp8(method.quant_config.weight_block_size)
+    )
+
+
+def _is_online_fp8(method: Any) -> bool:
+    """Whether `--quantization fp8` asks for unquantised experts to get a scale for each matrix."""
+    is_fp8 = type(method).__name__ == "Fp8MoEMethod"
+    return is_fp8 and not method.quant_config.is_checkpoint_fp8_serialized
 
 
 def _modelopt_fp8(method: Any) -> Scheme | None:
@@ -89,6 +103,8 @@ def name_of(layer: Any) -> str:
 def read_layer_config(layer: Any, method: Any) -> LayerConfig:
     """Raises `UnsupportedError` unless we can run the parameters that `method` has made."""
     config, scheme = layer.moe_runner_config, _scheme(method)
+    if is_online := _is_online_fp8(method):
+        del layer.w13_weight_scale, layer.w2_weight_scale
     _check_parameters(layer, scheme)
     inward, down = (getattr(layer, f"{w}_{scheme.parts[0]}") for w in ("w13", "w2"))
     # SGLang may have padded it.
@@ -108,6 +124,9 @@ def read_layer_config(layer: Any, method: Any) -> LayerConfig:
         device=down.device,
         is_calibrated=_is_calibrated(layer, method, scheme),
         has_biases=layer.with_bias,
+        rounded_to=rounding_for(scheme) or ("fp8_tensor" if is_online else None),
+        fine_blocks=_fine_blocks(layer, method, intermediate_size),
+        batch_invariant=internals.get_exec().deterministic.enable_deterministic_inference,
     )
     if reason := layer_config.unsupported():
         raise UnsupportedError(reason)
@@ -148,6 +167,13 @@ def _is_calibrated(layer: Any, method: Any, scheme: Scheme) -> bool:
         # Its input scales exist in any case, filled with ones.
         return not (method.quant_config.is_w4a16 or method.quant_config.use_per_token_activation)
     return scheme.can_be_calibrated and f"w2_{scheme.input_scale}" in expert_parameters(layer)
+
+
+def _fine_blocks(layer: Any, method: Any, channels: int) -> FineBlocks | None:
+    """SGLang refines its blocks of FP8 scales for a tensor-parallel shard that ends inside one."""
+    if getattr(method, "w2_weight_block_size", None) is None:
+        return None
+    return FineBlocks.of_shard(method.w2_weight_block_size[1], channels, layer.moe_tp_rank)
 
 
 def _rows(config: Any) -> Rows:

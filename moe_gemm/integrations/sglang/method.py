@@ -8,10 +8,12 @@ import torch
 from moe_gemm import FusedMoE
 from moe_gemm.integrations.serving.startup_report import Calls, StartupReport, UnsupportedError
 from moe_gemm.integrations.sglang import internals
+from moe_gemm.integrations.sglang.dispatch import choose_payload
 from moe_gemm.integrations.sglang.layer_config import check_options, read_layer_config
-from moe_gemm.integrations.sglang.parameters import LoadedParameters
+from moe_gemm.integrations.sglang.rounded_parameters import RoundedParameters
 from moe_gemm.integrations.sglang.routed_scaling import folds_into_top_k
 from moe_gemm.integrations.sglang.stock import create_parameters
+from moe_gemm.integrations.sglang.stored_parameters import StoredParameters
 
 
 class MoeGemmMethod(internals.RestoredForEveryUpdate, internals.FusedMoEMethodBase):  # type: ignore[misc]
@@ -44,18 +46,30 @@ class MoeGemmMethod(internals.RestoredForEveryUpdate, internals.FusedMoEMethodBa
         self.fuse_routed_scaling_factor_in_topk = folds_into_top_k(layer, self._model_code)
         maker = create_parameters(layer, self._models_own, sizes)
         self._layer_config = read_layer_config(layer, maker)
-        self._parameters = LoadedParameters(layer, self._layer_config)
-        self._calls = _calls(layer)
+        self._payload, self._calls = choose_payload(self._layer_config), _calls(layer)
+        kind = RoundedParameters if self._layer_config.rounded_to else StoredParameters
+        self._parameters = kind(layer, self._layer_config)
 
     def create_moe_runner(self, layer: Any, moe_runner_config: Any) -> None:
         """Keeps the options that each call reads."""
         self._config = moe_runner_config
 
+    def make_dispatcher(self, layer: Any) -> None:
+        """Call this under SGLang's own backend, which tells the model what a dispatcher gathers."""
+        layer.dispatcher = internals.create_moe_dispatcher(self._config, self)
+        if internals.get_moe_a2a_backend().is_deepep():
+            self._payload.configure(layer.dispatcher)
+
     def process_weights_after_loading(self, layer: Any) -> None:
         """Builds our layer and warms it up, or takes an update."""
         if hasattr(self, "experts"):
-            self._parameters.reload(self.experts)
-            return
+            self._parameters.reload()
+        else:
+            self._build(layer)
+        if scales := self._layer_config.input_scales(layer, self.experts.precision):
+            self._payload.calibrate(layer.dispatcher, scales[0])
+
+    def _build(self, layer: Any) -> None:
         # A freed block that a later allocation splits stays pinned in PyTorch's cache, and SGLang
         # sizes its KV cache from the memory that the driver has free.
         torch.cuda.empty_cache()
@@ -68,26 +82,29 @@ class MoeGemmMethod(internals.RestoredForEveryUpdate, internals.FusedMoEMethodBa
     def restore_weights_before_loading(self, layer: Any) -> None:
         """Readies the parameters for an update."""
         if hasattr(self, "experts"):
-            self._parameters.restore(self.experts)
+            self._parameters.restore()
 
     def apply(self, layer: Any, dispatch_output: Any) -> Any:
         """Runs the experts on what a dispatcher has sent, and returns what it combines."""
         sent = dispatch_output
-        if sent.hidden_states_scale is not None:
-            raise UnsupportedError("moe-gemm was sent quantised activations by SGLang")
+        x, scales = sent.hidden_states, sent.hidden_states_scale
+        if scales is not None:
+            x = self._payload.received(x, scales)
         if sent.format.is_standard():
-            return internals.StandardCombineInput(
-                self._routed(sent.hidden_states, sent.topk_output)
-            )
+            return internals.StandardCombineInput(self._routed(x, sent.topk_output))
         if sent.format.is_deepep_normal():
-            summed = self.experts(sent.hidden_states, sent.topk_ids, sent.topk_weights)
+            summed = self.experts(
+                x, sent.topk_ids, sent.topk_weights, max_sms=internals.sms_for_gemms()
+            )
             return internals.DeepEPNormalCombineInput(summed, sent.topk_ids, sent.topk_weights)
+        experts = len(sent.masked_m)
         rows = self.experts(
-            sent.hidden_states,
+            x,
             expert_counts=sent.masked_m,
-            expected_rows=sent.expected_m * len(sent.masked_m),
+            expected_rows=sent.expected_m * experts,
             zero_unused=False,
         )
+        rows = rows.view(experts, -1, rows.shape[-1])
         return internals.DeepEPLLCombineInput(rows, sent.topk_ids, sent.topk_weights)
 
     def _routed(self, x: torch.Tensor, top_k: Any) -> torch.Tensor:
@@ -98,8 +115,12 @@ class MoeGemmMethod(internals.RestoredForEveryUpdate, internals.FusedMoEMethodBa
             x, weights = (x * weights).to(x.dtype), torch.ones_like(weights)
         if factor not in (None, 1) and not self.fuse_routed_scaling_factor_in_topk:
             weights = weights * factor
-        summed: torch.Tensor = self.experts(x, top_k.topk_ids, weights)
-        return summed
+        # The all-reduce that follows is faster from there, under `--enable-symm-mem`.
+        group, is_symmetric = internals.get_parallel().tp_group, internals.is_allocation_symmetric()
+        with internals.use_symmetric_memory(group, disabled=not is_symmetric):
+            out = x.new_empty(x.shape)
+        self.experts(x, top_k.topk_ids, weights, out)
+        return out
 
 
 def _calls(layer: Any) -> list[Calls]:

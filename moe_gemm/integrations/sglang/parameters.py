@@ -1,117 +1,120 @@
 """Keeps SGLang's parameters loadable, while our layer holds the only copy of the weights."""
 
+import threading
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 
 from moe_gemm import FusedMoE
-from moe_gemm.integrations.serving import schemes
 from moe_gemm.integrations.serving.layer_config import (
     LayerConfig,
+    Rows,
     expert_parameters,
     expose_storage,
-    make_scales_valid,
 )
 from moe_gemm.integrations.sglang import internals
 
-_ALIGNMENT = 256
 
+class ExpertParameters(ABC):
+    """The parameters that a checkpoint is loaded into. Models cache them, so each stays itself.
 
-class LoadedParameters:
-    """The parameters that a checkpoint is loaded into. Models cache them, so each stays itself."""
+    The bulky ones shrink to stubs. The others stay as loaded, and SGLang's balancer moves their
+    rows along with those of our layer's storage.
+    """
+
+    _experts: FusedMoE
 
     def __init__(self, layer: Any, layer_config: LayerConfig) -> None:
         self._layer, self._layer_config = layer, layer_config
-        # Other parts are small and stay as loaded. SGLang's balancer moves their rows too.
-        self._bulky_parts = layer_config.scheme.bulky_parts
-        names = (f"{matrix}_{part}" for matrix in ("w13", "w2") for part in self._bulky_parts)
-        self._bulky = {name: layer.get_parameter(name) for name in names}
+        self._bulky = {name: layer.get_parameter(name) for name in layer_config.bulky_names}
         self._forms = {name: value.data.to("meta") for name, value in self._bulky.items()}
-        self._are_freed = False
-        if layer_config.is_calibrated:
-            self._load_all_input_scales()
-        for name, parameter in expert_parameters(layer).items():
-            # The loader tells ModelOpt's scales apart by the class of the layer's method.
-            if "_scale" in name and not hasattr(parameter, "quant_method"):
-                parameter.quant_method = "block" if parameter.ndim == 3 else "tensor"  # type: ignore[attr-defined]
-
-    def _load_all_input_scales(self) -> None:
-        """So that every rank rounds alike, wherever the balancer puts an expert."""
-        for matrix in ("w13", "w2"):
-            scales = self._layer.get_parameter(f"{matrix}_{self._layer_config.scheme.input_scale}")
-            scales.data = scales.new_zeros(self._layer_config.num_experts, *scales.shape[1:])
-            setattr(scales, internals.FOR_ALL_EXPERTS, True)
+        parameters = expert_parameters(layer).items()
+        self._own_loaders = {name: getattr(p, "weight_loader", None) for name, p in parameters}
+        # Some models load their experts from several threads.
+        self._lock = threading.Lock()
 
     def build(self) -> FusedMoE:
         """Moves the first weights into a new layer, whose storage the balancer then finds."""
-        if internals.get_context().resolved_server_args_dict()["load_format"] == "dummy":
-            make_scales_valid(self._layer)
-        elif self._layer_config.scheme is schemes.MXFP4 and not self._bulky["w2_weight"].any():
-            raise RuntimeError(
-                f"SGLang loaded no weights into {self._layer.layer_name}: its code for this model "
-                "skips MXFP4 experts that are stored under these names"
-            )
-        experts = self._layer_config.build(self._layer)
-        expose_storage(experts, self._layer)
+        arguments = internals.get_context().resolved_server_args_dict()
+        self._experts = self._build(is_dummy=arguments["load_format"] == "dummy")
+        expose_storage(self._experts, self._layer)
+        self._layer.register_state_dict_pre_hook(self._refuse_to_save)
         self._free()
-        return experts
+        return self._experts
 
-    def restore(self, experts: FusedMoE) -> None:
-        """Brings back the present weights, since an update may hold only some of them.
+    @abstractmethod
+    def _build(self, is_dummy: bool) -> FusedMoE: ...
 
-        SGLang restores all layers at once, when its cache has taken the free memory. So the
-        parameters borrow the storage of `experts`, which cannot run until `reload`.
-        """
-        if not self._are_freed:
-            return
-        unpacked = self._unpack(experts)
-        spare = [t.flatten().view(torch.uint8) for t in experts.expert_tensors() if t.ndim > 2]
-        for name, values in sorted(unpacked.items(), key=lambda item: -item[1].nbytes):
-            self._bulky[name].data = _move_into(spare, values)
-        if not self._layer_config.scheme.can_be_calibrated:
-            # We do not use these, and the loader writes only over ones.
-            for name, scales in expert_parameters(self._layer).items():
-                if name.endswith("input_scale"):
-                    scales.data.fill_(1)
-        self._are_freed = False
+    @abstractmethod
+    def restore(self) -> None:
+        """Readies the parameters for an update, which may hold only some of the weights."""
 
-    def reload(self, experts: FusedMoE) -> None:
-        """Moves the updated weights into the same storage, so that captured graphs see them."""
-        self.restore(experts)
-        for parameter in self._bulky.values():
-            parameter.data = parameter.data.clone()
-        self._layer_config.reload(experts, self._layer)
-        self._free()
+    @abstractmethod
+    def reload(self) -> None:
+        """Ends an update. The layer's storage stays where it is, so captured graphs see it."""
 
     def _free(self) -> None:
-        """Leaves stubs: models skip a name that is missing, but cannot load into one of these."""
+        """Leaves stubs, since models silently skip a parameter that is missing."""
         for parameter in self._bulky.values():
             parameter.data = parameter.new_zeros(len(parameter), 1)
-        self._are_freed = True
+        for name in self._own_loaders:
+            self._set_loader(name, partial(self._load_matrices, name))
 
-    def _unpack(self, experts: FusedMoE) -> dict[str, torch.Tensor]:
-        state = experts.state_dict()
-        unpacked = {n: torch.empty_like(f, device=experts.device) for n, f in self._forms.items()}
-        for index, part in enumerate(self._bulky_parts):
-            gate, up = self._layer_config.rows.split(unpacked[f"w13_{part}"])
-            for matrix, place in ("gate", gate), ("up", up), ("down", unpacked[f"w2_{part}"]):
-                if place is not None:
-                    stored = _values_under(f"{matrix}.", state.items())[index]
-                    # DeepSeek-V4's scales are loaded as float32, and we keep their exponents.
-                    is_wider = place.itemsize > stored.itemsize
-                    place.copy_(stored.view(torch.float8_e8m0fnu if is_wider else place.dtype))
-        return unpacked
+    def _give_back_loaders(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._set_loader(name, self._own_loaders[name])
+
+    def _set_loader(self, name: str, loader: Any) -> None:
+        internals.set_weight_loader(self._layer.get_parameter(name), loader)
+
+    def _load_matrices(
+        self,
+        name: str,
+        param: torch.Tensor,
+        loaded_weight: torch.Tensor,
+        weight_name: str = "",
+        shard_id: str = "",
+        expert_id: int | None = None,
+    ) -> None:
+        """The weight loader of a stub. Only an unquantised matrix is whole in a single call."""
+        config, is_fused = self._layer_config, expert_id is None
+        is_half_of_pairs = config.rows is Rows.ALTERNATING and shard_id in ("w1", "w3")
+        if config.scheme.is_quantized or name not in self._bulky or is_half_of_pairs:
+            raise RuntimeError(
+                f"moe-gemm has packed the weights of {config.name}, and cannot take {name} by "
+                "itself. Load it between begin_weight_update and end_weight_update"
+            )
+        shape, loader = self._forms[name].shape, self._own_loaders[name]
+        assert loader is not None
+        ids = self._layer._weight_loader_expert_ids
+        if not (slots := list(range(shape[0]) if is_fused else ids(param, expert_id))):
+            return
+        with self._lock:
+            # SGLang cuts this rank's shard into one expert's room, which stands for every expert's.
+            room = param.new_zeros(shape[0] if is_fused else 1, *shape[1:]).expand(shape)
+            loader(room, loaded_weight, weight_name, shard_id, *[expert_id] * (not is_fused))
+            for matrix, values in _shares(config.rows, room, shard_id).items():
+                for slot in slots:
+                    self._store(matrix, slot, values[slot])
+
+    def _store(self, matrix: str, slot: int, values: torch.Tensor) -> None:
+        self._layer_config.overwrite(self._experts, matrix, slot, values)
+
+    def _refuse_to_save(self, *_: Any) -> NoReturn:
+        raise RuntimeError(
+            f"moe-gemm has packed the weights of {self._layer_config.name}, and SGLang could not "
+            "load them back. Save the model from a server without --moe-runner-backend moe_gemm"
+        )
 
 
-def _values_under(prefix: str, items: Iterable[tuple[str, torch.Tensor]]) -> list[torch.Tensor]:
-    return [value for key, value in items if key.startswith(prefix)]
-
-
-def _move_into(spare: list[torch.Tensor], values: torch.Tensor) -> torch.Tensor:
-    """A copy in the first of the runs of bytes that has room, which shrinks; or else `values`."""
-    for index, room in enumerate(spare):
-        if len(room) >= values.nbytes:
-            spare[index] = room[values.nbytes + -values.nbytes % _ALIGNMENT :]
-            return room[: values.nbytes].view(values.dtype).view(values.shape).copy_(values)
-    return values
+def _shares(rows: Rows, loaded: torch.Tensor, shard_id: str) -> dict[str, torch.Tensor]:
+    """The matrices that SGLang has written for one of its shards, by our names."""
+    if shard_id == "w2":
+        return {"down": loaded}
+    gate, up = rows.split(loaded)
+    if gate is None or shard_id == "w3":
+        return {"up": up}
+    return {"gate": gate} if shard_id == "w1" else {"gate": gate, "up": up}

@@ -29,12 +29,10 @@ _ADMITTED_VALUES: dict[str, tuple[object, ...]] = {
     # These need something of the kernels.
     "enable_lora": (None, False),
     "lora_paths": (None, []),
-    "enable_deterministic_inference": (False,),
     "enable_layernorm_sp": (False,),
     "enable_single_batch_overlap": (False,),
     "moe_a2a_backend": ("none", "deepep"),
     "speculative_moe_a2a_backend": (None, "none", "deepep"),
-    "deepep_dispatcher_output_dtype": ("auto", "bf16"),
     # These read, write or move the weights without telling the layer.
     "cpu_offload_gb": (0,),
     "cuda_graph_persistence": (None,),
@@ -141,8 +139,7 @@ def _try_to_take(
     try:
         with internals.under_auto_backend():
             construct(quant_method=method)
-        # The model's code decides by the real backend what the dispatcher must gather.
-        layer.dispatcher = internals.create_moe_dispatcher(layer.moe_runner_config, method)
+        method.make_dispatcher(layer)
     except UnsupportedError as reason:
         if method.is_offered(layer):
             startup_report.decline(name_of(layer), reason)

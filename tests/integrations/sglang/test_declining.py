@@ -53,10 +53,8 @@ def test_the_entry_point_imports_next_to_nothing():
     "flag",
     [
         "--enable-lora --max-lora-rank 8 --lora-target-modules q_proj",
-        "--enable-deterministic-inference --attention-backend triton",
         "--cpu-offload-gb 1",
         "--load-format sharded_state",
-        "--deepep-dispatcher-output-dtype fp8",
     ],
 )
 def test_an_argument_that_we_cannot_serve(flag, caplog, monkeypatch):

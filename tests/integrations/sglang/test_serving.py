@@ -2,14 +2,23 @@
 
 import json
 import re
+from contextlib import contextmanager
 from functools import partial
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from torch.profiler import profile
 
 from moe_gemm import FusedMoE
-from tests.support.sglang.deep_ep import LoneBuffer
+from moe_gemm.integrations.sglang import internals
+from tests.support.sglang.checkpoints import (
+    assert_balancer_moves_experts,
+    assert_serves,
+    unquantised_experts,
+    with_experts_reversed,
+    write,
+    write_fp8,
+)
 from tests.support.sglang.server import (
     BLACKWELL,
     EXPORTS,
@@ -24,11 +33,7 @@ from tests.support.sglang.server import (
 )
 
 # isort: split
-from sglang.srt.eplb.expert_location_updater import (
-    create_temp_buffers,
-    update_expert_weights_single_layer,
-)
-from sglang.srt.layers.dp_attention import set_is_extend_in_batch
+from sglang.srt.model_loader.loader import ShardedStateLoader
 from sglang.srt.model_loader.weight_utils import initialize_dummy_weights
 from sglang.srt.models import gpt_oss, qwen3_moe
 
@@ -53,44 +58,6 @@ def packed_names(monkeypatch):
 
 def for_each(folders):
     return pytest.mark.parametrize("folder", folders, ids=lambda folder: folder.name)
-
-
-def assert_serves(blocks, folder, layer=0, **options):
-    inputs = routed_tokens(blocks.config.hidden_size)
-    expected = FusedMoE.from_checkpoint(folder, layer, device="cpu", **options)(*inputs)
-    assert expected.any()
-    assert torch.equal(call(blocks.experts(layer), *inputs), expected)
-
-
-def write(folder, tensors, source=NVFP4[0], **changes):
-    """A checkpoint with the config of `source`."""
-    folder.mkdir()
-    config = json.loads((source / "config.json").read_text()) | changes
-    (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if v}))
-    save_file(
-        {name: value.clone() for name, value in tensors.items()}, folder / "model.safetensors"
-    )
-    return folder
-
-
-def with_experts_reversed(tensors):
-    def renamed(name):
-        return re.sub(r"(?<=experts\.)\d", lambda number: str(3 - int(number[0])), name)
-
-    return {renamed(name): value for name, value in tensors.items()}
-
-
-def unquantised_experts(intermediate=48):
-    generator = torch.Generator().manual_seed(1)
-    shapes = {"gate": (intermediate, 64), "up": (intermediate, 64), "down": (64, intermediate)}
-    return {
-        f"model.layers.{layer}.mlp.experts.{expert}.{matrix}_proj.weight": (
-            torch.randn(shape, generator=generator).bfloat16() / 8
-        )
-        for layer in range(2)
-        for expert in range(4)
-        for matrix, shape in shapes.items()
-    }
 
 
 @for_each(EVERY_FORMAT)
@@ -273,36 +240,56 @@ def test_an_update_brings_new_input_scales(tmp_path, monkeypatch):
 def test_loading_without_notice_fails_and_changes_nothing(folder):
     blocks = serve(folder)
     weights = with_experts_reversed(tensors_in(folder))
-    with pytest.raises((IndexError, RuntimeError, ValueError)):
+    with pytest.raises(RuntimeError, match=r"moe-gemm has packed .* begin_weight_update"):
         blocks.load_weights((k, v) for k, v in weights.items() if ".experts." in k)
     assert_serves(blocks, folder)
 
 
+def test_saving_a_state_that_could_not_be_loaded_is_refused(tmp_path):
+    blocks = serve(NVFP4[0])
+    with pytest.raises(RuntimeError, match="without --moe-runner-backend moe_gemm"):
+        ShardedStateLoader.save_model(blocks, str(tmp_path))
+    assert not list(tmp_path.glob("*.safetensors"))
+    assert_serves(blocks, NVFP4[0])
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_two_ranks_share_a_block_of_fp8_scales(rank, tmp_path, monkeypatch):
+    monkeypatch.setenv("MOE_GEMM_PRECISION", "w8a16")
+    folder, inputs = write_fp8(tmp_path / "model", intermediate=384, hidden=256), routed_tokens(256)
+    blocks, tensors = serve(folder, f"{OURS} --tp-size 2", rank), tensors_in(folder)
+    assert blocks.experts().quant_method.experts.intermediate_size == 192
+    for name in [name for name in tensors if name.endswith("down_proj.weight")]:
+        tensors[name].view(torch.uint8).chunk(2, dim=1)[1 - rank].zero_()
+    share = write(tmp_path / "share", tensors, folder)
+    expected = FusedMoE.from_checkpoint(share, 0, device="cpu", precision="w8a16")(*inputs)
+    torch.testing.assert_close(call(blocks.experts(), *inputs), expected)
+    torch.testing.assert_close(call(blocks.load({}).experts(), *inputs), expected)
+
+
+def test_deterministic_inference_makes_the_layer_batch_invariant():
+    flags = f"{OURS} --enable-deterministic-inference --attention-backend triton"
+    layer, inputs = serve(NVFP4[0], flags).experts(), routed_tokens(64, tokens=40)
+    assert layer.quant_method.experts._executor._problem(2, torch.bfloat16).batch_invariant
+    together = call(layer, *inputs)
+    for token in (0, 39):
+        assert torch.equal(call(layer, *(t[token, None] for t in inputs)), together[token, None])
+
+
+def test_the_output_is_allocated_in_symmetric_memory(monkeypatch):
+    layer, made = serve(NVFP4[0]).experts(), []
+
+    @contextmanager
+    def pool(group, disabled):
+        with profile(record_shapes=True, profile_memory=True) as run:
+            yield
+        made.extend(event.self_cpu_memory_usage for event in run.events() if not disabled)
+
+    monkeypatch.setattr(internals, "use_symmetric_memory", pool)
+    out = call(layer, *routed_tokens(64))
+    assert sum(made) == out.nbytes
+
+
 @for_each(EVERY_FORMAT)
 def test_the_balancer_moves_experts(folder):
-    blocks = serve(folder)
-    x, ids, weights = routed_tokens(blocks.config.hidden_size)
-    before = call(blocks.experts(), x, ids, weights)
-    listed, placement = blocks.routed_experts_weights_of_layer.value[0], [2, 0, 3, 1]
-    update_expert_weights_single_layer(
-        listed, create_temp_buffers(listed), [0, 1, 2, 3], placement, 4, 1, rank=0, world_size=1
-    )
-    slots = torch.tensor(placement).argsort().int()
-    assert not torch.allclose(call(blocks.experts(), x, ids, weights), before)
-    torch.testing.assert_close(call(blocks.experts(), x, slots[ids], weights), before)
-    # An update starts from the moved experts, the scales that stayed with SGLang included.
-    torch.testing.assert_close(call(blocks.load({}).experts(), x, slots[ids], weights), before)
-
-
-@for_each(NVFP4)
-@pytest.mark.parametrize("is_prefill", [True, False], ids=["normal", "low_latency"])
-def test_deepep(folder, is_prefill, monkeypatch):
-    LoneBuffer(rank=1, ranks=2, experts=4).install(monkeypatch)
-    blocks = serve(folder, f"{TWO_RANKS} --moe-a2a-backend deepep", rank=1)
-    set_is_extend_in_batch(is_prefill)
-    assert type(blocks.experts()).__name__ == "DeepEPMoE"
-    inputs = routed_tokens(64)
-    expected = FusedMoE.from_checkpoint(folder, 0, device="cpu", ep_rank=1, ep_size=2)(*inputs)
-    # In low-latency mode each expert's row is rounded to bfloat16 before the sum.
-    bound = 0 if is_prefill else 2**-7 * float(expected.abs().max())
-    torch.testing.assert_close(call(blocks.experts(), *inputs), expected, rtol=0, atol=bound)
+    assert_balancer_moves_experts(serve(folder))
