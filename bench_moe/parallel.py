@@ -16,7 +16,7 @@ from bench_moe.failures import Failures
 from bench_moe.measure import Inputs
 from moe_gemm import FusedMoE
 from moe_gemm.modules.parallel import ParallelMoE
-from moe_gemm.ops.presets import split_evenly
+from moe_gemm.ops.sharding import split_evenly
 from moe_gemm.tuning.accuracy import check_output
 
 Steps = Sequence[Callable[[Any], Any]]

@@ -9,8 +9,9 @@ from moe_gemm.checkpoint.model_types import activation_defaults
 from moe_gemm.checkpoint.namings import layer_number
 from moe_gemm.checkpoint.quantization import Quantization
 
-_EXPERT_COUNT_KEYS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
+EXPERT_COUNT_KEYS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
 _LAYER_COUNT_KEYS = ("num_layers", "num_hidden_layers", "n_layers")
+_DTYPE_KEYS = ("dtype", "torch_dtype")
 _DECODER_SECTIONS = ("thinker_config", "llm_config", "language_config", "text_config", "ffn_config")
 _OTHER_SECTIONS = {"vis": "vision_config", "audio": "audio_config", "talker": "talker_config"}
 """By how a part of a tensor's name starts."""
@@ -40,7 +41,7 @@ class LayerConfig:
     @property
     def expert_count(self) -> tuple[str, int] | None:
         """The key that states E, and its value."""
-        if (key := self.first(_EXPERT_COUNT_KEYS)) is None:
+        if (key := self.first(EXPERT_COUNT_KEYS)) is None:
             return None
         if type(count := self.values[key]) is not int or count < 1:
             raise CheckpointError(f"{self.path}: {key} must be a positive integer, got {count!r}")
@@ -73,7 +74,9 @@ class Config:
     def _read_quantization(self) -> Quantization:
         for key in _QUANTIZATION_KEYS:
             if stated := section(self._decoder, key) or section(self._whole, key):
-                return Quantization(self.path, stated | section(stated, "quantization"))
+                # DeepSeek-V4 states its experts' type beside the section.
+                experts = {k: v for k, v in self._decoder.items() if k == "expert_dtype"}
+                return Quantization(self.path, stated | section(stated, "quantization") | experts)
         for path in map(self.path.with_name, QUANTIZATION_FILES):
             if path.exists():
                 stated = read_json(path)
@@ -90,7 +93,15 @@ class Config:
     def layer_count(self) -> int | None:
         """The decoder's layers, if stated. Any beyond them are a prediction head's."""
         counts = (self._decoder.get(key) for key in _LAYER_COUNT_KEYS)
-        return next((count for count in counts if type(count) is int), None)
+        kinds = self._decoder.get("layers_block_type")
+        listed = len(kinds) if isinstance(kinds, list) else None
+        return next((count for count in counts if type(count) is int), listed)
+
+    @property
+    def dtype(self) -> str:
+        """The dtype in which engines run the model by default: float16 if stated, or bfloat16."""
+        stated = (each.get(k) for each in (self._decoder, self._whole) for k in _DTYPE_KEYS)
+        return "float16" if next(filter(None, stated), None) == "float16" else "bfloat16"
 
     def of_layer(self, prefix: str) -> LayerConfig:
         """What holds for the experts under a prefix, which may be an encoder's."""

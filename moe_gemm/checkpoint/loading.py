@@ -16,7 +16,7 @@ from moe_gemm.checkpoint.readers.base import Reader
 from moe_gemm.checkpoint.shares import Rank
 from moe_gemm.formats.base import Allocator, Matrix, WeightFormat, copy_matrix, zeros_without_memory
 from moe_gemm.formats.precisions import PRECISIONS
-from moe_gemm.ops.presets import format_for_ranks
+from moe_gemm.ops.sharding import format_for_ranks
 
 Layer = TypeVar("Layer")
 

@@ -1,4 +1,4 @@
-"""What a `model_type` settles about the experts' activation where its config is silent."""
+"""What a `model_type` settles about the experts where its config is silent."""
 
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -12,15 +12,16 @@ _FIXED_ACTIVATIONS = {
 }
 """By how `model_type` starts. These models' code pays no heed to `hidden_act`."""
 
+_BIASED = ("gpt_oss", "openai_privacy_filter")
+
+_SILU = {"act_fn": "silu"}
+"""This is the last key in which a name is looked for, so any that the config states wins."""
 _OWN_DEFAULTS: dict[str, dict[str, Any]] = {
-    **{
-        start: {"hidden_act": "silu", "swiglu_limit": 10.0}
-        for start in ("deepseek_v4", "glm5_next", "hy_v4")
-    },
+    **{start: {**_SILU, "swiglu_limit": 10.0} for start in ("deepseek_v4", "glm5_next", "hy_v4")},
     **{
         start: {"hidden_activation": "gelu_pytorch_tanh"} for start in ("gemma4", "diffusion_gemma")
     },
-    "inkling2": {"hidden_act": "silu", "mlp_gate_softcap": 4.0, "mlp_up_softcap": 25.0},
+    "inkling2": {**_SILU, "mlp_gate_softcap": 4.0, "mlp_up_softcap": 25.0},
     "nemotron_h": {"mlp_hidden_act": "relu2"},
 }
 """By how `model_type` starts: the defaults of its config class that bear on the activation."""
@@ -43,6 +44,11 @@ def _by_start(table: dict[str, Value], model_types: Sequence[str]) -> Value | No
     return next(found, None)
 
 
+def has_biases(model_types: Sequence[str]) -> bool:
+    """Whether the model's experts have biases, which no key of a config states."""
+    return any(name.startswith(_BIASED) for name in model_types)
+
+
 def fixed_activation(model_types: Sequence[str]) -> str | None:
     """The name of the activation that the model's code uses, whatever its config says."""
     return _by_start(_FIXED_ACTIVATIONS, model_types)
@@ -53,4 +59,4 @@ def activation_defaults(model_types: Sequence[str]) -> dict[str, Any]:
     if own := _by_start(_OWN_DEFAULTS, model_types):
         return own
     is_silu = any(name.removesuffix("_text") in _SILU_TYPES.split() for name in model_types)
-    return {"hidden_act": "silu"} if is_silu else {}
+    return _SILU if is_silu else {}

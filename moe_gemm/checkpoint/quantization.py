@@ -3,11 +3,11 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from moe_gemm.checkpoint.files import CheckpointError, section
+from moe_gemm.checkpoint.targets import Targets
 
 UNROUNDED = 16
 """The bits of activations that a weight-only checkpoint leaves as they are."""
@@ -165,6 +165,8 @@ def _quark(stated: _Stated) -> _Rules:
 def _fp8(stated: _Stated) -> _Rules:
     is_weight_only = str(stated.get("activation_scheme", "dynamic")).lower() == "none"
     scales = _scales(stated.get("weight_block_size"))
+    if stated.get("expert_dtype") == "fp4":
+        yield _Rule("experts", _MXFP4)
     yield _Rule("*", replace(_FP8, input_bits=UNROUNDED if is_weight_only else 8, **scales))
 
 
@@ -233,6 +235,7 @@ _METHODS: dict[str, Callable[[_Stated], _Rules]] = {
     "fp8": _fp8,
     "fbgemm-fp8": _always(replace(_FP8, granularity="channel")),
     "mxfp4": _always(_MXFP4),
+    "gpt-oss-mxfp4": _always(_MXFP4),
     "gptq": _gptq,
     "awq": _awq,
     "auto-round": _auto_round,
@@ -260,7 +263,15 @@ class Quantization:
         told = next((method for key, method in _TELLING_KEYS.items() if key in stated), "")
         method = str(stated.get("quant_method") or told).lower().replace("_", "-")
         self.method = "modelopt" if method.startswith("modelopt") else method
-        self._rules = list(_METHODS.get(self.method, _always(Scheme()))(stated))
+        rules = list(_METHODS.get(self.method, _always(Scheme()))(stated))
+        if algorithm := stated.get("moe_quant_algo"):
+            rules.insert(0, _Rule("experts", _MODELOPT_ALGORITHMS.get(str(algorithm), Scheme())))
+        self._targets = Targets(path, [rule.target for rule in rules])
+        self._schemes = [rule.scheme for rule in rules]
+        distinct = set(filter(None, self._schemes))
+        self._sole_scheme = distinct.pop() if len(distinct) == 1 else Scheme()
+        excluded = [str(each) for key in _EXCLUSION_KEYS for each in _listed(stated.get(key))]
+        self._excluded = Targets(path, excluded)
         self._refuse_run_time_transforms()
 
     def _refuse_run_time_transforms(self) -> None:
@@ -273,31 +284,14 @@ class Quantization:
                         f"{use.get('targets')} at run time, which is not supported"
                     )
 
-    def _matches(self, target: str, module: str) -> bool:
-        """Whether a name, a glob or a `re:` pattern stands for a module or for one around it."""
-        if target.startswith("re:"):
-            try:
-                return bool(re.match(target[3:], module))
-            except re.error as error:
-                raise CheckpointError(f"{self.path}: {target} is no pattern: {error}") from None
-        if "*" in target:
-            return fnmatchcase(module, target) or fnmatchcase(module, f"{target}.*")
-        return f".{target}." in f".{module}."
-
-    def _rule(self, module: str) -> _Rule | None:
-        return next((rule for rule in self._rules if self._matches(rule.target, module)), None)
-
     def of_stored(self, module: str) -> Scheme:
         """The scheme of a module whose tensors are quantised, though perhaps under another name."""
-        if (rule := self._rule(module)) and rule.scheme:
-            return rule.scheme
-        schemes = {rule.scheme for rule in self._rules if rule.scheme}
-        return schemes.pop() if len(schemes) == 1 else Scheme()
+        place = self._targets.first([module])
+        return (None if place is None else self._schemes[place]) or self._sole_scheme
 
     def of_any(self, spellings: list[str]) -> Scheme | None:
         """The scheme of a module that has one of these names, or None if it is not quantised."""
-        excluded = [str(each) for key in _EXCLUSION_KEYS for each in _listed(self._stated.get(key))]
-        if not self.method or any(self._matches(t, name) for t in excluded for name in spellings):
+        if not self.method or self._excluded.first(spellings) is not None:
             return None
-        rules = (r for r in self._rules if any(self._matches(r.target, name) for name in spellings))
-        return next((rule.scheme for rule in rules), None)
+        place = self._targets.first(spellings)
+        return None if place is None else self._schemes[place]

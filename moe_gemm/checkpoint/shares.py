@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from moe_gemm._checks import check_int
 from moe_gemm.formats.base import WeightFormat
-from moe_gemm.ops.presets import split_channels, split_evenly
+from moe_gemm.ops.sharding import split_channels, split_evenly
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from moe_gemm.formats.precisions import PRECISIONS
 from moe_gemm.formats.registry import FORMATS
 from moe_gemm.integrations.transformers import library
 from moe_gemm.integrations.transformers.pretrained import Pretrained
-from moe_gemm.ops.presets import format_for_ranks
+from moe_gemm.ops.sharding import format_for_ranks
 
 _FLOAT_BYTES = 4
 _ARCHS = {"Hopper": "sm_90", "Blackwell": "sm_100"}

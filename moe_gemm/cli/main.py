@@ -18,7 +18,7 @@ from moe_gemm import __version__
 from moe_gemm.backends import registry
 from moe_gemm.cli import accuracy, check, deployment, doctor, resources
 from moe_gemm.cli.devices import find_device
-from moe_gemm.cli.flags import add_flag, add_workload_flags, read_workload
+from moe_gemm.cli.flags import add_flag, add_workload_flags, read_workloads
 from moe_gemm.jit.spec import KernelSpec
 from moe_gemm.ops.presets import Workload
 from moe_gemm.ops.route import RouteProblem
@@ -30,8 +30,8 @@ from moe_gemm.tuning.planner import Planner
 from moe_gemm.verify.subjects import first_use_kernels
 
 
-def _plan(args: argparse.Namespace, device: Device) -> tuple[Workload, Planner]:
-    return read_workload(args, device.arch), Planner(read_settings(), device)
+def _plan(args: argparse.Namespace, device: Device) -> tuple[list[Workload], Planner]:
+    return read_workloads(args, device.arch), Planner(read_settings(), device)
 
 
 def _names_a_model(args: argparse.Namespace) -> bool:
@@ -71,7 +71,7 @@ def _print_explanation(tokens: int, report: dict[str, dict[str, Any]]) -> None:
 
 def explain(args: argparse.Namespace) -> int:
     """Show the key, the candidates, what was rejected and why, and the choice with its source."""
-    workload, planner = _plan(args, find_device(args.arch, args.device))
+    (workload, *_), planner = _plan(args, find_device(args.arch, args.device))
     problem = deployment.problems(workload)[0]
     reports = {tokens: planner.explain(problem, tokens) for tokens in workload.token_counts}
     if args.json:
@@ -128,10 +128,10 @@ def _first_use_kernels(runners: Sequence[Runner[Any]], arch: str) -> Iterator[Ke
 def compile_kernels(args: argparse.Namespace) -> int:
     """Fill the kernel cache for what tables name, or for serving and tuning a workload."""
     has_workload = args.block or not args.tables or _names_a_model(args)
-    workload, planner = _plan(args, find_device(args.arch, args.device))
+    workloads, planner = _plan(args, find_device(args.arch, args.device))
     specs = dict.fromkeys(_table_kernels(args.tables, planner) if args.tables else ())
     subjects = list(map(str, args.tables))
-    if has_workload:
+    for workload in workloads if has_workload else ():
         specs |= dict.fromkeys(_workload_kernels(workload, planner, args.block))
         subjects.append(str(workload))
     cache = planner.kernels
@@ -154,9 +154,9 @@ def tune(args: argparse.Namespace) -> int:
         raise ValueError("name recorded files or folders, or a workload with --model")
     if _names_a_model(args):
         here = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-        workload, planner = _plan(args, Device.of(here))
+        workloads, planner = _plan(args, Device.of(here))
         runners = deployment.block_runners if args.block else deployment.layer_runners
-        keys = [runner.key for runner in runners(workload, planner)]
+        keys = [runner.key for each in workloads for runner in runners(each, planner)]
     elif args.block:
         raise ValueError("--block needs --model: files name their own shapes")
     args.table = args.table or read_settings().cache_table

@@ -2,13 +2,11 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
 
-from moe_gemm.formats.base import WeightFormat
-from moe_gemm.formats.geometry import cdiv
 from moe_gemm.ops.activations import Activation, ReLU2, SwiGLU
 from moe_gemm.ops.moe import Problem
 from moe_gemm.ops.route import Routing
+from moe_gemm.ops.sharding import engine_shards, format_for_ranks, split_channels, split_evenly
 
 _sigmoid = partial(Routing, "sigmoid")
 _SOFTMAX, _PLAIN_SOFTMAX = Routing(), Routing(renormalize=False)
@@ -53,6 +51,8 @@ MODELS = {
 }
 PHASES = {"decode": (4, 16, 64, 256), "prefill": (1024, 4096, 16384)}
 PARALLEL_MODES = ("DEP", "TEP", "DTP", "TTP")
+ENGINE_MODES = {"TP": "TTP", "EP": "TEP"}
+"""What vLLM and SGLang call the modes in which every rank has all tokens."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,8 @@ class Workload:
     deterministic: bool
     weights: str = "nvfp4"
     batch_invariant: bool = False
+    cuts_like_engines: bool = False
+    """Whether channels are shared out as engines do it, and not as `from_checkpoint` does."""
 
     def shares(self) -> list[RankShare]:
         """The ranks whose work differs."""
@@ -115,6 +117,9 @@ class Workload:
             ]
         weights = format_for_ranks(whole.format, model.intermediate_size, ranks)
         runs = split_channels(model.intermediate_size, ranks, weights, "--world_size")
+        if self.cuts_like_engines:
+            channels, weights = engine_shards(model.intermediate_size, ranks, whole.format)[0]
+            runs = [range(channels)] * ranks
         return [
             RankShare(rank, 0, replace(whole, intermediate=len(run), weights=weights.name))
             for rank, run in enumerate(runs)
@@ -129,41 +134,3 @@ class Workload:
             + (", deterministic" if self.deterministic else "")
             + (", batch-invariant" if self.batch_invariant else "")
         )
-
-
-def split_evenly(total: int, ranks: int) -> list[range]:
-    """Each rank's run. The first ranks get the remainder."""
-    each, extra = divmod(total, ranks)
-    starts = (rank * each + min(rank, extra) for rank in range(ranks + 1))
-    return [range(start, end) for start, end in pairwise(starts)]
-
-
-def format_for_ranks(weights: WeightFormat, size: int, ranks: int) -> WeightFormat:
-    """The format itself, or one with smaller groups if it has too few for every rank to get one."""
-    fitting = (each for each in (weights, *weights.finer()) if size // each.size_multiple >= ranks)
-    return next(fitting, [weights, *weights.finer()][-1])
-
-
-def split_channels(size: int, ranks: int, weights: WeightFormat, argument: str) -> list[range]:
-    """Each rank's run of intermediate channels. An error calls the ranks by `argument`.
-
-    A run is whole blocks of scales. With more ranks than blocks, several share a block's scale.
-    """
-    block, step = weights.shard_multiple, weights.size_multiple
-    if ranks > (most := cdiv(size, step)):
-        raise ValueError(
-            f"{argument} must be at most {most}, the runs of {step} in {size} intermediate "
-            f"channels, got {ranks}"
-        )
-    blocks = [range(start, min(start + block, size)) for start in range(0, size, block)]
-    if ranks <= len(blocks):
-        runs = split_evenly(len(blocks), ranks)
-        return [range(blocks[run[0]].start, blocks[run[-1]].stop) for run in runs]
-    sharers = [1] * len(blocks)
-    for _ in range(ranks - len(blocks)):
-        sharers[max(range(len(blocks)), key=lambda i: len(blocks[i]) / sharers[i])] += 1
-    return [
-        channels[run.start * step : run.stop * step]
-        for channels, count in zip(blocks, sharers, strict=True)
-        for run in split_evenly(cdiv(len(channels), step), count)
-    ]

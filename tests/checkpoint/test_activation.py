@@ -19,6 +19,7 @@ GPT_OSS = {"model_type": "gpt_oss", "hidden_act": "silu"}
         (SILU | {"swiglu_limits_shared": [7] * 4, "final_logit_softcapping": 30}, SwiGLU()),
         (SILU | {"router_aux_loss_coef": 0.1, "activation_dropout": 0.1}, SwiGLU()),
         ({"model_type": "qwen3_moe"}, SwiGLU()),
+        ({"model_type": "jetmoe", "activation_function": "gelu_new"}, GeGLU()),
         ({"model_type": "step3p5", "swiglu_limits": [0, 0, 0, 0.5]}, StepSwiGLU(0.5)),
         ({"model_type": "glm5_next", "text_config": {"hidden_act": "silu"}}, SwiGLU(limit=10)),
         ({"model_type": "deepseek_v4", "swiglu_limit": None}, SwiGLU()),

@@ -10,7 +10,7 @@ import torch
 from moe_gemm import FP8Tensor, quantize_fp8
 from moe_gemm.formats.base import values_of
 from moe_gemm.formats.registry import FORMATS, MAIN_FORMATS
-from moe_gemm.ops.presets import split_channels
+from moe_gemm.ops.sharding import split_channels
 from tests.checkpoint.folders import (
     EXPORTS,
     FORMAT_OF_EXPORT,

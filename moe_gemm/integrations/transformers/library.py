@@ -3,7 +3,7 @@
 import importlib
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from importlib.metadata import version
@@ -18,6 +18,7 @@ from moe_gemm.checkpoint.files import CheckpointError, some_of
 
 _OLDEST = Version("5.17")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_MODEL_FILES = ("*.json", "*.safetensors", "*.txt", "*.model", "*.jinja")
 _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForMultimodalLM")
 
 
@@ -26,7 +27,7 @@ class UnsupportedModelError(ValueError):
 
 
 def import_transformers() -> Any:
-    """The package, which is an extra."""
+    """Imports transformers, which is an extra."""
     try:
         transformers = importlib.import_module("transformers")
     except ModuleNotFoundError as error:
@@ -53,19 +54,19 @@ def quietly() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def local_folder(path: str | os.PathLike[str]) -> Path:
+def local_folder(path: str | os.PathLike[str], patterns: Sequence[str] = _MODEL_FILES) -> Path:
     """A path as it is, or the download of a string like `owner/name` that is no local path."""
     if not isinstance(path, str) or Path(path).exists() or not _HUB_NAME.fullmatch(path):
         return Path(path)
-    hub = importlib.import_module("huggingface_hub")
     try:
+        hub = importlib.import_module("huggingface_hub")
         # Subfolders and `consolidated` files repeat the weights for other runtimes.
         folder = hub.snapshot_download(
             path,
-            allow_patterns=["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"],
+            allow_patterns=list(patterns),
             ignore_patterns=["*/*", "consolidated*"],
         )
-    except (OSError, ValueError) as error:
+    except (ImportError, OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise FileNotFoundError(
             f"{path} is not a local folder, and could not be had from the Hub: {reason}"
@@ -114,7 +115,7 @@ def read_generation_config(folder: Path) -> Any:
 
 
 def _constructor(transformers: Any, settings: Any) -> Callable[..., Any]:
-    """One that generates text, unless the checkpoint was saved for another task."""
+    """Builds a model that generates text, unless the checkpoint was saved for another task."""
     named = getattr(transformers, (settings.architectures or ["_"])[0], None)
     is_other_task = named and "For" in named.__name__ and not named.can_generate()
     for auto in () if is_other_task else (getattr(transformers, name) for name in _AUTO_CLASSES):
@@ -165,7 +166,7 @@ def load_state(skeleton: Any, state: dict[str, torch.Tensor], dtype: torch.dtype
 
 
 def load_tokenizer(folder: Path) -> Any:
-    """The one that is saved in a folder."""
+    """Loads the tokenizer that is saved in a folder."""
     try:
         tokenizer = import_transformers().AutoTokenizer.from_pretrained(
             folder, trust_remote_code=False

@@ -10,14 +10,21 @@ import torch
 from moe_gemm import FusedMoE, load_pretrained
 from moe_gemm.checkpoint.activation import read_activation
 from moe_gemm.checkpoint.config import Config
+from moe_gemm.checkpoint.description import describe_layers
 from moe_gemm.checkpoint.model_types import activation_defaults
+from moe_gemm.integrations.transformers.sites import find_sites
 from tests.support.cases import ROOT
 
 transformers = pytest.importorskip("transformers")
-from tests.integrations.transformers.moe_types import moe_types, tiny_model  # noqa: E402
+from tests.integrations.transformers.moe_types import auto_class, moe_types, shrunk, tiny_model  # noqa: E402
 
 REFUSED = ("doge", "nllb-moe", "switch_transformers")
 QUICK = ("granitemoe", "laguna", "llama4_text", "qwen3_vl_moe", "step3p5")
+INCOMPLETE = (
+    *("gemma4", "diffusion_gemma", "dots1", "deepseek_v2", "deepseek_ocr2", "dbrx", "lfm2_moe"),
+    *("hunyuan_v1_moe", "qwen3_omni_moe", "qwen4_exp"),
+)
+"""The default configs of these types build no model with experts, so their tiny ones stand in."""
 TOKENS = torch.randint(3, 60, (2, 12), generator=torch.Generator().manual_seed(0))
 
 
@@ -79,6 +86,28 @@ def test_a_config_that_states_only_its_type_gets_that_types_activation(tmp_path)
         with mock.patch("moe_gemm.checkpoint.config.activation_defaults", return_value={}):
             expected = activation(whole)
         assert activation({"model_type": name}) == expected, name
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        pytest.param(name, marks=() if name in QUICK else pytest.mark.slow)
+        for name in moe_types()
+        if name not in (*REFUSED, "ernie4_5_vl_moe")  # whose two banks need --intermediate_size
+    ],
+)
+def test_its_config_alone_describes_its_experts(tmp_path, model_type):
+    config = transformers.AutoConfig.for_model(model_type)
+    sizes = shrunk(config) if model_type.startswith(INCOMPLETE) else {}
+    config = transformers.AutoConfig.for_model(model_type, **sizes)
+    config.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        sites = find_sites(auto_class(model_type).from_config(config)).values()
+    for layer in describe_layers(Config(tmp_path), {}, None, None):
+        model = layer.model
+        facts = (model.num_experts, model.hidden_size, model.intermediate_size), model.biased
+        alike = [site for site in sites if (tuple(site.sizes), site.has_bias) == facts]
+        assert any(site.computes(model.activation) for site in alike)
 
 
 def test_the_docs_list_the_few_that_are_refused():
