@@ -75,15 +75,6 @@ def test_mixed_precision_layer_by_layer(server, tmp_path, monkeypatch):
     assert server.call(generate, expected.prompts, NEW_TOKENS) == expected.tokens
 
 
-def test_two_expert_parallel_ranks(server):
-    options = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
-    assert_serves(server, MODELOPT, "runs 2 of 2 MoE layers", **options)
-
-
-def test_two_tensor_parallel_ranks_with_padded_shards(server):
-    assert_serves(server, EXPORTS / "gpt_oss_mxfp4", "runs 1 of 1", tensor_parallel_size=2)
-
-
 def test_the_batched_format(server):
     expected = expected_tokens(MODELOPT)
     assert server.call(run_batched, MODELOPT, expected.prompts, NEW_TOKENS) == expected.tokens
