@@ -35,7 +35,7 @@ def fewer_for_draws(rounds: int, trial: Trial, least: int = LEAST_FINAL_ROUNDS) 
 
 
 def pick_winner(trials: Sequence[Trial], timer: Timer) -> tuple[int, float, float]:
-    """Of trials in order of preference, returns the winner, its time and the first's time."""
+    """Takes trials in order of preference, and returns the winner, its time and the first's."""
     screening = fewer_for_draws(SCREENING_ROUNDS, trials[0], LEAST_SCREENING_ROUNDS)
     screened = [median(times) for times in timer(trials, screening)]
     if len(trials) == 1:

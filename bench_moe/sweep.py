@@ -148,7 +148,7 @@ class Sweep:
         return parts
 
     def _start_peers(self, stack: ExitStack, share: RankShare, seed: int) -> dict[str, PeerProcess]:
-        """They set up side by side, and nothing is timed until all have."""
+        """The peers set up side by side, and nothing is timed until all have."""
         torch.cuda.empty_cache()
         layer = share.problem, self.device, seed, self.workload.token_counts
         peers = {

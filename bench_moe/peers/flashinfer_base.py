@@ -56,7 +56,7 @@ def into_output(x: torch.Tensor, call: Callable[[torch.Tensor], Any]) -> Callabl
 
 
 def interleaved(rows: torch.Tensor, run: int) -> torch.Tensor:
-    """Of `[L, N, K]`, alternates runs of so many rows from the first half and from the second."""
+    """Alternates runs of rows from the two halves of each matrix in `[L, N, K]`."""
     return torch.unflatten(rows, 1, (2, -1, run)).transpose(1, 2).flatten(1, 3)
 
 

@@ -32,7 +32,7 @@ def _sum_slots(
 def sum_slots(
     rows: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, experts: int
 ) -> torch.Tensor:
-    """`rows` has one row per route; those of other ranks are not read."""
+    """Sums each token's weighted rows. There is a row for each route, but others' are not read."""
     (tokens, top_k), width = ids.shape, rows.shape[1]
     out = rows.new_empty(tokens, width)
     _sum_slots[(tokens * triton.cdiv(width, COLUMNS),)](
@@ -73,7 +73,7 @@ def _prepare_rows(
 def gemm_input(
     rows: torch.Tensor, group: int | None, ids: torch.Tensor | None = None, experts: int = 0
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """A GEMM's input, and its scales if it is rounded to FP8 in groups of so many channels.
+    """Returns a GEMM's input, and its scales if it is rounded to FP8 in groups of channels.
 
     With `ids`, `rows` are FC1's, and SwiGLU comes first.
     """

@@ -41,7 +41,7 @@ def random_experts(problem: Problem, generator: torch.Generator) -> tuple[Matric
 
 
 def popular_ids(tokens: int, experts: int, top_k: int, skew: float, seed: int) -> torch.Tensor:
-    """`[tokens, top_k]` ids on the CPU, drawn by lognormal popularity without replacement."""
+    """Draws `[tokens, top_k]` ids on the CPU, by lognormal popularity and without replacement."""
     generator = torch.Generator().manual_seed(seed)
     popularity = torch.ones(experts, dtype=torch.float32, device="cpu")
     if skew:
@@ -67,7 +67,7 @@ def route(routing: str, tokens: int, experts: int, top_k: int, seed: int) -> tor
 
 
 def busiest_rank_ids(tokens: int, experts: int, local: int, top_k: int, seed: int) -> torch.Tensor:
-    """Mildly skewed ids, relative to the offset of the rank that gets most: it sets the pace."""
+    """Draws mildly skewed ids, relative to the offset of the busiest rank, which sets the pace."""
     ids = popular_ids(tokens, experts, top_k, TUNING_SKEW, seed)
     busiest = int((ids // local).flatten().bincount().argmax())
     return ids - min(busiest * local, experts - local)

@@ -20,12 +20,12 @@ _LEAST_BLOCK_SCALE = 2.0**-9
 
 
 def check_output(out: torch.Tensor, expected: torch.Tensor) -> float:
-    """The relative L2 error. Raises `MismatchError` beyond the bounds."""
+    """Returns the relative L2 error. Raises `MismatchError` beyond the bounds."""
     return check_close(out, expected, overall=MAX_RELATIVE_ERROR, per_row=MAX_ROW_ERROR)
 
 
 def global_scale_for(largest: float) -> float:
-    """The one under which nothing clips."""
+    """Returns the NVFP4 global scale under which values up to `largest` do not clip."""
     return largest / (MAX_CODE * MAX_BLOCK_SCALE) or 1.0
 
 
@@ -44,20 +44,22 @@ def check_hidden(actual: torch.Tensor, expected: torch.Tensor) -> None:
 
 
 def nearest_unrounded(rounded: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
-    """Of the values that e4m3 rounds to each of `rounded`, the one nearest to `exact`."""
+    """Moves each of `rounded` towards `exact`, as far as e4m3 would still round it back."""
     values = rounded.float()
     half_step = (values.view(torch.int32) & 0x7F800000).view(torch.float32) / 16
     return values + (exact - values).clamp(-half_step, half_step)
 
 
 class TwoStepReference(ABC):
-    """For quantised inputs, where the least noise flips a code: FC1, then FC2 on the kernel's FC1.
+    """Checks a kernel's FC1, and then checks its FC2 on that very output of FC1.
+
+    With quantised inputs the least noise flips a code, so the whole layer cannot be judged at once.
 
     Args:
-        problem: The layer's.
-        weights: The layer's.
-        x: As the call has it.
-        local_ids: Relative to the expert offset.
+        problem: The layer's shape and options.
+        weights: The layer's weights.
+        x: The call's tokens.
+        local_ids: The call's ids, relative to the expert offset.
         x_scale: The global scale of FC1's input, if it has one.
     """
 
@@ -97,7 +99,7 @@ class TwoStepReference(ABC):
         """Raises `MismatchError` unless a kernel's FC1 output is right."""
 
     def output(self, factors: torch.Tensor, hidden: torch.Tensor | None = None) -> torch.Tensor:
-        """From the kernel's FC1 output, or the reference's."""
+        """Computes the layer's output from a kernel's FC1 output, or else from the reference's."""
         parts = self._hidden if hidden is None else hidden.split(self._counts)
         out = factors.new_zeros((len(factors), self._problem.hidden), dtype=torch.float32)
         groups = zip(self._experts, parts, self._routes.split(self._counts), strict=True)
@@ -108,7 +110,10 @@ class TwoStepReference(ABC):
         return out
 
     def expected(self, call: Call, launcher: Launcher) -> torch.Tensor:
-        """What a call that has run should give, once its FC1 has passed. Its weights never vary."""
+        """Checks a finished call's FC1, and returns the output that should follow from it.
+
+        The last result is reused, so every call must have the same routing weights.
+        """
         if not self._experts:
             return torch.zeros_like(call.out, dtype=torch.float32)
         if not launcher.rounds_inputs:
@@ -128,7 +133,7 @@ class TwoStepReference(ABC):
 
 
 class NVFP4Reference(TwoStepReference):
-    """If the second of `scales` is None, it is calibrated on this input."""
+    """The reference for W4A4. If FC2's input scale is None, it is calibrated on this input."""
 
     def __init__(
         self,
@@ -163,7 +168,7 @@ def two_step_reference(
     local_ids: torch.Tensor,
     scales: tuple[float, float | None] | None,
 ) -> TwoStepReference | None:
-    """None if the layer rounds no input, or is not run by kernels that show FC1's output."""
+    """Returns None if the layer rounds no input, or its backend does not show FC1's output."""
     if not problem.inputs.is_quantized or not isinstance(weights, PackedWeights):
         return None
     if scales:

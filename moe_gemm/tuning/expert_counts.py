@@ -38,13 +38,13 @@ class Batch:
     counts: tuple[int, ...]
 
     def busiest_rank(self, local: int) -> tuple[int, ...]:
-        """The counts of the `local` experts that set the pace."""
+        """Returns the counts of the rank that gets most tokens, if each has `local` experts."""
         last = len(self.counts) - local
         firsts = (min(first, last) for first in range(0, len(self.counts), local))
         return max((self.counts[first : first + local] for first in firsts), key=sum)
 
     def ids(self, tokens: int, seed: int, local: int | None = None) -> torch.Tensor:
-        """`[tokens, top_k]` on the CPU, with the counts scaled to that size and -1 in spare slots.
+        """Makes `[tokens, top_k]` ids on the CPU, with the counts scaled and -1 in spare slots.
 
         With `local`, they are the busiest rank's alone, relative to its offset.
         """
