@@ -142,6 +142,8 @@ class WeightFormat(ABC):
     """Tensor parallelism cuts I at multiples of this, so that no scale spans two ranks."""
     needs_bfloat16: bool = False
     """Whether its values exceed float16's range, so that a float16 x is rounded to bfloat16."""
+    decodes_exactly: bool = True
+    """Whether kernels on 16-bit activations multiply by its very values, and not rounded ones."""
     is_variant: bool = False
     """Whether a command that goes through the formats leaves this one out unless it is named."""
 

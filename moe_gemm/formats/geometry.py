@@ -96,6 +96,11 @@ class INT4Layout(NamedTuple):
         return self._replace(group_size=CHUNK_K // self.chunk_groups)
 
     @property
+    def has_exact_offsets(self) -> bool:
+        """Whether bfloat16 holds each zero point times its scale."""
+        return self.scale_dtype == "bfloat16" and not self.has_zero_points
+
+    @property
     def chunk_groups(self) -> int:
         """The number of scales that a row has in each packed chunk."""
         return 2 if self.group_size == CHUNK_K // 2 else 1

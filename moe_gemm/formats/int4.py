@@ -95,7 +95,7 @@ class INT4Format(WeightFormat):
 
     holder = "an INT4Tensor (see quantize_int4)"
     precisions = auto_precisions = ("w4a16",)
-    needs_bfloat16 = True
+    needs_bfloat16, decodes_exactly = True, False
 
     def __init__(self, layout: INT4Layout) -> None:
         self.layout, self.name = layout, layout.name

@@ -121,6 +121,7 @@ class LinearRunner(KernelRunner[LinearTactic]):
             # The allocator hands the same block out again, now poisoned.
             run().fill_(torch.nan)
             is_exact = problem.out_dtype == "float32" and not problem.inputs.is_quantized
+            is_exact &= problem.format is None or problem.format.decodes_exactly
             if not is_exact or torch.backends.cuda.matmul.allow_tf32:
                 return check_output(run(), expected)
             return check_close(run(), expected, overall=FLOAT32_ERROR, per_row=1)

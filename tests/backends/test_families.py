@@ -16,7 +16,7 @@ from moe_gemm.backends.sm90.family import Sm90Family
 from moe_gemm.jit.naming import source_files
 from moe_gemm.ops.moe import Problem
 from tests.support.cases import ROOT
-from tests.support.tactics import pairs_under
+from tests.support.tactics import main_pairs, pairs_under
 
 PROBLEM = Problem(4096, 2048, 8, 8, 2, "bfloat16", SwiGLU())
 
@@ -63,7 +63,7 @@ def spec_classes():
     found = set()
     for family in registry.FAMILIES.values():
         card = Device(getattr(family, "archs", ["sm_90"])[0], "a GPU", 132)
-        for weights, precision in family.packings:
+        for weights, precision in main_pairs(family):
             problem = Problem(256, 256, 8, 8, 2, "bfloat16", SwiGLU(), precision, weights=weights)
             pairs = (p for t in family.tilings(card, problem) for p in pairs_under(t, problem))
             found |= {type(spec) for pair in pairs for spec in family.kernels(problem, *pair)}

@@ -44,6 +44,11 @@ RUNS = {
     "MXFP4 as W4A8": (replace(EIGHT_BIT, weights="mxfp4", precision="w4a8"), NARROW, 2),
     "NVFP4 as W4A8": (replace(FP8, weights="nvfp4", precision="w4a8"), NARROW[::-1], 2),
     "BF16": (replace(FP8, weights="bf16", precision="bf16", activation=ReLU2()), NARROW, 2),
+    "INT4 as AWQ has it": (
+        replace(FEW, tokens=3, hidden=256, intermediate=128, weights="int4_g128_zp_f16"),
+        NARROW,
+        2,
+    ),
     "bulk copies": (MANY, BULK, 1),
 }
 FC1, FC2 = -2, -1

@@ -1,4 +1,4 @@
-"""Hopper's kernels for FP8 and MXFP4 weights, and for 8-bit activations."""
+"""Hopper's kernels for FP8, MXFP4, INT4 and FP12 weights, and for 8-bit activations."""
 
 from dataclasses import replace
 
@@ -29,6 +29,8 @@ RUNS = {
         "n256_s128_t8_c2_g128",
     ),
     "MXFP4 as W4A16": (replace(MXFP4, tokens=6, precision="w4a16"), "n128_k256_t8_c2"),
+    "INT4": (replace(MXFP4, tokens=6, weights="int4", precision="w4a16"), "n256_k128_t8_c2"),
+    "FP12": (replace(FP8, tokens=6, weights="fp12", precision="w12a16"), "n256_k64_t8_c2"),
 }
 
 

@@ -17,9 +17,11 @@ from tests.ptxsim.layer_case import as_bytes, check_accuracy
 from tests.ptxsim.machine import Machine
 from tests.ptxsim.ptx_cache import compile_ptx
 from tests.support import reference
+from tests.support.every_value import INT4_KERNELS, as_multiplied, every_matrix
 
 pytest.importorskip("cutlass")
 N, K = 164, 752
+SAMPLED = ("fp12", "int4", "int4_zp_f32")
 
 
 @pytest.fixture
@@ -41,7 +43,14 @@ def run_linear(tactic, tokens, cache, monkeypatch, *, quantized, out_dtype=None,
         torch.randn(shape, generator=generator).bfloat16() for shape in [(tokens, k), (N, k), N]
     )
     weight = FORMATS[quantized].quantize(weight) if quantized else weight
-    module = Linear(weight, bias, out_dtype=out_dtype)
+    result = simulate(
+        Linear(weight, bias, out_dtype=out_dtype), x, tactic, cache, monkeypatch, edit
+    )
+    return check_accuracy(result, x.double() @ reference.values(weight).T + bias.double())
+
+
+def simulate(module, x, tactic, cache, monkeypatch, edit=str):
+    tokens, quantized = len(x), module._product.quantized
     operands = module._operands()
     problem = module._product.runner(operands, tokens, x.dtype).problem
     (spec,), calls = tactic.kernels(problem), []
@@ -57,8 +66,7 @@ def run_linear(tactic, tokens, cache, monkeypatch, *, quantized, out_dtype=None,
     ptx = edit(compile_ptx([spec], "sm_90", cache)[spec])
     shape = (grid, 1, 1), spec.threads, spec.shared_bytes, (args.splits, 1, 1)
     machine.run([KernelLaunch(spec.name, ptx, arguments, *shape, programmatic=True)])
-    result = torch.from_numpy(machine.memory.result(args.out)).view(out.dtype).view(out.shape)
-    return check_accuracy(result, x.double() @ reference.values(weight).T + bias.double())
+    return torch.from_numpy(machine.memory.result(args.out)).view(out.dtype).view(out.shape)
 
 
 @pytest.mark.parametrize(
@@ -75,6 +83,21 @@ def run_linear(tactic, tokens, cache, monkeypatch, *, quantized, out_dtype=None,
 def test_the_dense_product(tactic, tokens, quantized, out_dtype, bound, cache, monkeypatch):
     options = {"quantized": quantized, "out_dtype": out_dtype}
     assert 0 < run_linear(tactic, tokens, cache, monkeypatch, **options) <= bound
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
+        pytest.param(name, marks=[] if name in SAMPLED else pytest.mark.slow)
+        for name in ("fp12", *INT4_KERNELS)
+    ],
+)
+def test_every_weight_is_decoded_with_at_most_one_rounding(weights, cache, monkeypatch):
+    """Each token picks out one column, so no sum rounds."""
+    matrix = every_matrix(weights, 128, 64, "cpu")
+    module, x = Linear(matrix, out_dtype=torch.float32), torch.eye(64).bfloat16()
+    result = simulate(module, x, Sm90Linear(128, 64, 1, 1), cache, monkeypatch)
+    assert torch.equal(result.double(), as_multiplied(matrix).T)
 
 
 def test_a_split_with_no_cluster_barrier_is_caught(cache, monkeypatch):

@@ -11,6 +11,7 @@ from moe_gemm.formats.base import parts_of, values_of
 from moe_gemm.formats.registry import FORMATS, MAIN_FORMATS
 from tests.support import reference
 from tests.support.cases import Random, assert_all, uniform, uniform_inputs, uniform_matrices
+from tests.support.tactics import main_pairs
 
 TOKENS, CAPACITY = 24, 40
 COUNTS = [0, 1, 8, 40, 100, -3, 33, 0]
@@ -18,7 +19,7 @@ W4A4 = {"precision": "w4a4", "input_scales": (2.0**-8, 2.0**-6)}
 CUDA = partial(pytest.param, "cuda", marks=pytest.mark.hopper)
 EVERY_FORMAT = [
     *(("cpu", name, each) for name, weights in MAIN_FORMATS.items() for each in weights.precisions),
-    *(CUDA(*pair) for pair in FAMILIES["sm90"].packings),
+    *(CUDA(*pair) for pair in main_pairs(FAMILIES["sm90"])),
 ]
 
 

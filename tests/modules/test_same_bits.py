@@ -14,10 +14,10 @@ from moe_gemm.settings import read_settings
 from moe_gemm.tuning.catalog import MoECatalog
 from moe_gemm.tuning.planner import Planner
 from tests.support.cases import InFormat, Random, layer_in
-from tests.support.tactics import call_of, launchers_of, pairs_under, result_of
+from tests.support.tactics import call_of, launchers_of, main_pairs, pairs_under, result_of
 
 PROBLEM = Problem(4096, 2048, 8, 8, 2, "bfloat16", SwiGLU())
-ON_HOPPER = list(FAMILIES["sm90"].packings)
+ON_HOPPER = main_pairs(FAMILIES["sm90"])
 
 
 def eligible(problem, arch):

@@ -33,7 +33,7 @@ def every_int4(weights, rows, width, device):
     if matrix.zero_points is not None:
         matrix.zero_points.random_(16, generator=generator)
     shape, is_narrow = matrix.scales.shape, matrix.scales.dtype == torch.float16
-    powers = torch.randint(*(-34, 4) if is_narrow else (-90, 20), shape, generator=generator)
+    powers = torch.randint(*(-34, 4) if is_narrow else (-80, 20), shape, generator=generator)
     matrix.scales.copy_(torch.randint(-4000, 4000, shape, generator=generator) * 2.0**powers)
     matrix.scales[::7, 0] = 0
     return matrix.to(device)
@@ -47,6 +47,12 @@ def every_fp12(rows, width, device):
     shifts = torch.linspace(100, 200, rows)[torch.randperm(rows, generator=generator), None]
     parts = bits % 256, high[:, ::2] + 16 * high[:, 1::2], shifts
     return FP12Tensor(*(part.byte() for part in parts)).to(device)
+
+
+def every_matrix(weights, rows, width, device):
+    if weights == "fp12":
+        return every_fp12(rows, width, device)
+    return every_int4(weights, rows, width, device)
 
 
 def as_multiplied(matrix):

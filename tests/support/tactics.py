@@ -6,8 +6,14 @@ import torch
 
 from moe_gemm.backends.launch import Call
 from moe_gemm.backends.registry import family_on, layer_kernels, offered
+from moe_gemm.formats.registry import MAIN_FORMATS
 from moe_gemm.ops.moe import GEMMS
 from tests.support.cases import poison
+
+
+def main_pairs(family, *variants):
+    """The formats and precisions that a family takes, less the variants that are not named."""
+    return [pair for pair in family.packings if pair[0] in (*MAIN_FORMATS, *variants)]
 
 
 def pairs_under(tiling, problem):

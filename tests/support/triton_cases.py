@@ -17,7 +17,7 @@ from moe_gemm.ops.linear import LinearProblem, Operands, pack_operands
 from moe_gemm.ops.moe import Problem
 from tests.support import reference
 from tests.support.cases import InFormat, Random, nvfp4, poison
-from tests.support.every_value import INT4_KERNELS, as_multiplied, every_fp12, every_int4
+from tests.support.every_value import INT4_KERNELS, as_multiplied, every_matrix
 
 TRITON = TritonFamily()
 
@@ -307,10 +307,8 @@ EXACT += [(weights, "bfloat16") for weights in ("mxfp4", "fp12", *INT4_KERNELS)]
 
 def every_value(weights, device):
     """`[127, 64]`, with every code under every scale; for MXFP4, the 101 that a matrix may span."""
-    if weights == "fp12":
-        return every_fp12(127, 64, device)
-    if weights in INT4_KERNELS:
-        return every_int4(weights, 127, 64, device)
+    if weights in ("fp12", *INT4_KERNELS):
+        return every_matrix(weights, 127, 64, device)
     if weights == "fp8_tensor":
         codes = torch.arange(127 * 64, device=device) % 256
         codes = codes.where(codes % 128 != 127, 0).to(torch.uint8).view(127, 64)

@@ -13,6 +13,8 @@ from moe_gemm.formats.packings.fp8_fragments import (
     FP8_CHANNEL_FRAGMENTS,
     FP8_TENSOR_FRAGMENTS,
 )
+from moe_gemm.formats.packings.fp12_fragments import FP12_FRAGMENTS
+from moe_gemm.formats.packings.int4_fragments import INT4_FRAGMENTS
 from moe_gemm.formats.packings.mxfp4_fragments import MXFP4_FRAGMENTS
 from moe_gemm.formats.packings.nvfp4_fragments import NVFP4_FRAGMENTS
 from moe_gemm.ops.moe import Problem
@@ -32,9 +34,14 @@ DECODINGS: Mapping[tuple[str, str], Decoding] = MappingProxyType(
         ("nvfp4", "w4a8"): Decoding(FOLDED_NVFP4, decoders.FOLDED_NVFP4),
         ("mxfp4", "w4a16"): Decoding(MXFP4_FRAGMENTS, decoders.MXFP4),
         ("mxfp4", "w4a8"): Decoding(FOLDED_MXFP4, decoders.FOLDED_MXFP4),
+        **{
+            (name, "w4a16"): Decoding(packing, decoders.int4(packing.layout))
+            for name, packing in INT4_FRAGMENTS.items()
+        },
         ("fp8", "w8a8"): Decoding(FP8_BLOCK_FRAGMENTS, decoders.FP8_BLOCKS),
         ("fp8_channel", "w8a8"): Decoding(FP8_CHANNEL_FRAGMENTS, decoders.FP8_ROWS),
         ("fp8_tensor", "w8a8"): Decoding(FP8_TENSOR_FRAGMENTS, decoders.FP8_ROWS),
+        ("fp12", "w12a16"): Decoding(FP12_FRAGMENTS, decoders.FP12),
         ("bf16", "bf16"): Decoding(BF16_ROWS, decoders.BF16),
     }
 )

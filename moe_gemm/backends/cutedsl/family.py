@@ -14,6 +14,7 @@ from moe_gemm.backends.cutedsl.kernels.specs import ACTIVATION_INPUTS, CuteGemm,
 from moe_gemm.backends.cutedsl.pipeline import CutePipeline, Dataflow
 from moe_gemm.backends.cutedsl.route import CuteRoute
 from moe_gemm.backends.scratch import ALIGNMENT, bfloat16_hidden_bytes
+from moe_gemm.formats.registry import MAIN_FORMATS
 from moe_gemm.formats.storage import PackedWeights, Weights
 from moe_gemm.jit.spec import Kernel, KernelSpec
 from moe_gemm.ops.moe import Problem
@@ -75,7 +76,8 @@ class CuteFamily(Family):
             archs = ", ".join(self.archs)
             return f"it has kernels for {self.title} ({archs}), and the device is {device.arch}"
         if not self.serves(device.arch, problem):
-            served = alternatives([f"{name} as {precision}" for name, precision in self.packings])
+            pairs = (pair for pair in self.packings if pair[0] in MAIN_FORMATS)
+            served = alternatives([f"{name} as {precision}" for name, precision in pairs])
             asked = f"{problem.weights} as {problem.precision}"
             return f"its {device.arch} kernels take {served}, and not {asked}"
         if problem.activation.name not in ACTIVATION_INPUTS:

@@ -54,7 +54,7 @@ class Sm90Linear(LinearTactic):
             return "it takes x in bfloat16 or float16, not float32"
         if problem.out_dtype not in (problem.dtype, "float32"):
             return f"it takes {problem.weights} weights only with x in {problem.dtype}"
-        if problem.format and problem.precision != "w4a16":
+        if problem.format and problem.precision not in ("w4a16", "w12a16"):
             return f"its dense kernel does not read {problem.format.title} weights"
         if not problem.format and not problem.weights == problem.dtype == "bfloat16":
             return "it takes plain weights, and then x, in bfloat16"

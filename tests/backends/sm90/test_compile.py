@@ -12,6 +12,7 @@ from moe_gemm.ops.moe import GEMMS, Problem
 from tests.checker import test_direct, test_formats, test_hopper
 from tests.ptxsim.ptx_cache import compile_files
 from tests.support import sass
+from tests.support.every_value import INT4_KERNELS
 from tests.support.tactics import tactic_pairs
 
 pytest.importorskip("cutlass")
@@ -66,6 +67,7 @@ def test_every_tactic_compiles_to_sound_code(kernel_folder):
         {"activation": ReLU2(), "dtype": "float16", "hidden": 320, "intermediate": 64},
         {"biased": True},
         {"biased": True, "weights": "mxfp4", "dtype": "float16"},
+        *({"weights": weights} for weights in INT4_KERNELS),
         {"precision": "w4a4"},
         {"precision": "w4a4", "activation": GeGLU(), "biased": True},
         {"weights": "bf16", "precision": "bf16", "biased": True},
@@ -79,7 +81,14 @@ def test_other_variants_compile_where_registers_are_scarce(kernel_folder, change
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("weights", "precision"),
-    [("mxfp4", "w4a16"), ("mxfp4", "w4a8"), ("nvfp4", "w4a8"), ("fp8", "w8a8")],
+    [
+        ("mxfp4", "w4a16"),
+        ("mxfp4", "w4a8"),
+        ("nvfp4", "w4a8"),
+        ("fp8", "w8a8"),
+        ("int4", "w4a16"),
+        ("fp12", "w12a16"),
+    ],
 )
 def test_every_tactic_of_other_formats_compiles_to_sound_code(kernel_folder, weights, precision):
     specs = specs_of(replace(PLAIN, weights=weights, precision=precision))

@@ -18,7 +18,7 @@ from moe_gemm.tuning.planner import Planner
 from tests.backends.sm90.test_tactics import BF16, FP16, K64, K128, K256, MXFP4
 from tests.support import a8, reference
 from tests.support.cases import InFormat, Random, poison
-from tests.support.tactics import call_of, pairs_under, result_of
+from tests.support.tactics import call_of, main_pairs, pairs_under, result_of
 
 LAYER = Problem(4096, 512, 64, 64, 8, "bfloat16", SwiGLU())
 
@@ -87,7 +87,12 @@ def test_every_tactic_matches_and_gives_the_same_bits_again(kind, sizes, activat
 
 @pytest.mark.hopper
 @pytest.mark.parametrize(
-    ("weights", "precision"), [pair for pair in FAMILIES["sm90"].packings if pair[1] != "w4a4"]
+    ("weights", "precision"),
+    [
+        pair
+        for pair in main_pairs(FAMILIES["sm90"], "int4_g128_zp_f16", "int4_zp")
+        if pair[1] != "w4a4"
+    ],
 )
 def test_every_format_matches_on_unrounded_activations(weights, precision):
     generator = torch.Generator().manual_seed(0)

@@ -1,5 +1,7 @@
 """Every tactic that is offered, on the GPU."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -8,7 +10,7 @@ from moe_gemm.backends.cutedsl import pipeline
 from moe_gemm.backends.cutedsl.family import gemm_specs
 from moe_gemm.backends.launch import Call
 from tests.support import a8, reference
-from tests.support.cases import Plain, Random, poison
+from tests.support.cases import InFormat, Plain, Random, poison
 from tests.support.tactics import hidden_by_slot, tactic_pairs
 
 pytestmark = pytest.mark.hopper
@@ -96,6 +98,21 @@ def test_every_tactic_matches_on_bfloat16_weights(sizes, activation, options):
 @pytest.mark.parametrize(("sizes", "biased"), [((1760, 992), False), ((1696, 288), True)], ids=str)
 def test_every_tactic_matches_on_mxfp4_weights(sizes, biased):
     check_every_tactic(*sizes, SwiGLU(), BF16, kind=MXFP4, biased=biased)
+
+
+@pytest.mark.parametrize(
+    ("weights", "sizes", "biased"),
+    [
+        ("int4", (2304, 1536), False),
+        ("int4", (1696, 288), True),
+        ("int4_g128_zp_f16", (2304, 1536), False),
+        ("fp12", (2304, 1536), False),
+        ("fp12", K64, True),
+    ],
+    ids=str,
+)
+def test_every_tactic_matches_on_int4_and_fp12_weights(weights, sizes, biased):
+    check_every_tactic(*sizes, SwiGLU(), BF16, kind=partial(InFormat, weights), biased=biased)
 
 
 def test_every_tactic_matches_with_biases():

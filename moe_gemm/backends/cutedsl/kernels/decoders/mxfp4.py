@@ -5,7 +5,8 @@ from typing import TypeAlias
 from cutlass import Int32, Uint32, cute
 
 from moe_gemm.backends.cutedsl.kernels import ptx
-from moe_gemm.backends.cutedsl.kernels.decoders.nvfp4 import decode_fragment, rotate_left
+from moe_gemm.backends.cutedsl.kernels.decoders.nvfp4 import decode_fragment
+from moe_gemm.backends.cutedsl.kernels.decoders.pairs import rotate_left
 from moe_gemm.backends.cutedsl.kernels.decoders.specs import DecodingSpec
 from moe_gemm.formats.geometry import MXFP4_UNIT_BYTES, UNIT_CODE_BYTES
 

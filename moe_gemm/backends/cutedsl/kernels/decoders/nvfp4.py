@@ -5,6 +5,7 @@ from typing import TypeAlias
 from cutlass import Int32, Uint32, cute
 
 from moe_gemm.backends.cutedsl.kernels import ptx
+from moe_gemm.backends.cutedsl.kernels.decoders.pairs import multiply, rotate_left
 from moe_gemm.backends.cutedsl.kernels.decoders.specs import DecodingSpec
 from moe_gemm.formats.geometry import UNIT_BYTES, UNIT_CODE_BYTES
 
@@ -19,11 +20,6 @@ SCATTERED_SPREAD = 1 + (1 << 5) + (1 << 10)
 
 def _mask_or(word: Uint32, mask: int, bits: int) -> Uint32:
     return ptx.asm(f"lop3.b32 $0, $1, {mask}, {bits}, 0xEA;", [word], [Uint32])[0]
-
-
-def rotate_left(word: Uint32, bits: int) -> Uint32:
-    """Rotates a word in one instruction, or in none for 0 bits."""
-    return ptx.asm(f"shf.l.wrap.b32 $0, $1, $1, {bits};", [word], [Uint32])[0] if bits else word
 
 
 def decode_scales(word: Uint32, second: bool, dtype: str) -> Uint32:
@@ -50,16 +46,8 @@ def decode_codes(word: Uint32, dtype: str) -> list[Uint32]:
 
 def decode_fragment(codes: Uint32, scales: Uint32, dtype: str) -> list[Uint32]:
     """A thread's 8 weights of one K step, divided by 256. No product is rounded."""
-    fragment = []
-    for index, pair in enumerate(decode_codes(codes, dtype)):
-        half = ("low", "high")[index % 2]
-        # ptxas folds the moves into the multiplication's operand.
-        text = (
-            "{ .reg .b16 low, high; .reg .b32 scale; mov.b32 {low, high}, $2;\n"
-            f"mov.b32 scale, {{{half}, {half}}}; mul.{ptx.PTX_TYPES[dtype]}x2 $0, $1, scale; }}"
-        )
-        fragment += ptx.asm(text, [pair, scales], [Uint32])
-    return fragment
+    pairs = decode_codes(codes, dtype)
+    return [multiply(pair, scales, index % 2, dtype) for index, pair in enumerate(pairs)]
 
 
 def weight_offsets(spec: DecodingSpec, panel: Int32, unit: Int32) -> tuple[Int32, ...]:

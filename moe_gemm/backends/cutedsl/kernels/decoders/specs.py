@@ -12,6 +12,7 @@ from moe_gemm.formats.geometry import (
     CHUNK_ROW_BYTES,
     FP8_CHUNK_K,
     FP8_PANEL_CHUNK_BYTES,
+    FP12_UNIT_BYTES,
     MXFP4_FOLDING,
     MXFP4_UNIT_BYTES,
     NVFP4_FOLDING,
@@ -20,6 +21,7 @@ from moe_gemm.formats.geometry import (
     PANEL_UNITS,
     UNIT_ROWS,
     Folding,
+    INT4Layout,
 )
 
 STEP_K = 16
@@ -129,8 +131,23 @@ class A8Decoder(Decoder):
         return units * self.unit_bytes + (16 if self.has_block_scales else 4 * units * UNIT_ROWS)
 
 
+@dataclass(frozen=True, kw_only=True)
+class INT4Decoder(Decoder):
+    """The decoder of one packed form of INT4."""
+
+    layout: INT4Layout
+
+
+def int4(layout: INT4Layout) -> INT4Decoder:
+    """Variants whose groups are a chunk or longer share their kernels."""
+    packed, scale = layout.packed, 2.0**37 if layout.has_exact_offsets else 64.0
+    size = PANEL_UNITS * packed.unit_bytes
+    return INT4Decoder("int4", f"_{packed.name}", size, weight_scale=scale, layout=packed)
+
+
 NVFP4 = Decoder("nvfp4", "", PANEL_CHUNK_BYTES, weight_scale=256.0)
 MXFP4 = Decoder("mxfp4", "_mxfp4", PANEL_UNITS * MXFP4_UNIT_BYTES, weight_scale=0.5)
+FP12 = Decoder("fp12", "_fp12", PANEL_UNITS * FP12_UNIT_BYTES)
 BF16 = Decoder("bf16", "_plain", PANEL_ROWS * CHUNK_ROW_BYTES, is_plain=True)
 FOLDED_NVFP4 = A8Decoder("folded", "_nvfp4", NVFP4_FOLDING.panel_chunk_bytes, folding=NVFP4_FOLDING)
 FOLDED_MXFP4 = A8Decoder("folded", "_mxfp4", MXFP4_FOLDING.panel_chunk_bytes, folding=MXFP4_FOLDING)
