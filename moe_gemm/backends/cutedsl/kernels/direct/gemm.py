@@ -47,11 +47,12 @@ def add_piece(
     if spec.is_fc1:
         after = spec.strips.multiply_piece(spec, stage, active.table, before)
     else:
-        alpha = ptx.load(active.alphas + 4 * piece.expert_slot, kind=Float32)[0]
-        factors = [weight * alpha for weight in read_weights(active, piece.expert_slot)]
         products = spec.strips.multiply_piece(
             spec, stage, active.table, [[Float32(0.0)] * LANE_ACCS for _ in units]
         )
+        # Read any earlier, these would make INT4's kernel spill.
+        alpha = ptx.load(active.alphas + 4 * piece.expert_slot, kind=Float32)[0]
+        factors = [weight * alpha for weight in read_weights(active, piece.expert_slot)]
         after = [
             [ptx.fma(products[unit][i], factors[i % 2], before[unit][i]) for i in range(LANE_ACCS)]
             for unit in units
