@@ -2,7 +2,10 @@
 
 import dataclasses
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
+
+import torch
 
 from moe_gemm import GELU, GeGLU, ReLU2, SiLU, SiTU, StepSwiGLU, SwiGLU
 from moe_gemm.integrations.serving import schemes
@@ -41,6 +44,8 @@ _UNDERSTOOD_OPTIONS = {
     "top_k",
 }
 """Any other field of a `MoeRunnerConfig` must be at its default, a later version's included."""
+_UNREAD_PARTS = ("g_idx", "g_idx_sort_indices", "qzeros", "weight_g_idx", "weight_shape")
+"""These hold nothing new in the INT4 checkpoints that we take: act-order is declined."""
 _PLAIN_ACTIVATIONS: dict[tuple[str, bool], Activation] = {
     ("gelu", True): GeGLU(approximate="none"),
     ("gelu_tanh", True): GeGLU(),
@@ -79,6 +84,22 @@ def _modelopt_fp8(method: Any) -> Scheme | None:
     return schemes.FP8_TENSOR if method.quant_config.is_checkpoint_fp8_serialized else None
 
 
+def _int4_compressed(scheme: Any) -> Scheme | None:
+    weights = SimpleNamespace(
+        type="int", num_bits=scheme.num_bits, group_size=scheme.group_size, symmetric=scheme.sym
+    )
+    found = schemes.int4_compressed(weights, torch.get_default_dtype())
+    if found is None or scheme.actorder not in (None, "static"):
+        return None
+    return dataclasses.replace(found, is_transposed=True)
+
+
+def _gptq(scheme: Any) -> Scheme | None:
+    config = scheme.quant_config
+    is_plain = config.weight_bits == 4 and config.is_sym and not config.desc_act
+    return schemes.int4_gptq(config.group_size) if is_plain else None
+
+
 _SCHEMES: dict[str, Callable[[Any], Scheme | None]] = {
     "UnquantizedFusedMoEMethod": lambda _: schemes.BF16,
     "ModelOptNvFp4FusedMoEMethod": _modelopt_nvfp4,
@@ -91,6 +112,12 @@ _SCHEMES: dict[str, Callable[[Any], Scheme | None]] = {
     ),
     "Mxfp4MoEMethod": lambda _: schemes.MXFP4,
     "CompressedTensorsW4A16Mxfp4MoE": lambda _: schemes.MXFP4_COMPRESSED,
+    "CompressedTensorsWNA16MoE": _int4_compressed,
+    "CompressedTensorsWNA16TritonMoE": _int4_compressed,
+    "GPTQMarlinMoEScheme": _gptq,
+    "AWQMoEScheme": lambda scheme: schemes.int4_awq(
+        scheme.quant_config.group_size, scheme.quant_config.zero_point
+    ),
 }
 """The key is the exact class that makes the parameters, since a subclass may lay out others."""
 
@@ -106,11 +133,7 @@ def read_layer_config(layer: Any, method: Any) -> LayerConfig:
     if is_online := _is_online_fp8(method):
         del layer.w13_weight_scale, layer.w2_weight_scale
     _check_parameters(layer, scheme)
-    inward, down = (getattr(layer, f"{w}_{scheme.parts[0]}") for w in ("w13", "w2"))
-    # SGLang may have padded it.
-    intermediate_size = down.shape[2] * layer.hidden_size // inward.shape[2]
-    if inward.shape[1] != intermediate_size * (2 if config.is_gated else 1):
-        raise UnsupportedError(f"its weights are {list(inward.shape)} and {list(down.shape)}")
+    intermediate_size = _intermediate_size(layer, scheme)
     layer_config = LayerConfig(
         name=name_of(layer),
         scheme=scheme,
@@ -121,7 +144,7 @@ def read_layer_config(layer: Any, method: Any) -> LayerConfig:
         local_experts=layer.num_local_experts,
         num_experts=layer.num_experts,
         dtype=layer.params_dtype,
-        device=down.device,
+        device=layer.get_parameter(f"w2_{scheme.parts[0]}").device,
         is_calibrated=_is_calibrated(layer, method, scheme),
         has_biases=layer.with_bias,
         rounded_to=rounding_for(scheme) or ("fp8_tensor" if is_online else None),
@@ -156,10 +179,23 @@ def _scheme(maker: Any) -> Scheme:
 
 
 def _check_parameters(layer: Any, scheme: Scheme) -> None:
-    parts = (*scheme.parts, scheme.input_scale, "weight_bias")
+    parts = (*scheme.parts, scheme.input_scale, "weight_bias", *_UNREAD_PARTS)
     known = {f"{matrix}_{part}" for matrix in ("w13", "w2") for part in parts}
     if unknown := sorted(dict(layer.named_parameters()).keys() - known):
         raise UnsupportedError(f"it would ignore the parameter {unknown[0]}")
+
+
+def _intermediate_size(layer: Any, scheme: Scheme) -> int:
+    """SGLang may have padded the channels, and it may make room for a gate that is missing."""
+    inward, down = (getattr(layer, f"{w}_{scheme.parts[0]}").shape for w in ("w13", "w2"))
+    if scheme.is_transposed:
+        channels: int = layer.intermediate_size_per_partition
+        rows = getattr(layer, f"w13_{scheme.parts[1]}").shape[2]
+    else:
+        channels, rows = down[2] * layer.hidden_size // inward[2], inward[1]
+    if rows != channels * (2 if layer.moe_runner_config.is_gated else 1):
+        raise UnsupportedError(f"its weights are {list(inward)} and {list(down)}")
+    return channels
 
 
 def _is_calibrated(layer: Any, method: Any, scheme: Scheme) -> bool:

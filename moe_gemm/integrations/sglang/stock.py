@@ -1,5 +1,6 @@
 """Has SGLang's own quantisation methods make the parameters that a checkpoint is loaded into."""
 
+from functools import partial
 from typing import Any
 
 from moe_gemm.integrations.serving.startup_report import UnsupportedError
@@ -14,7 +15,17 @@ def create_parameters(layer: Any, method: Any, sizes: dict[str, Any]) -> Any:
     except (AssertionError, RuntimeError, ValueError) as cause:
         # The kernel that SGLang has chosen for the model may still take these weights.
         raise UnsupportedError(f"SGLang has no plain layout for its weights ({cause})") from None
+    for name, parameter in layer.named_parameters():
+        if name.endswith("_weight_zero_point"):
+            parameter.weight_loader = partial(_load_like_scales, parameter.weight_loader)
     return layer.scheme or method
+
+
+def _load_like_scales(
+    loader: Any, param: Any, loaded_weight: Any, weight_name: str, *args: Any, **options: Any
+) -> None:
+    """SGLang keeps compressed-tensors' zero points transposed, but transposes only the scales."""
+    loader(param, loaded_weight, weight_name.replace("zero_point", "scale"), *args, **options)
 
 
 def _stock_method(layer: Any) -> Any:

@@ -10,6 +10,7 @@ from moe_gemm.integrations.serving import schemes
 from moe_gemm.integrations.serving.layer_config import (
     LayerConfig,
     expert_parameters,
+    keep_scales_exact,
     make_scales_valid,
 )
 from moe_gemm.integrations.sglang import internals
@@ -22,6 +23,7 @@ class StoredParameters(ExpertParameters):
     """SGLang fills whole parameters, at start-up and in each update, and we then pack them."""
 
     def __init__(self, layer: Any, layer_config: LayerConfig) -> None:
+        keep_scales_exact(layer, layer_config.scheme)
         super().__init__(layer, layer_config)
         self._is_updating = False
         if layer_config.is_calibrated:

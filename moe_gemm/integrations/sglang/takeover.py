@@ -49,8 +49,12 @@ _ADMITTED_VALUES: dict[str, tuple[object, ...]] = {
 }
 _QUANTIZATIONS = (
     None,
+    "auto-round",
+    "awq",
+    "awq_marlin",
     "compressed-tensors",
     "fp8",
+    "gptq_marlin",
     "modelopt",
     "modelopt_fp4",
     "modelopt_fp8",

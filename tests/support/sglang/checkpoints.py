@@ -15,7 +15,7 @@ from tests.support.sglang.server import EXPORTS, call, routed_tokens
 
 
 def assert_serves(blocks, folder, layer=0, **options):
-    inputs = routed_tokens(blocks.config.hidden_size)
+    inputs = routed_tokens(blocks.config.hidden_size, blocks.experts(layer).num_experts)
     expected = FusedMoE.from_checkpoint(folder, layer, device="cpu", **options)(*inputs)
     assert expected.any()
     assert torch.equal(call(blocks.experts(layer), *inputs), expected)
