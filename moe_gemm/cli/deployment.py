@@ -23,7 +23,8 @@ from moe_gemm.tuning.planner import Planner
 def problems(workload: Workload) -> list[Problem]:
     """The different problems of its ranks, rank 0's first, and any more that an engine has."""
     own = [share.problem for share in workload.shares()]
-    served = _engine_problems(workload, own[0]) if workload.parallel_mode.endswith("TP") else ()
+    is_sliced = workload.cuts_like_engines and workload.parallel_mode.endswith("TP")
+    served = _engine_problems(workload, own[0]) if is_sliced else ()
     return list(dict.fromkeys(map(_as_held, [*own, *served])))
 
 

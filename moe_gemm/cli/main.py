@@ -5,6 +5,7 @@ import json
 import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,11 @@ from moe_gemm.verify.subjects import first_use_kernels
 
 
 def _plan(args: argparse.Namespace, device: Device) -> tuple[list[Workload], Planner]:
-    return read_workloads(args, device.arch), Planner(read_settings(), device)
+    """A preset may be loaded by `from_checkpoint` or by an engine, so it is planned for both."""
+    workloads = read_workloads(args, device.arch)
+    sliced = (each for each in workloads if each.parallel_mode.endswith("TP"))
+    workloads += [replace(each, cuts_like_engines=True) for each in sliced]
+    return list(dict.fromkeys(workloads)), Planner(read_settings(), device)
 
 
 def _names_a_model(args: argparse.Namespace) -> bool:
@@ -139,7 +144,7 @@ def compile_kernels(args: argparse.Namespace) -> int:
         args.keep_ptx.mkdir(parents=True, exist_ok=True)
     wanted = list(specs) if args.keep_ptx else cache.missing(specs)
     count = f"{len(wanted)} of {len(specs)} kernels"
-    print(f"{'; '.join(subjects)}: compiling {count} for {cache.arch}", flush=True)
+    print(f"{'; '.join(dict.fromkeys(subjects))}: compiling {count} for {cache.arch}", flush=True)
     cache.compile(wanted, args.keep_ptx, must_keep=True)
     if args.keep_ptx:
         print(*resources.report(wanted, args.keep_ptx), sep="\n")
@@ -156,7 +161,7 @@ def tune(args: argparse.Namespace) -> int:
         here = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
         workloads, planner = _plan(args, Device.of(here))
         runners = deployment.block_runners if args.block else deployment.layer_runners
-        keys = [runner.key for each in workloads for runner in runners(each, planner)]
+        keys = [*dict.fromkeys(r.key for each in workloads for r in runners(each, planner))]
     elif args.block:
         raise ValueError("--block needs --model: files name their own shapes")
     args.table = args.table or read_settings().cache_table

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from unittest import mock
 
 import pytest
@@ -130,6 +131,14 @@ def test_the_shapes_are_those_of_the_engines(config, stated, changes, flags, sha
     (workload,) = workloads(config(stated, **changes), flags)
     problems = deployment.problems(workload)
     assert {(p.intermediate, p.num_experts, p.local_experts, p.top_k) for p in problems} == shapes
+
+
+def test_a_preset_is_tuned_for_the_loader_and_for_the_engines(monkeypatch):
+    monkeypatch.setattr("autotune.offline.commands.run_tune", run := mock.Mock(return_value=0))
+    flags = "--model qwen3_235b --weights fp8 --parallel_mode TP --world_size 8 --num_tokens 1"
+    assert main(["tune", *flags.split()]) == 0
+    sizes = re.findall(r"intermediate\W+(\d+)", str(run.call_args.args[2]))
+    assert sizes == ["256", "128", "192"]
 
 
 def test_an_fp8_shard_is_padded_where_the_plug_in_pads_it():
