@@ -155,6 +155,7 @@ class Share:
         # A layer copies what it is given. Filling its own storage saves holding the slice twice.
         layer = cls(*map(self._blanks(zeros_without_memory).get, _KINDS), **options)
         self._fill(layer._executor.weights.overwrite, device)  # type: ignore[attr-defined]
+        layer._check_stored()  # type: ignore[attr-defined]
         return layer
 
 

@@ -184,6 +184,9 @@ class WeightFormat(ABC):
     def validate(self, name: str, matrix: Matrix) -> None:  # noqa: B027
         """Raises `ValueError` for values that no quantiser writes. It may wait for the device."""
 
+    def check_precision(self, name: str, matrix: Matrix, precision: str) -> None:  # noqa: B027
+        """Raises `ValueError` if a precision would drop weights of `[L, N, K]` that matter."""
+
     def multiplied(self, matrix: Matrix, precision: str) -> torch.Tensor:
         """The values that a precision multiplies by, in float32."""
         return values_of(matrix)

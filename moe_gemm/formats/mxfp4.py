@@ -15,6 +15,7 @@ from moe_gemm.formats.base import (
     WeightFormat,
     check_quantizable,
 )
+from moe_gemm.formats.folding import check_folding
 
 BLOCK = 32
 BIAS = 127
@@ -143,6 +144,14 @@ class MXFP4Format(WeightFormat):
                 f"{name}.block_scales must be neither NaN nor beyond float32's range (bytes 0 to "
                 f"{MAX_SCALE_BYTE}), got byte {int(scale_bytes[tuple(index)])} at {index}"
             )
+
+    @override
+    def check_precision(self, name: str, matrix: Matrix, precision: str) -> None:
+        assert isinstance(matrix, MXFP4Tensor)
+        if precision == "w4a8":
+            scale_bytes = matrix.block_scales
+            largest = scale_values(scale_bytes.amax((1, 2)))
+            check_folding(name, matrix, self, largest, lambda i: scale_values(scale_bytes[i]))
 
     @override
     def multiplied(self, matrix: Matrix, precision: str) -> torch.Tensor:

@@ -21,6 +21,7 @@ from moe_gemm.formats.base import (
     random_bytes,
 )
 from moe_gemm.formats.e2m1 import MAX_CODE
+from moe_gemm.formats.folding import check_folding
 
 BLOCK = 16
 MAX_BLOCK_SCALE = 448.0
@@ -184,6 +185,14 @@ class NVFP4Format(WeightFormat):
     def validate(self, name: str, matrix: Matrix) -> None:
         assert isinstance(matrix, NVFP4Tensor)
         check_scales(name, matrix)
+
+    @override
+    def check_precision(self, name: str, matrix: Matrix, precision: str) -> None:
+        assert isinstance(matrix, NVFP4Tensor)
+        if precision == "w4a8":
+            scales, sizes = matrix.block_scales, matrix.global_scale.abs()
+            largest = scales.view(torch.uint8).amax((1, 2)).view(scales.dtype).float() * sizes
+            check_folding(name, matrix, self, largest, lambda i: scales[i].float() * sizes[i])
 
     @override
     def multiplied(self, matrix: Matrix, precision: str) -> torch.Tensor:

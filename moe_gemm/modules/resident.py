@@ -9,11 +9,11 @@ import torch
 
 from autotune import Device
 from moe_gemm.backends import registry
-from moe_gemm.formats.base import zeros_without_memory
+from moe_gemm.formats.base import Matrices, zeros_without_memory
 from moe_gemm.formats.nvfp4 import InputScales
 from moe_gemm.formats.precisions import PRECISIONS
 from moe_gemm.formats.registry import common_format
-from moe_gemm.formats.storage import Weights
+from moe_gemm.formats.storage import RowMajorWeights, Weights
 from moe_gemm.modules import arguments, expert_major, handles, moves, state
 from moe_gemm.modules.executor import Executor, ProblemMaker
 from moe_gemm.ops.moe import Problem, dtype_name
@@ -67,12 +67,18 @@ class ResidentExperts(torch.nn.Module):
             **self._problem_fields,
         )
 
+    def _check_precision(self, matrices: Matrices, precision: str) -> None:
+        for name, matrix in matrices.items():
+            if matrix.device.type != "meta":
+                self._format.check_precision(name, matrix, precision)
+
     def _place(self, contents: state.Contents, device: torch.device) -> None:
         """Takes new storage. If that fails, the layer stays as it was."""
         matrices, biases, pair = contents
         pair = pair or self._input_scales
         wanted = self._wanted_precision
         precision = arguments.check_precision(wanted, self._format, device, bool(pair))
+        self._check_precision(matrices, precision)
         backend = moves.backend_on(device, self._wanted_backend)
         problem = self._problem(matrices["up"].shape, bool(biases), precision)
         sample = problem(1, torch.bfloat16)
@@ -117,8 +123,14 @@ class ResidentExperts(torch.nn.Module):
         """In place, so that captured graphs see the new values."""
         if contents.matrices["up"].device.type == "meta" != self.device.type:
             raise ValueError(moves.NO_VALUES)
+        self._check_precision(contents.matrices, self._precision)
         state.load(self._executor.weights, self._executor.scales, contents)
         self._input_scales = contents.input_scales or self._input_scales
+
+    def _check_stored(self) -> None:
+        """Checks weights that were written straight into a CPU layer's storage."""
+        if isinstance(weights := self._executor.weights, RowMajorWeights):
+            self._check_precision(weights.row_major(), self._precision)
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         super().__setstate__(attributes)  # type: ignore[no-untyped-call]
