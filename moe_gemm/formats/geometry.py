@@ -25,6 +25,7 @@ PANEL_UNITS = PANEL_ROWS // UNIT_ROWS
 PANEL_CHUNK_BYTES = PANEL_UNITS * UNIT_BYTES
 MXFP4_UNIT_BYTES = UNIT_CODE_BYTES + UNIT_ROWS * CHUNK_K // 32
 FP12_UNIT_BYTES = 3 * UNIT_CODE_BYTES + UNIT_ROWS
+FP8_UNIT_CODE_BYTES = UNIT_ROWS * CHUNK_K
 
 # The weights that are packed for FP8 tensor cores.
 FP8_PANEL_CHUNK_BYTES = PANEL_ROWS * FP8_CHUNK_K
@@ -125,6 +126,11 @@ INT4_LAYOUTS = tuple(
     INT4Layout(*choice)
     for choice in product((32, 64, 128, 0), (False, True), ("bfloat16", "float16", "float32"))
 )
+
+
+def fp8_unit_bytes(has_row_scales: bool) -> int:
+    """The size of one chunk of one unit of FP8 for 16-bit tensor cores, with its scales."""
+    return FP8_UNIT_CODE_BYTES + 4 * (UNIT_ROWS if has_row_scales else 4)
 
 
 def cdiv(numerator: Number, denominator: int) -> Number:

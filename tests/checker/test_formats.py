@@ -28,6 +28,11 @@ RUNS = {
         replace(MXFP4, tokens=3, hidden=2064, weights="nvfp4", activation=GeGLU(), dtype="float16"),
         "n256_s128_t8_c2_g128",
     ),
+    "FP8 blocks as W8A16": (replace(FP8, tokens=6, precision="w8a16"), "n256_k64_t8_c2"),
+    "FP8 rows as W8A16, float16": (
+        replace(FP8, tokens=6, weights="fp8_channel", precision="w8a16", dtype="float16"),
+        "n256_k64_t8_c2",
+    ),
     "MXFP4 as W4A16": (replace(MXFP4, tokens=6, precision="w4a16"), "n128_k256_t8_c2"),
     "INT4": (replace(MXFP4, tokens=6, weights="int4", precision="w4a16"), "n256_k128_t8_c2"),
     "FP12": (replace(FP8, tokens=6, weights="fp12", precision="w12a16"), "n256_k64_t8_c2"),

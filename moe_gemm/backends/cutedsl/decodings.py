@@ -13,6 +13,7 @@ from moe_gemm.formats.packings.fp8_fragments import (
     FP8_CHANNEL_FRAGMENTS,
     FP8_TENSOR_FRAGMENTS,
 )
+from moe_gemm.formats.packings.fp8_pairs import FP8_PAIRS
 from moe_gemm.formats.packings.fp12_fragments import FP12_FRAGMENTS
 from moe_gemm.formats.packings.int4_fragments import INT4_FRAGMENTS
 from moe_gemm.formats.packings.mxfp4_fragments import MXFP4_FRAGMENTS
@@ -42,6 +43,10 @@ DECODINGS: Mapping[tuple[str, str], Decoding] = MappingProxyType(
         ("fp8_channel", "w8a8"): Decoding(FP8_CHANNEL_FRAGMENTS, decoders.FP8_ROWS),
         ("fp8_tensor", "w8a8"): Decoding(FP8_TENSOR_FRAGMENTS, decoders.FP8_ROWS),
         ("fp12", "w12a16"): Decoding(FP12_FRAGMENTS, decoders.FP12),
+        **{
+            (name, "w8a16"): Decoding(packing, decoders.FP8_PAIRS[packing.has_row_scales])
+            for name, packing in FP8_PAIRS.items()
+        },
         ("bf16", "bf16"): Decoding(BF16_ROWS, decoders.BF16),
     }
 )

@@ -11,7 +11,7 @@ takes one to three multiplications:
 
 from typing import NamedTuple
 
-from cutlass import Float32, Int32, Uint32, cute
+from cutlass import Int32, Uint32, cute
 
 from moe_gemm.backends.cutedsl.kernels import ptx
 from moe_gemm.backends.cutedsl.kernels.decoders import pairs
@@ -21,7 +21,6 @@ from moe_gemm.formats.geometry import UNIT_CODE_BYTES, INT4Layout
 ROW_MASKS = (0x000F000F, 0x00F000F0)
 MINUS_EIGHTS = 0x80808008
 """The code 8 of each row as its mask leaves it, with the sign set."""
-HIGH_HALVES = 0x7632
 
 
 class Unit(NamedTuple):
@@ -75,9 +74,7 @@ def _split_scales(words: list[Uint32], group: int, dtype: str) -> tuple[Uint32, 
         bits = [scale.bitcast(Uint32) for scale in ptx.unpack_pair(words[group], dtype)]
     else:
         bits = words[2 * group : 2 * group + 2]
-    rests = [word.bitcast(Float32) - (word & Uint32(0xFFFF0000)).bitcast(Float32) for word in bits]
-    leading = ptx.permute(bits[0], bits[1], Uint32(HIGH_HALVES))
-    return leading, ptx.pack_pair(rests[0], rests[1], "bfloat16")
+    return pairs.split_factors(bits)
 
 
 def _less_zero_points(codes: list[Uint32], zero_points: Uint32 | None, group: int) -> list[Uint32]:
@@ -102,8 +99,5 @@ def make_fragment(spec: DecodingSpec, chunk: list[Unit], step: int, unit: int) -
     levels = _less_zero_points(codes, zero_points, group)
     if layout.scale_dtype == "bfloat16":
         return [pairs.multiply(pair, scales[group], i % 2) for i, pair in enumerate(levels)]
-    leading, rests = _split_scales(scales, group, layout.scale_dtype)
-    return [
-        pairs.multiply_add(pair, leading, pairs.multiply(pair, rests, i % 2), i % 2, by_row=False)
-        for i, pair in enumerate(levels)
-    ]
+    split = _split_scales(scales, group, layout.scale_dtype)
+    return [pairs.multiply_split(pair, split, i % 2) for i, pair in enumerate(levels)]

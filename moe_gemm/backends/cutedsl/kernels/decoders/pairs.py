@@ -4,9 +4,11 @@ The four pairs of a fragment alternate between a thread's two rows. A word of fa
 each row, the first in its low half.
 """
 
-from cutlass import Int32, Uint32
+from cutlass import Float32, Int32, Uint32
 
 from moe_gemm.backends.cutedsl.kernels import ptx
+
+HIGH_HALVES = 0x7632
 
 
 def _of_row(word: str, name: str, row: int) -> str:
@@ -30,6 +32,20 @@ def multiply_add(
     result = f"fma.rn.bf16x2 $0, $1, scale, {'addend' if by_row else '$3'};"
     text = f"{{ .reg .b16 low, high; {_of_row('$2', 'scale', row)} {addend} {result} }}"
     return ptx.asm(text, [pair, factors, addends], [Uint32])[0]
+
+
+def split_factors(floats: list[Uint32]) -> tuple[Uint32, Uint32]:
+    """Splits the bits of both rows' float32 factors into leading parts and rests, in bfloat16."""
+    rests = [
+        word.bitcast(Float32) - (word & Uint32(0xFFFF0000)).bitcast(Float32) for word in floats
+    ]
+    leading = ptx.permute(floats[0], floats[1], Uint32(HIGH_HALVES))
+    return leading, ptx.pack_pair(rests[0], rests[1], "bfloat16")
+
+
+def multiply_split(pair: Uint32, factors: tuple[Uint32, Uint32], row: int) -> Uint32:
+    """Multiplies by a factor from `split_factors`. Only the last rounding is of any size."""
+    return multiply_add(pair, factors[0], multiply(pair, factors[1], row), row, by_row=False)
 
 
 def rotate_left(word: Uint32, bits: int) -> Uint32:

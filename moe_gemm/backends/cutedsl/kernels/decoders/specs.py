@@ -22,6 +22,7 @@ from moe_gemm.formats.geometry import (
     UNIT_ROWS,
     Folding,
     INT4Layout,
+    fp8_unit_bytes,
 )
 
 STEP_K = 16
@@ -149,6 +150,13 @@ NVFP4 = Decoder("nvfp4", "", PANEL_CHUNK_BYTES, weight_scale=256.0)
 MXFP4 = Decoder("mxfp4", "_mxfp4", PANEL_UNITS * MXFP4_UNIT_BYTES, weight_scale=0.5)
 FP12 = Decoder("fp12", "_fp12", PANEL_UNITS * FP12_UNIT_BYTES)
 BF16 = Decoder("bf16", "_plain", PANEL_ROWS * CHUNK_ROW_BYTES, is_plain=True)
+FP8_PAIRS = {
+    has_rows: Decoder(
+        "fp8_pairs", "_fp8" + "_rows" * has_rows, PANEL_UNITS * fp8_unit_bytes(has_rows)
+    )
+    for has_rows in (False, True)
+}
+"""By whether each row has a scale of its own."""
 FOLDED_NVFP4 = A8Decoder("folded", "_nvfp4", NVFP4_FOLDING.panel_chunk_bytes, folding=NVFP4_FOLDING)
 FOLDED_MXFP4 = A8Decoder("folded", "_mxfp4", MXFP4_FOLDING.panel_chunk_bytes, folding=MXFP4_FOLDING)
 FP8_BLOCKS = A8Decoder(
