@@ -30,6 +30,12 @@ def _row_distribution(mean: float) -> list[tuple[int, float]]:
     return [(rows, step * probability(rows)) for rows in range(1, int(4 * mean) + 16, step)]
 
 
+def active_experts(problem: Problem, tokens: int) -> float:
+    """How many local experts a few tokens reach. The rank that sets the pace has one at least."""
+    unused = (1 - problem.top_k / problem.num_experts) ** tokens
+    return max(problem.local_experts * (1 - unused), 1.0)
+
+
 def soft_max(first: float, second: float) -> float:
     """Two limits of like size never overlap perfectly."""
     return float((first**6 + second**6) ** (1 / 6))

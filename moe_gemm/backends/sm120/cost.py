@@ -3,10 +3,11 @@
 from functools import lru_cache, partial
 from typing import NamedTuple
 
-from moe_gemm.backends.cost import soft_max, steady_us
+from moe_gemm.backends.cost import active_experts, soft_max, steady_us
+from moe_gemm.backends.cutedsl.kernels.direct.spec import DirectSpec
 from moe_gemm.backends.cutedsl.split_k import most_splits
 from moe_gemm.backends.sm120.kernels.spec import WarpSpec, WarpW4A4Spec
-from moe_gemm.formats.geometry import ROW_GROUP, UNIT_ROWS, cdiv
+from moe_gemm.formats.geometry import CHUNK_K, ROW_GROUP, UNIT_ROWS, cdiv
 from moe_gemm.ops.moe import Problem
 
 
@@ -24,7 +25,7 @@ class Rates(NamedTuple):
     mma_cycles: float
 
 
-RTX_5090 = Rates(2407.0, 1.792e6 / 170, 4.0)
+RTX_5090 = Rates(2407.0, 1.792e6 / 170, 8.0)
 """It has 170 SMs, 1,792 GB/s, and 209.5, 419 and 1,676 dense TFLOP/s in 16, 8 and 4 bits."""
 H100 = Rates(1830.0, 3.35e6 / 132, 1.6)
 """It has 132 SMs and 3,350 GB/s. `mma.sync` reaches about 5/8 of its 989 TFLOP/s."""
@@ -39,6 +40,9 @@ STAGE_CYCLES = 100.0
 TILE_CYCLES = 600.0
 EPILOGUE_CYCLES_PER_SUM = 14.0
 START_US = 3.5
+DIRECT_START_US = 2.0
+DIRECT_STEP_CYCLES = 40.0
+"""An SM's time to start one warp's copies, with its share of adding up and waiting."""
 JOIN_US = 2.5
 """Finding a tile's splits and adding them up, as long as the same code takes on an H100."""
 
@@ -76,3 +80,18 @@ def gemm_us(
     tile_us, bandwidth = partial(_tile_us, rates), rates.memory_bytes_per_us * sm_count
     steady = steady_us(problem, op, spec, tokens, sm_count, tile_us, bandwidth, splits)
     return steady + START_US + JOIN_US * spec.splits_k
+
+
+def direct_us(
+    rates: Rates, problem: Problem, op: str, spec: DirectSpec, tokens: int, sm_count: int
+) -> float:
+    """The expected time of a direct kernel. With half an SM, it has few loads in flight."""
+    (n, k), active = problem.matrix(op), active_experts(problem, tokens)
+    strips, chunk_k = cdiv(n, spec.warp_units * UNIT_ROWS), spec.decoder.chunk_k
+    sm_strips = active * strips / sm_count + 0.5 if spec.is_fc1 else cdiv(strips, sm_count) * active
+    mmas = 4 * spec.warp_units * chunk_k / CHUNK_K
+    math_us = (mmas * (rates.mma_cycles + DECODE_CYCLES) + DIRECT_STEP_CYCLES) / rates.cycles_per_us
+    step_us = soft_max(math_us, MEMORY_LATENCY_US / (spec.warps * max(spec.stages, 1)))
+    weight_bytes = active * n * k * problem.format.bytes_per_weight
+    memory_us = weight_bytes / (rates.memory_bytes_per_us * sm_count)
+    return soft_max(memory_us, sm_strips * cdiv(k, chunk_k) * step_us) + DIRECT_START_US

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from typing_extensions import override
 
+from autotune import Device
 from moe_gemm.backends.base import Tiling
 from moe_gemm.backends.cutedsl.a8_dataflow import A8Prologue, ScaledChunks
 from moe_gemm.backends.cutedsl.a16_dataflow import CoreMatrices
@@ -14,6 +15,7 @@ from moe_gemm.backends.cutedsl.family import CuteFamily
 from moe_gemm.backends.cutedsl.pipeline import Dataflow
 from moe_gemm.backends.cutedsl.prologue import NVFP4Prologue, Prologue
 from moe_gemm.backends.cutedsl.split_k import partials_bytes
+from moe_gemm.backends.sm120.direct import WarpDirectTiling
 from moe_gemm.backends.sm120.tactics import TOKEN_TILES, WarpTiling
 from moe_gemm.backends.sm120.w4a4_dataflow import CodeChunks
 from moe_gemm.formats.packings.nvfp4_operands import NVFP4_OPERANDS
@@ -32,6 +34,7 @@ class Sm120Family(CuteFamily):
     # Wide, because its cost model has not been compared with such a GPU.
     search_within = 2.0
     tiling: ClassVar[type[WarpTiling]] = WarpTiling
+    direct_tiling: ClassVar[type[WarpDirectTiling]] = WarpDirectTiling
 
     @override
     def is_made_for(self, arch: str, precision: str) -> bool:
@@ -50,3 +53,8 @@ class Sm120Family(CuteFamily):
     @override
     def all_tilings(self, problem: Problem) -> Sequence[Tiling]:
         return [self.tiling(token_tile) for token_tile in TOKEN_TILES]
+
+    @override
+    def tilings(self, device: Device, problem: Problem) -> Sequence[Tiling]:
+        sorting = super().tilings(device, problem)
+        return [*sorting, *self.direct_tiling.offered(problem)] if sorting else ()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import TypeVar
 
-from moe_gemm.backends.cost import soft_max, steady_us
+from moe_gemm.backends.cost import active_experts, soft_max, steady_us
 from moe_gemm.backends.cutedsl.kernels.decoders.specs import HALF_K, STEP_K
 from moe_gemm.backends.cutedsl.kernels.direct.spec import DirectSpec
 from moe_gemm.backends.cutedsl.kernels.persistent.spec import PersistentSpec
@@ -131,8 +131,7 @@ def linear_us(n: int, k: int, spec: Sm90Spec, splits: int, tokens: int, sm_count
 def direct_us(problem: Problem, op: str, spec: DirectSpec, tokens: int, sm_count: int) -> float:
     """The expected time of a direct kernel. Its busiest SM may decode slower than memory reads."""
     n, k = problem.matrix(op)
-    unused = (1 - problem.top_k / problem.num_experts) ** tokens
-    active = max(problem.local_experts * (1 - unused), 1.0)
+    active = active_experts(problem, tokens)
     strips, steps = cdiv(n, spec.warp_units * UNIT_ROWS), cdiv(k, CHUNK_K)
     step_us = DIRECT_STEP_US[spec.warp_units] * DIRECT_SLOWDOWN[spec.warps]
     if spec.table_bytes:

@@ -51,9 +51,4 @@ def multiply(
     spec: DirectSpec, acc: list[Float32], weights: list[Uint32], tokens: list[Uint32]
 ) -> list[Float32]:
     """Adds one K step of one unit."""
-    kind = ptx.PTX_TYPES[spec.math_dtype]
-    text = (
-        f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {ptx.operands(0, 4)}, "
-        f"{ptx.operands(8, 4)}, {ptx.operands(12, 2)}, {ptx.operands(4, 4)};"
-    )
-    return ptx.asm(text, [*acc, *weights, *tokens], [Float32] * LANE_ACCS)
+    return ptx.multiply_in_warp(acc, weights, tokens, spec.math_dtype)

@@ -13,7 +13,7 @@ from cutlass import Float32, Uint32, cute
 from moe_gemm.backends.cutedsl.kernels import fp8, ptx
 
 OPCODE = (
-    "mma.sync.aligned.m16n8k64.row.col.kind::mxf4nvf4.block_scale.scale_vec::4X"
+    "mma.sync.aligned.kind::mxf4nvf4.block_scale.scale_vec::4X.m16n8k64.row.col"
     ".f32.e2m1.e2m1.f32.ue4m3"
 )
 TWO_TO_THE_14 = 0x74007400
