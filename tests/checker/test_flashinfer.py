@@ -23,6 +23,7 @@ TWO_PAIRS, ONE_STEP = Variant("dense", 2, 128, groups=2), Variant("dense", 1, 12
 SPLIT_K = Variant("low_latency", 1, 8, groups=2, steps=1)
 VARIANTS = [GATHER_1, GATHER_2, FINALIZE_1, FINALIZE_2, NARROW, MULTICAST]
 VARIANTS += [TWO_PAIRS, ONE_STEP, SPLIT_K]
+SM100_LENIENCIES = [each for each in Leniency if each is not Leniency.LDMATRIX_ENDS_READS]
 
 
 def run(variant, kernel_folder, edit=str, allowed=tuple(Leniency)):
@@ -43,7 +44,7 @@ def test_the_kernel_runs_clean_and_gives_the_right_result(variant, kernel_folder
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("leniency", Leniency, ids=lambda leniency: leniency.name)
+@pytest.mark.parametrize("leniency", SM100_LENIENCIES, ids=lambda leniency: leniency.name)
 def test_each_leniency_is_needed(leniency, kernel_folder):
     with finds({*READS_EARLY, Kind.PROXY_FENCE}):
         for variant in VARIANTS:

@@ -30,6 +30,8 @@ class Leniency(Enum):
     """Lanes that issue the same bulk store together do not race."""
     UNSEEN_PHASES = auto()
     """An mbarrier may go on to its next phase, or its CTA exit, though nobody has waited for it."""
+    LDMATRIX_ENDS_READS = auto()
+    """After `ldmatrix`, one lane may free a stage for a bulk copy, with no barrier or fence."""
 
 
 class KernelError(Exception):

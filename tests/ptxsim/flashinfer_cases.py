@@ -98,11 +98,11 @@ def compile_variants(variants: Iterable[Variant], cache_dir: Path) -> dict[Varia
     }
 
 
-def _longs(*values: int) -> bytes:
+def longs(*values: int) -> bytes:
     return struct.pack(f"<{len(values)}q", *values)
 
 
-def _divisor(value: int) -> bytes:
+def divisor(value: int) -> bytes:
     """With the multiplier and shifts of Granlund and Montgomery's division."""
     bits = (value - 1).bit_length()
     multiplier = ((1 << bits) - value << 32) // value + 1
@@ -116,11 +116,11 @@ def _scale_offsets(rows: int, blocks: int) -> np.ndarray:
     return tile * SCALE_TILE_BYTES + row % 32 * 16 + row % 128 // 32 * 4 + block % 4
 
 
-def _decoded(matrix: NVFP4Tensor) -> torch.Tensor:
+def decoded(matrix: NVFP4Tensor) -> torch.Tensor:
     return reference.decode(matrix.codes, matrix.block_scales, matrix.global_scale)
 
 
-def _tensor_maps(
+def tensor_maps(
     memory: GlobalMemory,
     name: str,
     matrix: NVFP4Tensor,
@@ -176,7 +176,7 @@ class _Problem:
         self.routes = torch.randperm(TOKENS * TOP_K, generator=self.generator)[: len(rows)]
         row_routes = torch.full((self.height,), -1).index_put((rows,), self.routes)
         self.tile_experts, self.tile_limits, self.tile_count, self.row_routes = (
-            _longs(self.memory.input(name, np.asarray(values).astype(np.int32)))
+            longs(self.memory.input(name, np.asarray(values).astype(np.int32)))
             for name, values in {
                 "tile experts": experts,
                 "tile limits": limits,
@@ -187,21 +187,21 @@ class _Problem:
 
     def input(self, name: str, tensor: torch.Tensor, *sizes: int) -> bytes:
         """A tensor argument: the address, then those sizes and strides that are not static."""
-        return _longs(self.memory.input(name, as_bytes(tensor)), *sizes)
+        return longs(self.memory.input(name, as_bytes(tensor)), *sizes)
 
     def alphas(self, tokens: NVFP4Tensor) -> bytes:
         return self.input("alphas", self.weights.global_scale * tokens.global_scale)
 
     def products(self, rows: torch.Tensor) -> torch.Tensor:
         """Of each used row with its expert's weights."""
-        by_expert = rows @ _decoded(self.weights).mT
+        by_expert = rows @ decoded(self.weights).mT
         return by_expert[self.experts, torch.arange(len(rows))]
 
     def weight_maps(self) -> list[Argument]:
         # The CTAs of a pair each load half of the scales, and send them to both.
         ctas, panels = self.variant.ctas, self.variant.n_tile // 128
         box = (4 * min(panels, ctas) // ctas, max(panels // ctas, 1), 1)
-        codes, scales = _tensor_maps(
+        codes, scales = tensor_maps(
             self.memory, "B", self.weights, self.variant.n_tile // ctas, box
         )
         return [codes, scales]
@@ -209,7 +209,7 @@ class _Problem:
     def run(self, kernel: Compiled, arguments: list[Argument]) -> None:
         ctas, blocks = self.variant.ctas, N // self.variant.n_tile
         tiles = self.height // 128
-        schedule = [tiles, blocks, _divisor(blocks), _divisor(tiles // ctas), *[None] * 4]
+        schedule = [tiles, blocks, divisor(blocks), divisor(tiles // ctas), *[None] * 4]
         launch = KernelLaunch(
             self.variant.op,
             kernel.ptx,
@@ -240,7 +240,7 @@ def _run_gather(problem: _Problem, kernel: Compiled) -> float:
         problem.input("x scales", x.block_scales, TOKENS, K // 16, K // 16),
         *(b_scales, None),
         *(TensorMap(codes_at, 4, (width, height), (width // 2,), (64, 128), swizzle=32), None),
-        _longs(scales_at) + struct.pack("<3i", height // 128, width // 64, panel_bytes),
+        longs(scales_at) + struct.pack("<3i", height // 128, width // 64, panel_bytes),
         problem.input("hidden scale", torch.tensor([1 / HIDDEN_SCALE])),
         *(problem.tile_experts, problem.tile_limits, problem.row_routes, problem.tile_count),
         problem.alphas(x),
@@ -252,7 +252,7 @@ def _run_gather(problem: _Problem, kernel: Compiled) -> float:
     scales = memory.result(scales_at, _scale_offsets(height, width // 16)[rows])
     require((scales < 0x7F).all(), Kind.WRONG_RESULT, "a scale is negative or not a number")
     actual = reference.decode(*map(torch.tensor, (codes, scales, HIDDEN_SCALE)))
-    sums = problem.products(_decoded(x)[0, problem.routes // TOP_K])
+    sums = problem.products(decoded(x)[0, problem.routes // TOP_K])
     up, gate = (half.flatten(1) for half in sums.unflatten(1, (-1, 2, INTERLEAVE)).unbind(2))
     expected = reference.round_to_nvfp4(reference.activate(SwiGLU(), gate, up), HIDDEN_SCALE)
     wrong = (actual - expected).abs().unflatten(1, (-1, 16))
@@ -271,11 +271,11 @@ def _run_finalize(problem: _Problem, kernel: Compiled) -> float:
     hidden = problem.random_tokens(height)
     factors = 0.1 + torch.rand(TOKENS * TOP_K, generator=problem.generator)
     out_at = memory.output("out", TOKENS * N * 2, np.zeros(TOKENS * N, np.uint16))
-    a_codes, a_scales = _tensor_maps(memory, "A", hidden, 128, (4, 1))
+    a_codes, a_scales = tensor_maps(memory, "A", hidden, 128, (4, 1))
     b_codes, b_scales = problem.weight_maps()
     arguments = [
-        *(a_codes, _longs(height, K), b_codes, None, a_scales, None, b_scales, None),
-        _longs(out_at, TOKENS, N, N),
+        *(a_codes, longs(height, K), b_codes, None, a_scales, None, b_scales, None),
+        longs(out_at, TOKENS, N, N),
         *(problem.tile_experts, problem.tile_count, problem.tile_limits),
         problem.alphas(hidden),
         problem.row_routes,
@@ -284,7 +284,7 @@ def _run_finalize(problem: _Problem, kernel: Compiled) -> float:
     ]
     problem.run(kernel, arguments)
 
-    rows = problem.products(_decoded(hidden)[0, problem.rows]) * factors[problem.routes, None]
+    rows = problem.products(decoded(hidden)[0, problem.rows]) * factors[problem.routes, None]
     expected = torch.zeros(TOKENS, N).double().index_add(0, problem.routes // TOP_K, rows)
     actual = torch.from_numpy(memory.result(out_at)).view(torch.bfloat16).view(TOKENS, N)
     return check_accuracy(actual, expected)
@@ -299,20 +299,20 @@ def _run_dense(variant: Variant, kernel: Compiled, machine: Machine, seed: int) 
     memory, (_, ctas, n_tile, groups, steps) = machine.memory, astuple(variant)
     height, width, generator = N + 128 * ctas, n_tile * groups, torch.Generator().manual_seed(seed)
     a, b = (NVFP4.random((1, rows, K), generator) for rows in (height, max(width, 128)))
-    a_codes, a_scales = _tensor_maps(memory, "A", a, 128 // groups, (steps // groups, 1), steps)
-    b_codes, b_scales = _tensor_maps(memory, "B", b, n_tile // ctas, (steps // ctas, 1), steps)
+    a_codes, a_scales = tensor_maps(memory, "A", a, 128 // groups, (steps // groups, 1), steps)
+    b_codes, b_scales = tensor_maps(memory, "B", b, n_tile // ctas, (steps // ctas, 1), steps)
     out_at, strip = memory.output("out", height * width * 2), min(n_tile, 32)
     out = TensorMap(out_at, 16, (width, height), (width * 2,), (strip, 128), swizzle=2 * strip)
     arguments = [
         *(_MMA_STATE, _MMA_STATE, a_codes, struct.pack("<2i", height, K), b_codes, None),
         *(a_scales, None, b_scales, None, out, None),
-        *(height // 128, groups, _divisor(height // 128 // ctas), _divisor(1), *[None] * 4),
-        _longs(memory.input("alpha", as_bytes(a.global_scale * b.global_scale))),
+        *(height // 128, groups, divisor(height // 128 // ctas), divisor(1), *[None] * 4),
+        longs(memory.input("alpha", as_bytes(a.global_scale * b.global_scale))),
     ]
     shape = (ctas, groups, CLUSTERS), kernel.threads, kernel.shared_bytes, (ctas, groups, 1)
     machine.run([KernelLaunch(variant.op, kernel.ptx, arguments, *shape)])
     actual = torch.from_numpy(memory.result(out_at)).view(torch.bfloat16).view(height, width)
-    return check_accuracy(actual, _decoded(a)[0] @ _decoded(b)[0, :width].T)
+    return check_accuracy(actual, decoded(a)[0] @ decoded(b)[0, :width].T)
 
 
 def _run_low_latency(variant: Variant, kernel: Compiled, machine: Machine, seed: int) -> float:
@@ -320,19 +320,19 @@ def _run_low_latency(variant: Variant, kernel: Compiled, machine: Machine, seed:
     memory, (_, _, width, splits, steps) = machine.memory, astuple(variant)
     height, generator = 256, torch.Generator().manual_seed(seed)
     a, b = (NVFP4.random((1, rows, K), generator) for rows in (height, 128))
-    a_codes, a_scales = _tensor_maps(memory, "A", a, 128, (steps, 1, 1), steps)
-    b_codes, b_scales = _tensor_maps(memory, "B", b, width, (steps, 1, 1), steps)
+    a_codes, a_scales = tensor_maps(memory, "A", a, 128, (steps, 1, 1), steps)
+    b_codes, b_scales = tensor_maps(memory, "B", b, width, (steps, 1, 1), steps)
     out_at = memory.output("out", height * width * 2)
     arguments = [
         *(_MMA_STATE, _MMA_STATE, a_codes, struct.pack("<3i", height, K, 1), b_codes, None),
         *(a_scales, None, b_scales, None),
-        _longs(out_at) + struct.pack("<5i", height, width, 1, height, height * width),
-        _longs(memory.input("alpha", as_bytes(a.global_scale * b.global_scale))),
+        longs(out_at) + struct.pack("<5i", height, width, 1, height, height * width),
+        longs(memory.input("alpha", as_bytes(a.global_scale * b.global_scale))),
     ]
     shape = (height // 128, 1, splits), kernel.threads, kernel.shared_bytes, (1, 1, splits)
     machine.run([KernelLaunch(variant.op, kernel.ptx, arguments, *shape)])
     actual = torch.from_numpy(memory.result(out_at)).view(torch.bfloat16).view(width, height)
-    return check_accuracy(actual, _decoded(b)[0, :width] @ _decoded(a)[0].T)
+    return check_accuracy(actual, decoded(b)[0, :width] @ decoded(a)[0].T)
 
 
 def run_variant(

@@ -54,7 +54,7 @@ def kernels(case: LayerCase, tactics: Tactics) -> list[KernelSpec]:
 
 
 def least_sm_count(case: LayerCase, tactics: Tactics) -> int:
-    return max(gemm.cluster_ctas for gemm in gemm_specs(case.problem, *tactics))
+    return max(getattr(gemm, "cluster_ctas", 1) for gemm in gemm_specs(case.problem, *tactics))
 
 
 def make_pipeline(case: LayerCase, tactics: Tactics, sm_count: int) -> pipeline.CutePipeline:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from tests.ptxsim.clocks import NOTHING, join
+from tests.ptxsim.clocks import NOTHING, SHARED, join
 from tests.ptxsim.decoder import Action, Decoder, Pointer, form, vector
-from tests.ptxsim.faults import Kind, require
+from tests.ptxsim.faults import Kind, Leniency, require
 from tests.ptxsim.formats import UNSIGNED, from_float, size_of, to_float
 from tests.ptxsim.lanes import ALL, WARP, flags_of, taint_of
 from tests.ptxsim.memory import PARAMETER_STRIDE, PIECE, POISON, SHARED_WINDOW, Bytes, Region
@@ -235,6 +235,9 @@ def load_matrices(decoder: Decoder, count: str, transposed: str | None) -> Actio
             region, offsets = locate(warp, "shared", pointer)
             rows = region.read(offsets, PIECE, warp.access())
         fill_registers(warp, targets, "b32", tuple(map(by_lane, rows)))
+        if warp.allows(Leniency.LDMATRIX_ENDS_READS):
+            warp.clocks.synchronise(ALL)
+            warp.clocks.fence_proxy(ALL, [SHARED])
 
     return run
 

@@ -116,11 +116,10 @@ def _transposed(matrix: Matrix) -> Matrix:
     return matrix[0].T, None if matrix[1] is None else matrix[1].T
 
 
-_NVFP4 = r"kind::mxf4nvf4\.block_scale\.scale_vec::4X"
-
-
-@form(rf"mma\.sync\.aligned\.m16n8k64\.row\.col\.{_NVFP4}\.f32\.e2m1\.e2m1\.f32\.ue4m3")
-@form(rf"mma\.sync\.aligned\.{_NVFP4}\.m16n8k64\.row\.col\.f32\.e2m1\.e2m1\.f32\.ue4m3")
+@form(
+    r"mma\.sync\.aligned\.kind::mxf4nvf4\.block_scale\.scale_vec::4X"
+    r"\.m16n8k64\.row\.col\.f32\.e2m1\.e2m1\.f32\.ue4m3"
+)
 def multiply_block_scaled(decoder: Decoder) -> Action:
     """Only the selectors {0, 0} are calibrated, so no others are taken.
 
