@@ -20,6 +20,8 @@ each_decoder = pytest.mark.parametrize("weights", BOUNDS)
 
 
 class Uneven(Random):
+    backend = "cutedsl"
+
     def __init__(self, weights, *sizes):
         self.weights = weights
         super().__init__("cuda", *sizes)
@@ -28,7 +30,8 @@ class Uneven(Random):
         return a8.random_matrix(self.weights, (self.experts, rows, width), self.generator)
 
     def layer(self, **options):
-        return super().layer(precision=a8.PRECISIONS[self.weights], backend="cutedsl", **options)
+        precision = a8.PRECISIONS[self.weights]
+        return super().layer(precision=precision, backend=self.backend, **options)
 
 
 class Gaussian(Uneven):
@@ -48,7 +51,7 @@ def outputs_of_every_tactic(case, inputs, biases=(None,) * 3, deterministic=Fals
     backend, (x, ids, _) = layer._executor, inputs
     dtype = x.dtype if isinstance(x, torch.Tensor) else BF16
     problem = backend._problem(ids.shape[1], dtype)
-    pairs, judged = tactic_pairs(problem), None
+    pairs, judged = tactic_pairs(problem, backend=case.backend), None
     backend._dispatcher.kernels.load(spec for pair in pairs for spec in gemm_specs(problem, *pair))
     for fc1, fc2 in pairs:
         out = torch.full(x.shape, torch.nan, dtype=dtype, device="cuda")

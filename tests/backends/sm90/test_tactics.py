@@ -38,21 +38,20 @@ def ids_of_every_width():
 
 
 def check_every_tactic(hidden, intermediate, activation, dtype, deterministic=False, **options):
-    """`options` go to the reference too."""
-    kind, ids = options.pop("kind", Random), ids_of_every_width()
+    """The `options` that are not taken out here go to both the layer and the reference."""
+    kind, ids = options.pop("kind", Random), options.pop("ids", ids_of_every_width())
+    name = options.pop("backend", "cutedsl")
     case = kind("cuda", len(ROWS_PER_EXPERT), hidden, intermediate, activation)
     inputs = case.inputs(len(ids), dtype=dtype, ids=ids)
     if options.pop("biased", False):
         options["biases"] = case.biases()
-    precision = "w4a4" if "input_scales" in options else "auto"
+    precision = options.pop("precision", "w4a4" if "input_scales" in options else "auto")
     expected = case.expected(inputs, **options)
 
-    layer = case.layer(
-        deterministic=deterministic, precision=precision, backend="cutedsl", **options
-    )
+    layer = case.layer(deterministic=deterministic, precision=precision, backend=name, **options)
     backend = layer._executor
     problem = backend._problem(2, dtype)
-    pairs = tactic_pairs(problem)
+    pairs = tactic_pairs(problem, backend=name)
     backend._dispatcher.kernels.load(spec for pair in pairs for spec in gemm_specs(problem, *pair))
     for fc1, fc2 in pairs:
         out = torch.full_like(inputs[0], torch.nan)
