@@ -16,7 +16,7 @@ from moe_gemm.verify.cases import kernels_of, rounds_for
 from tests.ptxsim import flashinfer_cases
 from tests.ptxsim.ptx_cache import compile_files
 from tests.support import compare_flashinfer as compare
-from tests.support import sass
+from tests.support import sass, scoreboards
 from tests.support.cases import ROOT
 
 pytest.importorskip("cutlass")
@@ -61,7 +61,10 @@ def test_every_tactic_compiles_within_an_sm_with_no_spills(arch, kernel_folder):
 )
 def test_so_does_every_variant(arch, activation, biased, kernel_folder):
     problem = replace(PLAIN, activation=activation, biased=biased)
-    check(kernels_of(rounds_for(problem, arch)), arch, kernel_folder)
+    check(specs := kernels_of(rounds_for(problem, arch)), arch, kernel_folder)
+    for spec, cubin in compile_files(specs, arch, kernel_folder / "ptxsim").items():
+        if isinstance(spec, Sm100Spec):
+            assert not scoreboards.early_hand_overs(scoreboards.read(cubin)), spec.name
 
 
 def test_the_report_agrees_with_the_disassembler_and_shows_a_spill(kernel_folder, tmp_path):
@@ -92,6 +95,24 @@ def test_the_report_agrees_with_the_disassembler_and_shows_a_spill(kernel_folder
 def test_only_the_hand_over_to_fc2_has_device_wide_fences(spec, fences, kernel_folder):
     cubin = compile_files([spec], "sm_100", kernel_folder / "ptxsim")[spec]
     assert compare.device_fences(sass.disassemble(cubin)) == fences
+
+
+@pytest.mark.every_compiler
+@pytest.mark.parametrize(
+    "spec",
+    [
+        Sm100Spec("swiglu", "nvfp4", 128, 16, splits_k=True),
+        Sm100Spec("atomic", "bfloat16", 256, 256, 2),
+    ],
+    ids=["split", "pair"],
+)
+def test_an_accumulator_is_freed_only_after_its_load_has_ended(spec, kernel_folder):
+    """Both free it before they need the sums, so nothing else makes them wait."""
+    code = scoreboards.read(compile_files([spec], "sm_100", kernel_folder / "ptxsim")[spec])
+    assert not scoreboards.early_hand_overs(code)
+    (load,) = (each for each in code if each.text.startswith("LDTM"))
+    hasty = [each._replace(wait_mask=each.wait_mask & ~(1 << load.signals)) for each in code]
+    assert any(text.startswith("SYNCS.ARRIVE") for text in scoreboards.early_hand_overs(hasty))
 
 
 def test_loops_are_counted_without_their_waits_slow_paths():

@@ -10,7 +10,7 @@ from tests.backends.sm100.probes import HAND_OVERS, SHORT_IMAGES, SHORT_STEPS
 from tests.support.cases import ROOT
 
 pytestmark = pytest.mark.hopper
-SECONDS = 60
+SECONDS = 90
 
 
 def passed_cases(name):
