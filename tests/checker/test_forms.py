@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.checker import test_blackwell, test_flashinfer, test_hopper
+from tests.checker import test_blackwell, test_flashinfer, test_hopper, test_probes
 from tests.checker import test_split_k as test_parts
 from tests.ptxsim import flashinfer_cases, layer
 from tests.ptxsim.parser import parse
@@ -34,7 +34,7 @@ def test_no_unlisted_opcode_is_ours_alone(kernel_folder):
     cache = kernel_folder / "ptxsim"
     flashinfer = flashinfer_cases.compile_variants(test_flashinfer.VARIANTS, cache).values()
     proven = opcodes(kernel.ptx for kernel in flashinfer)
-    hopper = test_hopper.kernels() + test_parts.kernels(test_parts.HOPPER)
+    hopper = test_hopper.kernels() + test_parts.kernels(test_parts.HOPPER) + test_probes.KERNELS
     proven |= opcodes(compile_ptx(hopper, "sm_90", cache).values())
     blackwell = test_blackwell.kernels() + test_parts.kernels(test_parts.BLACKWELL)
     ours = opcodes(compile_ptx(blackwell, "sm_100", cache).values())
@@ -44,7 +44,7 @@ def test_no_unlisted_opcode_is_ours_alone(kernel_folder):
 
 @pytest.mark.slow
 def test_the_list_is_exactly_what_only_our_runs_execute(kernel_folder):
-    cache, proven, ours = kernel_folder / "ptxsim", set(), set()
+    cache, proven, ours = kernel_folder / "ptxsim", test_probes.all_forms(kernel_folder), set()
     for variant in test_flashinfer.VARIANTS:
         proven |= test_flashinfer.run(variant, kernel_folder)[1]
     for case, layout in test_hopper.RUNS.values():
