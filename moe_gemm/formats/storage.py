@@ -66,7 +66,7 @@ class Weights(ABC):
 
     def load(self, matrices: Matrices, biases: Biases = NO_BIASES) -> None:
         """Overwrites the values in place, so captured graphs see the new ones."""
-        self._check(matrices)
+        self.check(matrices)
         own = {tensor.untyped_storage().data_ptr() for tensor in self.expert_tensors()}
 
         def apart(tensor: torch.Tensor) -> torch.Tensor:
@@ -81,7 +81,7 @@ class Weights(ABC):
             self.biases[name].copy_(bias)
         self._store(matrices)
 
-    def _check(self, matrices: Matrices) -> None:  # noqa: B027
+    def check(self, matrices: Matrices) -> None:  # noqa: B027
         """Raises `ValueError` for values that cannot be stored."""
 
     @abstractmethod
@@ -189,7 +189,7 @@ class PackedWeights(Weights):
         return [part for part in (*self.fc1, *self.fc2) if isinstance(part, torch.Tensor)]
 
     @override
-    def _check(self, matrices: Matrices) -> None:
+    def check(self, matrices: Matrices) -> None:
         for name, matrix in matrices.items():
             self.packing.validate(name, matrix)
 

@@ -11,6 +11,7 @@ from moe_gemm.modules.linear import DTYPES, Linear
 from moe_gemm.modules.parallel import ParallelMoE
 from moe_gemm.modules.router import Router
 from moe_gemm.modules.shared_experts import DenseExpert, DenseMatrices
+from moe_gemm.modules.whole_loads import LoadsWhole
 
 
 def _shared_module(shared: object, layer: FusedMoE) -> DenseExpert | FusedMoE | None:
@@ -33,7 +34,7 @@ def _shared_module(shared: object, layer: FusedMoE) -> DenseExpert | FusedMoE | 
     return shared
 
 
-class MoEBlock(torch.nn.Module):
+class MoEBlock(LoadsWhole):
     """From hidden states to hidden states: router, routed experts, shared experts. Inference only.
 
     Args:

@@ -1,6 +1,6 @@
 """The dense layer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
@@ -12,6 +12,7 @@ from moe_gemm.formats.base import Matrix, WeightFormat, parts_of
 from moe_gemm.formats.registry import format_of
 from moe_gemm.modules import arguments, moves
 from moe_gemm.modules.product import Product
+from moe_gemm.modules.whole_loads import LoadsWhole
 from moe_gemm.ops.linear import (
     DENSE_PACKINGS,
     Operands,
@@ -54,7 +55,7 @@ def _check_weight(weight: object) -> WeightFormat | None:
     return weights
 
 
-class Linear(torch.nn.Module):
+class Linear(LoadsWhole):
     """`x @ weight.T + bias`, on the backend that tuning found fastest for x's size. Inference only.
 
     Args:
@@ -165,19 +166,50 @@ class Linear(torch.nn.Module):
             destination.update(zip(keys, parts_of(matrix), strict=True))
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
+    @override
+    def _required_keys(self, prefix: str) -> list[str]:
+        parts = self._format.part_names if self._format else ()
+        return [*(f"{prefix}weight.{part}" for part in parts), *super()._required_keys(prefix)]
+
+    @override
+    def _optional_keys(self, given: Mapping[str, Any], prefix: str) -> list[str]:
+        return self._format.keys_in(given, f"{prefix}weight.") if self._format else []
+
+    @override
+    def _check_state(self, given: Mapping[str, Any], prefix: str, assign: bool) -> None:
+        super()._check_state(given, prefix, assign)
+        self._read_quantized(given, prefix, assign)
+
+    def _read_quantized(self, given: Any, prefix: str, assign: bool) -> Matrix | None:
+        """Returns a state's quantised weight, or None if it has no part of one."""
+        weights, keys = self._format, self._optional_keys(given, prefix)
+        if weights is None or not any(key in given for key in keys):
+            return None
+        try:
+            matrix = weights.from_parts(map(given.get, keys))
+            if not weights.holds(matrix):
+                title = format_of("weight", matrix).title
+                raise TypeError(f"expected {weights.title}, got {title}")
+            arguments.check_matrix("weight", matrix, weights)
+            if matrix.shape != self._product.shape:
+                raise ValueError(f"expected shape {self._product.shape}, got {tuple(matrix.shape)}")
+            if matrix.device.type != "meta":
+                DENSE_PACKINGS[weights.name].validate("weight", matrix[None])
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{prefix}weight: {error}") from error
+        moves.check_values(keys[0], matrix.device, self._product.device, assign)
+        return matrix
+
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
-        metadata, _, missing_keys, _, error_msgs = others
+        metadata, _, missing_keys, _, _ = others
         if self._format:
-            keys = self._format.keys_in(state_dict, f"{prefix}weight.")
-            absent = [key for key in keys if key not in state_dict]
-            missing_keys += absent
-            try:
-                if len(absent) < len(keys):
-                    matrix = self._format.from_parts(map(state_dict.get, keys))
+            keys = self._optional_keys(state_dict, prefix)
+            missing_keys += [key for key in keys if key not in state_dict]
+            with self._refusing():
+                assign = moves.is_assigning(metadata)
+                super()._check_state(state_dict, prefix, assign)
+                if (matrix := self._read_quantized(state_dict, prefix, assign)) is not None:
                     self._load_quantized(self._format, matrix, keys[0], metadata)
-            except (TypeError, ValueError) as error:
-                error_msgs.append(f"{prefix}weight: {error}")
-                return
             state_dict = {key: value for key, value in state_dict.items() if key not in keys}
         super()._load_from_state_dict(state_dict, prefix, *others)
         # With `assign=True` the buffers are the caller's, and the kernels read the bias by address.
@@ -192,11 +224,6 @@ class Linear(torch.nn.Module):
     ) -> None:
         """Loads in place unless the module moves, so that captured graphs see the new values."""
         assert self._packed is not None and self._scales is not None
-        if not weights.holds(matrix):
-            raise TypeError(f"expected {weights.title}, got {format_of('weight', matrix).title}")
-        arguments.check_matrix("weight", matrix, weights)
-        if matrix.shape != self._product.shape:
-            raise ValueError(f"expected shape {self._product.shape}, got {tuple(matrix.shape)}")
         device = moves.after_loading(key, matrix.device, self._packed.device, metadata)
         self._apply(lambda tensor: moves.moved(tensor, device))
         packed, scales, _ = pack_operands(weights.name, matrix.to(device))

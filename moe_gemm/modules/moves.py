@@ -10,13 +10,13 @@ NO_VALUES = "tensors on the meta device have no values to copy"
 
 
 def destination(fn: Callable[[torch.Tensor], torch.Tensor], device: torch.device) -> torch.device:
-    """Where `Module._apply` is to take a module. Only `to_empty` can leave the meta device."""
+    """Returns where `Module._apply` takes a module. Only `to_empty` can leave the meta device."""
     # A move shows on a byte tensor; a dtype cast, which must change nothing, does not.
     return fn(torch.empty(1, dtype=torch.uint8, device=device)).device
 
 
 def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """A tensor on a device. One that has no values arrives as zeros."""
+    """Moves a tensor to a device. One that has no values arrives as zeros."""
     return torch.zeros_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
 
 
@@ -25,14 +25,23 @@ def backend_on(device: torch.device, wanted: str) -> str:
     return "auto" if device.type == "meta" else wanted
 
 
+def is_assigning(metadata: Mapping[str, Any]) -> bool:
+    """Whether `load_state_dict` was called with `assign=True`."""
+    return bool(metadata.get("assign_to_params_buffers"))
+
+
+def check_values(key: str, source: torch.device, own: torch.device, assign: bool) -> None:
+    """Raises `ValueError` if a load would copy from the meta device into real storage."""
+    if source.type == "meta" != own.type and not assign:
+        raise ValueError(f"{key}: {NO_VALUES}")
+
+
 def after_loading(
     key: str, source: torch.device, own: torch.device, metadata: Mapping[str, Any]
 ) -> torch.device:
-    """Where `load_state_dict` leaves a module. With `assign=True`, that is where the state is."""
-    if metadata.get("assign_to_params_buffers"):
+    """Returns where a load leaves a module. With `assign=True`, that is where the state is."""
+    if is_assigning(metadata):
         return source
-    if source.type == "meta" != own.type:
-        raise ValueError(f"{key}: {NO_VALUES}")
     if own.type == "meta" != source.type:
         warnings.warn(
             f"for {key}: copying from a non-meta tensor to a module on the meta device is a "

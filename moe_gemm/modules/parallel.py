@@ -10,6 +10,7 @@ from moe_gemm._checks import ACTIVATION_DTYPES, check_choice, check_int, check_t
 from moe_gemm.modules import arguments, exchange
 from moe_gemm.modules.exchange import Group, Inputs
 from moe_gemm.modules.fused_moe import FusedMoE
+from moe_gemm.modules.whole_loads import LoadsWhole
 from moe_gemm.ops.presets import PARALLEL_MODES
 
 _REFUSED = -1
@@ -45,7 +46,7 @@ def _check_shares(layer: FusedMoE, mode: str, group: Group) -> None:
         )
 
 
-class ParallelMoE(torch.nn.Module):
+class ParallelMoE(LoadsWhole):
     """This rank's `FusedMoE`, with the collectives that make it the whole layer.
 
     Building it and calling it are collective: every rank of the group must do so, in one order.

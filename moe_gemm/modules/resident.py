@@ -1,11 +1,12 @@
 """Where a layer's weights live, and how they follow moves, copies and loads as a module's do."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Self
 
 import torch
+from typing_extensions import override
 
 from autotune import Device
 from moe_gemm.backends import registry
@@ -16,6 +17,7 @@ from moe_gemm.formats.registry import common_format
 from moe_gemm.formats.storage import RowMajorWeights, Weights
 from moe_gemm.modules import arguments, expert_major, handles, moves, state
 from moe_gemm.modules.executor import Executor, ProblemMaker
+from moe_gemm.modules.whole_loads import LoadsWhole
 from moe_gemm.ops.moe import Problem, dtype_name
 from moe_gemm.settings import Settings
 
@@ -24,7 +26,7 @@ def _make_problem(top_k: int, dtype: torch.dtype, **options: Any) -> Problem:
     return Problem(top_k=top_k, dtype=dtype_name(dtype), **options)
 
 
-class ResidentExperts(torch.nn.Module):
+class ResidentExperts(LoadsWhole):
     """The part of `FusedMoE` that holds the weights, packed for their device, and their executor.
 
     Args:
@@ -149,33 +151,48 @@ class ResidentExperts(torch.nn.Module):
         for key, tensor in state.to_state(self._executor.weights, self._executor.scales).items():
             destination[prefix + key] = tensor
 
-    def _load_from_state_dict(
-        self,
-        state_dict: Any,
-        prefix: str,
-        local_metadata: Any,
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        """Loads all of the weights or none."""
-        weights = self._executor.weights
-        own = [prefix + key for key in state.required_keys(weights)]
-        known = {*own, prefix + state.INPUT_SCALES}
+    @override
+    def _required_keys(self, prefix: str) -> list[str]:
+        return [prefix + key for key in state.required_keys(self._executor.weights)]
+
+    @override
+    def _optional_keys(self, given: Mapping[str, Any], prefix: str) -> list[str]:
+        names = self._executor.weights.names
+        parts = (key for n in names for key in self._format.keys_in(given, f"{prefix}{n}."))
+        return [*parts, prefix + state.INPUT_SCALES]
+
+    @override
+    def _check_state(self, given: Mapping[str, Any], prefix: str, assign: bool) -> None:
+        if contents := self._read_state(given, prefix, assign):
+            self._check_precision(contents.matrices, self._precision)
+            if contents.matrices["up"].device.type != "meta" and not assign:
+                self._executor.weights.check(contents.matrices)
+
+    def _read_state(
+        self, given: Mapping[str, Any], prefix: str, assign: bool
+    ) -> state.Contents | None:
+        """Returns the layer's part of a state, or None if the state has nothing of it."""
+        own = self._required_keys(prefix)
+        if absent := [key for key in own if key not in given]:
+            if len(absent) == len(own):
+                return None
+            raise ValueError(f"FusedMoE loads all its tensors or none; {absent[0]} is missing")
+        super()._check_state(given, prefix, assign)
+        contents = state.from_state(self._executor.weights, given, prefix)
+        moves.check_values(own[0], contents.matrices["up"].device, self.device, assign)
+        return contents
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
+        metadata, _, missing_keys, unexpected_keys, _ = others
+        own = self._required_keys(prefix)
+        known = {*own, *self._optional_keys(state_dict, prefix)}
         unexpected_keys += [k for k in state_dict if k.startswith(prefix) and k not in known]
-        if absent := [key for key in own if key not in state_dict]:
-            missing_keys += absent
-            if len(absent) < len(own):
-                error_msgs.append(f"FusedMoE loads all its tensors or none; {absent[0]} is missing")
-            return
-        try:
-            contents = state.from_state(weights, state_dict, prefix)
-            source = contents.matrices["up"].device
-            device = moves.after_loading(own[0], source, self.device, local_metadata)
-            if device == self.device:
-                self._overwrite(contents)
-            else:
-                self._place(contents, device)
-        except (TypeError, ValueError) as error:
-            error_msgs.append(str(error))
+        missing_keys += [key for key in own if key not in state_dict]
+        with self._refusing():
+            if contents := self._read_state(state_dict, prefix, moves.is_assigning(metadata)):
+                source = contents.matrices["up"].device
+                device = moves.after_loading(own[0], source, self.device, metadata)
+                if device == self.device:
+                    self._overwrite(contents)
+                else:
+                    self._place(contents, device)

@@ -13,6 +13,7 @@ from moe_gemm.backends.registry import route_verdicts
 from moe_gemm.modules import moves
 from moe_gemm.modules.linear import DTYPES, own_copy, register_buffers
 from moe_gemm.modules.product import Product
+from moe_gemm.modules.whole_loads import LoadsWhole
 from moe_gemm.ops.linear import Operands
 from moe_gemm.ops.route import RouteProblem, Routing
 from moe_gemm.settings import read_settings
@@ -61,7 +62,7 @@ def _route_shapes(
     return logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape)
 
 
-class Router(torch.nn.Module):
+class Router(LoadsWhole):
     """The router's GEMM, then one kernel that scores, chooses and weighs. Inference only.
 
     Args:

@@ -9,6 +9,7 @@ from moe_gemm.formats.base import Matrix, QuantizedTensor
 from moe_gemm.formats.registry import format_of
 from moe_gemm.modules.branches import side_by_side
 from moe_gemm.modules.linear import DTYPES, Linear
+from moe_gemm.modules.whole_loads import LoadsWhole
 from moe_gemm.ops.activations import Activation
 from moe_gemm.ops.linear import dense_precisions
 
@@ -31,7 +32,7 @@ def _linear(
     return Linear(matrix, precision=precision if precision in dense_precisions(weights) else "auto")
 
 
-class DenseExpert(torch.nn.Module):
+class DenseExpert(LoadsWhole):
     """An expert that every token passes through. `precision` holds where a matrix has it."""
 
     def __init__(

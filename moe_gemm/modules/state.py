@@ -27,13 +27,13 @@ def _matrix_keys(weights: Weights, name: str) -> list[str]:
 
 
 def required_keys(weights: Weights) -> list[str]:
-    """Those that a state must have."""
+    """Returns the keys that a state must have."""
     parts = [key for name in weights.names for key in _matrix_keys(weights, name)]
     return parts + [f"{name}.bias" for name in weights.biases]
 
 
 def to_state(weights: Weights, scales: InputScales | None) -> dict[str, torch.Tensor]:
-    """Row-major, whatever the packing."""
+    """Returns the state, which is row-major whatever the packing."""
     state: dict[str, torch.Tensor] = {}
     for name, matrix in weights.row_major().items():
         state.update(zip(_matrix_keys(weights, name), parts_of(matrix), strict=True))
@@ -54,6 +54,8 @@ def from_state(weights: Weights, state: Mapping[str, Any], prefix: str) -> Conte
             if name in weights.biases:
                 biases[name] = state[f"{prefix}{name}.bias"]
                 arguments.check_bias("bias", biases[name], matrix, None)
+            elif f"{prefix}{name}.bias" in state:
+                raise ValueError("the state has a bias, and this layer was built without one")
         except (TypeError, ValueError) as error:
             raise ValueError(f"{prefix}{name}: {error}") from error
     stored = state.get(prefix + INPUT_SCALES)
