@@ -66,7 +66,7 @@ def cache(kernel_folder):
 
 def execute(case, tactics, cache, kernel=FC1, edit=str):
     """The error, and the forms that ran."""
-    specs, machine = layer.kernels(case, tactics), Machine(case.seed, 2)
+    specs, machine = layer.kernels(case, tactics), Machine(case.seed, 2, arch=case.arch)
     ptx = compile_ptx(specs, case.arch, cache)
     ptx[specs[kernel]] = edit(ptx[specs[kernel]])
     return layer.run_layer(case, tactics, ptx, machine), machine.forms

@@ -82,7 +82,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     faults, forms = 0, set[str]()
     for tactics in pairs:
         sm_count = max(options.sm_count, layer.least_sm_count(case, tactics))
-        machine, start = Machine(options.seed, sm_count), time.monotonic()
+        machine, start = Machine(options.seed, sm_count, arch=options.arch), time.monotonic()
         try:
             outcome = f"relative error {layer.run_layer(case, tactics, ptx, machine):.5f}"
         except KernelError as error:

@@ -21,6 +21,7 @@ from tests.ptxsim.parser import parse
 from tests.ptxsim.warp import Stream, Warp
 
 SM_SHARED_BYTES = 228 * 1024
+SMALLER_SHARED_BYTES = {"sm_120": 100 * 1024, "sm_121": 100 * 1024}
 SM_THREADS = 2048
 MAX_QUIET_TURNS = 100_000
 """Turns with no store, finished barrier or new CTA, after which the run counts as a livelock."""
@@ -37,7 +38,10 @@ def load_program(ptx: str) -> Program:
 class Machine:
     """A device with `sm_count` SMs. Allocate in `memory`, then `run`."""
 
-    def __init__(self, seed: int, sm_count: int, allowed: Collection[Leniency] = ()) -> None:
+    def __init__(
+        self, seed: int, sm_count: int, allowed: Collection[Leniency] = (), arch: str = "sm_90"
+    ) -> None:
+        self.sm_shared_bytes = SMALLER_SHARED_BYTES.get(arch, SM_SHARED_BYTES)
         self.random, self.sm_count, self.allowed = random.Random(seed), sm_count, allowed
         self.agents = Agents()
         self.memory = GlobalMemory(self.agents)
@@ -118,7 +122,8 @@ class Machine:
         def fits(residents: list[Cta]) -> bool:
             launches = [launch, *(cta.grid.launch for cta in residents)]
             shared = sum(other.shared_bytes + SHARED_START for other in launches)
-            return shared <= SM_SHARED_BYTES and sum(x.threads for x in launches) <= SM_THREADS
+            threads = sum(other.threads for other in launches)
+            return shared <= self.sm_shared_bytes and threads <= SM_THREADS
 
         count = math.prod(launch.cluster)
         require(fits([]) and count <= len(self._sms), Kind.ILLEGAL, f"{launch.name} does not fit")
