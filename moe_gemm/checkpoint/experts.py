@@ -4,11 +4,12 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 from functools import cached_property
 
+from moe_gemm.checkpoint import stacked_scales
 from moe_gemm.checkpoint.activation import read_activation
 from moe_gemm.checkpoint.config import Config
 from moe_gemm.checkpoint.files import CheckpointError, Files
 from moe_gemm.checkpoint.namings import LayerNames
-from moe_gemm.checkpoint.projection import Projection, is_unused, usual_parts
+from moe_gemm.checkpoint.projection import Projection, usual_parts
 from moe_gemm.checkpoint.quantization import Scheme
 from moe_gemm.checkpoint.readers.base import Reader
 from moe_gemm.checkpoint.readers.registry import reader_for
@@ -43,7 +44,6 @@ class Experts:
                 f"{name} is no part of an expert, and ignoring it could change the result"
             )
             for name in names.strays
-            if not is_unused(name.rpartition("_proj_")[2])
         ]
         self._schemes: dict[str, Scheme] = {}
 
@@ -98,7 +98,7 @@ class Experts:
         if leaf not in self._schemes:
             module = self.names.stem.format(expert=self.names.first, leaf=leaf)[:-1]
             self._schemes[leaf] = self._config.quantization.of_stored(module)
-        return Projection(
+        projection = Projection(
             self.files,
             self.names.stem.format(expert=expert + self.names.first, leaf=leaf),
             parts,
@@ -109,6 +109,12 @@ class Experts:
             self._naming.is_flat,
             self._schemes[leaf],
         )
+        stack = "down_proj" if kind == "down" else "gate_up_proj"
+        if name := self.names.stacked_scales.get((stack, stacked_scales.PART)):
+            is_apart = self._naming.gate != self._naming.up
+            half = _HALVES.get(kind) if is_apart else None
+            return stacked_scales.with_stacked_scales(projection, name, expert, half)
+        return projection
 
     @cached_property
     def _is_fused_input_major(self) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -34,7 +34,7 @@ class Naming(NamedTuple):
 
     @property
     def leaves(self) -> dict[str, str]:
-        """By kind of matrix."""
+        """The projections' names, by kind of matrix."""
         return {"gate": self.gate, "up": self.up, "down": self.down}
 
 
@@ -74,11 +74,12 @@ _NUMBER = r"(?:\.(?:experts?[._])?(?P<{}>\d+))?"
 _ROUTER_TENSOR = re.compile(
     r"(?:gate|router)\..+|(?:e_score_correction|expert|router)_bias|(?:num_)?tokens_per_expert"
 )
+_STACKED_SCALES = re.compile(r"(.+)\.experts\.((?:gate_up|down)_proj)_(scale_inv|activation_scale)")
 _OUTPUT_NORM = re.compile(r"(?:post_expert|expert_output)_norm\.\w+")
 
 
 def layer_number(name: str) -> int | None:
-    """That of a tensor or a module."""
+    """The number of the layer that a tensor or a module is in."""
     match = re.search(_LAYER, name)
     return int(match[1]) if match else None
 
@@ -116,7 +117,9 @@ class LayerNames:
         prefix: Such as `model.layers.3.mlp.experts`.
         stem: What a projection's tensors start with, as a template with `expert` and `leaf`.
         strays: Tensors among the experts' that are no part of any projection.
-        output_norms: Those of a norm on each expert's output, before the weighted sum.
+        output_norms: The tensors of a norm on each expert's output, before the weighted sum.
+        stacked_scales: transformers saves codes under the model's own names, but leaves their
+            scales in its stacks. These are by `gate_up_proj` or `down_proj`, and by part.
         first: The number of the layer's first expert, which is 0 but in a later bank.
     """
 
@@ -126,15 +129,17 @@ class LayerNames:
     tensors: list[TensorName] = field(default_factory=list)
     strays: list[str] = field(default_factory=list)
     output_norms: list[str] = field(default_factory=list)
+    stacked_scales: dict[tuple[str, str], str] = field(default_factory=dict)
     first: int = 0
 
     @property
     def names(self) -> list[str]:
-        """All that a `FusedMoE` stands in for."""
-        return [*(tensor.name for tensor in self.tensors), *self.strays]
+        """The names of all the tensors that a `FusedMoE` stands in for."""
+        own = (tensor.name for tensor in self.tensors)
+        return [*own, *self.stacked_scales.values(), *self.strays]
 
 
-def find_layers(names: Iterable[str], model_types: Collection[str]) -> dict[str, LayerNames]:
+def find_layers(names: Collection[str], model_types: Collection[str]) -> dict[str, LayerNames]:
     """Every layer's experts by their prefix, in the layers' order."""
     namings = [n for n in NAMINGS if any(t.startswith(n.model_types) for t in ("", *model_types))]
     leaves = {leaf for naming in namings for leaf in naming.leaves.values() if leaf}
@@ -144,10 +149,12 @@ def find_layers(names: Iterable[str], model_types: Collection[str]) -> dict[str,
         rf"\.(?P<leaf>{'|'.join(sorted(leaves, key=len, reverse=True))})(?:s(?=\.\d))?"
         rf"{_NUMBER.format('after')}(?:(?P<separator>[._])(?P<part>.+))?"
     )
-    matches, others = defaultdict(list), []
+    matches, others, stacked = defaultdict(list), [], []
     for name in names:
-        match = pattern.fullmatch(name)
-        if match and _holds_routed_experts(match, namings):
+        match, scales = pattern.fullmatch(name), _STACKED_SCALES.fullmatch(name)
+        if scales and f"{scales[1]}.experts.{scales[2]}" not in names:
+            stacked.append(scales)
+        elif match and _holds_routed_experts(match, namings):
             matches[match["prefix"]].append(match)
         else:
             others.append(name)
@@ -158,6 +165,9 @@ def find_layers(names: Iterable[str], model_types: Collection[str]) -> dict[str,
         for prefix, found in matches.items()
         if f"{without_numbers(prefix)}.experts" not in kinds or any(map(_number, found))
     }
+    for scales in stacked:
+        if layer := layers.get(f"{scales[1]}.experts") or layers.get(scales[1]):
+            layer.stacked_scales[scales[2], scales[3]] = scales.string
     _add_neighbours(layers, others)
     banks = [bank for layer in layers.values() for bank in _split_banks(layer)]
     banks.sort(key=lambda layer: (layer_number(layer.prefix), layer.prefix))

@@ -58,6 +58,7 @@ class Projection:
         is_interleaved: If it holds both gate and up, whether their rows alternate.
         is_flat: Whether a stack is `[E * rows, columns]`.
         scheme: What the config states of its format.
+        pieces: For a part that is only a piece of the tensor that it names, that piece.
     """
 
     files: Files
@@ -68,6 +69,7 @@ class Projection:
     is_interleaved: bool = False
     is_flat: bool = False
     scheme: Scheme = field(default_factory=Scheme)
+    pieces: Mapping[str, torch.Tensor] = field(default_factory=dict)
 
     def first(self, *parts: str) -> str | None:
         """The first of some parts that is there."""
@@ -91,6 +93,8 @@ class Projection:
     def header(self, part: str) -> Header:
         """The header of a part that must be there. A flat stack's is given the experts' axis."""
         dtype, shape = self.files.header(self.name(part))
+        if part in self.pieces:
+            return Header(dtype, tuple(self.pieces[part].shape))
         if self.is_flat and self.experts and len(shape) == 2 and shape[0] % self.experts == 0:
             shape = (self.experts, shape[0] // self.experts, shape[1])
         return Header(dtype, shape)

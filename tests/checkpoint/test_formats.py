@@ -264,6 +264,18 @@ def test_the_configs_block_size_is_read(folder, block, key):
         assert_slice(load(folder), "bf16", expected)
 
 
+def test_simulated_quantisation_loads_only_where_its_scales_are_applied(folder, assert_refused):
+    stated = {"quant_method": "quark", "export": {"weight_format": "fake_quantized"}}
+    stated["global_quant_config"] = {"weight": {"dtype": "fp8_e4m3"}}
+    tensors = plain(floats()) | {f"{PREFIX}.0.up_proj.weight_scale": torch.tensor(0.5)}
+    assert_refused(save(folder, tensors), "is BF16, not codes")
+    assert_slice(
+        load(save(folder, tensors, SILU | {"quantization_config": stated})), "bf16", floats()
+    )
+    save(folder, tensors | {f"{PREFIX}.0.up_proj.weight_scale_2": torch.tensor(0.5)}, None)
+    assert_refused(folder, "weight_scale_2 is not part of BF16")
+
+
 def test_a_missing_scale_is_reported_with_the_tensors_that_are_there(folder, assert_refused):
     save(folder, per_expert([quantize_fp8(stack) for stack in floats()], fp8("w_multiplier")))
     assert_refused(folder, r"weight_scale is missing; beside it are .*\.w_multiplier", only=False)

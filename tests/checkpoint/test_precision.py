@@ -1,12 +1,14 @@
 """By default, a layer rounds its activations no further than its checkpoint says."""
 
 import json
+import re
 
 import pytest
+import torch
 
 from autotune import Device
 from moe_gemm import quantize_fp8
-from tests.checkpoint.folders import SILU, load, per_expert, save
+from tests.checkpoint.folders import EXPORTS, SILU, load, per_expert, read_all, save
 
 FP8, FP4 = ({"type": "float", "num_bits": bits} for bits in (8, 4))
 
@@ -80,3 +82,19 @@ def test_the_scales_of_fp8_inputs_do_not_serve_w4a4(case, folder):
     config = SILU | {"quantization_config": {"quant_algo": "W4A8_NVFP4_FP8"}}
     with pytest.raises(ValueError, match="calibrated for FP8 inputs"):
         load(save(folder, per_expert(case.matrices), config), precision="w4a4")
+
+
+@pytest.mark.parametrize("has_long_names", [False, True])
+def test_quarks_input_scales_serve_w4a4(folder, has_long_names):
+    source = EXPORTS / "qwen3_nvfp4_quark"
+    tensors = read_all(source)
+    expected = [
+        max(t for name, t in tensors.items() if re.search(rf"({leaves})_proj.input_scale_2", name))
+        for leaves in ("gate|up", "down")
+    ]
+    if has_long_names:
+        for short, long in (("_scale_2", "_quantizer.1.scale"), ("_scale", "_quantizer.0.scale")):
+            tensors = {name.replace(short, long): tensor for name, tensor in tensors.items()}
+    save(folder, tensors, json.loads((source / "config.json").read_text()))
+    scales = load(folder, 0, precision="w4a4").state_dict()["input_scales"]
+    assert torch.equal(scales, torch.stack(expected))

@@ -9,7 +9,8 @@ from moe_gemm.checkpoint.readers.base import FLOAT_DTYPES, Layout, Reader
 from moe_gemm.formats.base import WeightFormat
 from moe_gemm.formats.bf16 import BF16
 
-_APPLIED_PARTS = ("weight_scale", "weight_scale_2", "weight_zero_point")
+_APPLIED_PARTS = ("weight_scale", "weight_zero_point")
+"""Quark leaves the weights unrounded under NVFP4's two scales, so that export is refused."""
 
 
 class FloatReader(Reader):

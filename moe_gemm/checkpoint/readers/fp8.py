@@ -115,7 +115,8 @@ class FP8Reader(Reader):
         """The projection's grid of multipliers for this expert, or the matrix's one."""
         part, name = self._scale_part, self.projection.name(self._scale_part)
         is_own = self.expert is not None and self.projection.header(part).shape[:1] == self._stack
-        stored = self.projection.files.read(name, *[self.expert or 0] * is_own)
+        if (stored := self.projection.pieces.get(part)) is None:
+            stored = self.projection.files.read(name, *[self.expert or 0] * is_own)
         scales = (
             stored.view(torch.float8_e8m0fnu) if stored.dtype == torch.uint8 else stored
         ).float()

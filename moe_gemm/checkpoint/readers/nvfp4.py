@@ -51,7 +51,8 @@ class NVFP4Reader(FP4Reader):
     def _spelling(self, parts: tuple[str, ...]) -> str:
         """The producer's own name for a scale, unless only the other's is there."""
         own = parts[self._is_compressed_tensors]
-        return self.projection.first(own, *parts) or own
+        # Beside Quark's global scale, `input_scale` would be its block scales.
+        return self.projection.first(*parts[2:], own, *parts) or own
 
     @override
     def _check_headers(self) -> Layout:
