@@ -47,7 +47,7 @@ def split_channels(size: int, ranks: int, weights: WeightFormat, argument: str) 
 
 
 def engine_shards(size: int, ranks: int, weights: WeightFormat) -> list[tuple[int, WeightFormat]]:
-    """The channels and format of a tensor-parallel rank in vLLM, and in SGLang if they differ.
+    """The channels and format of a tensor-parallel rank in an engine, vLLM's usual one first.
 
     Engines give every rank the same share, and pad it where its scales would not fit.
     """
@@ -56,6 +56,8 @@ def engine_shards(size: int, ranks: int, weights: WeightFormat) -> list[tuple[in
     weights = next(formats, weights)
     # A shard can take part of one block of scales, but not parts of two.
     is_cut_once = shard % (block // 2) == 0 or shard == block // 4
-    multiples = [weights.size_multiple if is_cut_once else weights.shard_multiple]
+    multiples = [] if is_cut_once else [block]
+    # Weights that are rounded as they load get scales of their own, and so need no such padding.
+    multiples += [weights.size_multiple]
     multiples += [_SGLANG_MXFP4_MULTIPLE] * (weights.name == "mxfp4")
     return [(shard + -shard % multiple, weights) for multiple in multiples]

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from autotune import Device
+from bench_moe import cli as bench
 from moe_gemm import FusedMoE, StepSwiGLU, SwiGLU
 from moe_gemm.cli import deployment
 from moe_gemm.cli.flags import add_workload_flags, read_workloads
@@ -117,7 +118,12 @@ def test_each_kind_of_layer_is_a_workload_and_dense_layers_are_none(config):
         (FP8, {}, "EP 8", {(2048, 256, 32, 8)}),
         (FP8, {}, "TP 8", {(256, 256, 256, 8), (256, 257, 257, 9)}),
         (FP8, {"moe_intermediate_size": 1536, "n_shared_experts": 0}, "TP 8", {(192, 256, 256, 8)}),
-        (FP8, {"moe_intermediate_size": 768, "n_shared_experts": 0}, "TP 8", {(128, 256, 256, 8)}),
+        (
+            FP8,
+            {"moe_intermediate_size": 768, "n_shared_experts": 0},
+            "TP 8",
+            {(128, 256, 256, 8), (96, 256, 256, 8)},
+        ),
         (
             {"quant_method": "mxfp4"},
             {"moe_intermediate_size": 2880, "n_shared_experts": 0},
@@ -143,7 +149,7 @@ def test_a_preset_is_tuned_for_the_loader_and_for_the_engines(monkeypatch):
 
 def test_an_fp8_shard_is_padded_where_the_plug_in_pads_it():
     for shard in (size for size in range(32, 1024, 32) if size % 128):
-        ((channels, _),) = engine_shards(4 * shard, 4, FORMATS["fp8"])
+        (channels, _), *_ = engine_shards(4 * shard, 4, FORMATS["fp8"])
         assert (channels == shard) == (FineBlocks.of_shard(32, shard, 0) is not None)
 
 
@@ -151,6 +157,13 @@ def test_an_fp8_shard_is_padded_where_the_plug_in_pads_it():
 def test_the_engines_words_for_the_modes(word, mode):
     flags = "--world_size 4 --parallel_mode "
     assert workloads("qwen3_30b", flags + word) == workloads("qwen3_30b", flags + mode)
+
+
+def test_the_benchmark_takes_a_config(config, tmp_path):
+    flags = ["--parallel_mode", "TP", "--world_size", "2", "--num_tokens", "2", "--iters", "1"]
+    out = tmp_path / "out.json"
+    assert bench.main(["--model", str(config(KIMI)), *flags, "-o", str(out)]) == 0
+    assert '"weights": "int4"' in out.read_text()
 
 
 def test_of_a_name_on_the_hub_only_configs_are_downloaded(config, monkeypatch):
