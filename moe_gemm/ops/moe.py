@@ -20,6 +20,8 @@ MAX_ROUTES = 1 << 30
 """The most that a call's tokens times its top-k may be."""
 MAX_ATOMIC_TOP_K = 12
 """Each atomic add rounds the sum. Beyond this many, bfloat16 would miss the accuracy bound."""
+MAX_ATOMIC_TOP_K_IF_ROUNDED = 10
+"""The same for weights that the kernels round as they decode them, which uses up some of it."""
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -89,7 +91,8 @@ class Problem:
     @cached_property
     def ordered(self) -> bool:
         """Whether a token's rows are stored and then summed in order, not added atomically."""
-        return self.deterministic or self.top_k > MAX_ATOMIC_TOP_K
+        most = MAX_ATOMIC_TOP_K if self.format.decodes_exactly else MAX_ATOMIC_TOP_K_IF_ROUNDED
+        return self.deterministic or self.top_k > most
 
     @cached_property
     def finalize(self) -> tuple[str, str]:

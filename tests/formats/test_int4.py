@@ -3,12 +3,13 @@ import pickle
 import pytest
 import torch
 
-from moe_gemm import FusedMoE, INT4Tensor, Linear, quantize_int4
+from moe_gemm import FusedMoE, INT4Tensor, Linear, SwiGLU, quantize_int4
 from moe_gemm.formats.base import parts_of
 from moe_gemm.formats.int4 import INT4_FORMATS, int4_format
 from moe_gemm.formats.registry import format_of
 from moe_gemm.formats.storage import PackedWeights
 from moe_gemm.ops.linear import DENSE_PACKINGS
+from moe_gemm.ops.moe import Problem
 from tests.support import reference
 from tests.support.every_value import any_int4
 
@@ -78,6 +79,14 @@ def test_rounding_is_within_half_a_step(weights):
 def test_the_quantiser_takes_each_group_size(size):
     matrix = quantize_int4(torch.ones(3, 384), size)
     assert (matrix.group_size, matrix.zero_points) == (size, None)
+
+
+def test_sums_are_ordered_at_a_lower_top_k_since_weights_are_rounded_too():
+    def is_ordered(weights, top_k):
+        return Problem(64, 64, 16, 16, top_k, "bfloat16", SwiGLU(), weights=weights).ordered
+
+    assert (is_ordered("int4", 10), is_ordered("int4", 11)) == (False, True)
+    assert not is_ordered("nvfp4", 11)
 
 
 def test_bad_input_is_named():
