@@ -105,8 +105,9 @@ def simulate(
 def make_call(case: LayerCase, layer: pipeline.CutePipeline) -> Call:
     x, ids, factors = case.inputs
     size = case.family.scratch_bytes(case.arch, case.problem, case.tokens)
+    reads = getattr(torch, case.problem.x_dtype)
     return Call(
-        x if isinstance(x, torch.Tensor) else layer.accept(x),
+        x.to(reads) if isinstance(x, torch.Tensor) else layer.accept(x),
         ids,
         factors,
         torch.empty(x.shape, dtype=getattr(torch, case.dtype)),
