@@ -15,7 +15,7 @@ from moe_gemm.checkpoint.readers.base import Reader
 from moe_gemm.formats.base import Matrix, WeightFormat, parts_of
 from moe_gemm.formats.bf16 import BF16
 from moe_gemm.formats.precisions import PRECISIONS
-from moe_gemm.formats.registry import FORMATS
+from moe_gemm.formats.registry import FORMATS, MAIN_FORMATS
 
 
 class UnaskedRoundingError(CheckpointError):
@@ -28,8 +28,10 @@ def named_format(quantize: object) -> WeightFormat | None:
         return FORMATS["nvfp4"] if quantize else None
     if isinstance(quantize, str) and quantize in FORMATS:
         return FORMATS[quantize]
-    names = alternatives([repr(name) for name in FORMATS])
-    raise TypeError(f"quantize must be False or one of {names}, got {quantize!r}")
+    names = alternatives([repr(name) for name in MAIN_FORMATS])
+    raise TypeError(
+        f"quantize must be False or one of {names}, or a variant of int4, got {quantize!r}"
+    )
 
 
 def choose_format(

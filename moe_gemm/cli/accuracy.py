@@ -36,8 +36,8 @@ def add_accuracy(subparsers: Any) -> None:
         "model", metavar="MODEL", help="a checkpoint's folder, or a name on the Hub"
     )
     command.add_argument("text", type=Path, metavar="TEXT", help="a file of text to score")
-    text = "default: all, or those that a quantised checkpoint is stored in"
-    add_flag(command, "weights", nargs="+", choices=FORMATS, help=text)
+    text = f"default: {', '.join(MAIN_FORMATS)}, or those that a quantised checkpoint is stored in"
+    add_flag(command, "weights", nargs="+", choices=FORMATS, metavar="FORMAT", help=text)
     add_flag(command, "precision", nargs="+", choices=PRECISIONS, help="default: all")
     for name, default, text in (
         ("tokens", 8192, "the most tokens to score"),

@@ -38,8 +38,8 @@ def add_check(subparsers: Any) -> None:
         add_flag(command, f"{axis}_size", type=rank_count, default=1, metavar="N", help=text)
     text = "as it will be passed to the loader (default: auto)"
     add_flag(command, "precision", choices=("auto", *PRECISIONS), default="auto", help=text)
-    text = "the format that the loader will be asked to round the experts to"
-    add_flag(command, "quantize", choices=FORMATS, default=False, help=text)
+    text = "the format that the loader will be asked to round the experts to, such as fp12"
+    add_flag(command, "quantize", choices=FORMATS, metavar="FORMAT", default=False, help=text)
 
 
 def check(args: argparse.Namespace) -> int:

@@ -229,7 +229,8 @@ def add_command(subparsers: Any) -> None:
     """Adds `doctor`."""
     command = command_line.add_command(subparsers, "doctor", doctor)
     add_flag(command, "verify", action="store_true", help="also check every tactic on GPU 0")
-    add_flag(command, "weights", choices=FORMATS, help="for --verify; default: all")
+    text = f"for --verify; default: {', '.join(MAIN_FORMATS)}"
+    add_flag(command, "weights", choices=FORMATS, metavar="FORMAT", help=text)
     add_flag(command, "precision", choices=PRECISIONS, help="for --verify; default: all")
     add_flag(command, "activation", choices=ACTIVATIONS, default="swiglu", help="for --verify")
     add_flag(command, "biases", action="store_true", help="for --verify: the kernels with biases")

@@ -14,7 +14,7 @@ from moe_gemm.checkpoint.config import QUANTIZATION_FILES
 from moe_gemm.checkpoint.description import DescribedLayer, describe_layers, open_config
 from moe_gemm.checkpoint.files import CheckpointError
 from moe_gemm.formats.precisions import PRECISIONS
-from moe_gemm.formats.registry import FORMATS
+from moe_gemm.formats.registry import FORMATS, MAIN_FORMATS
 from moe_gemm.integrations.transformers.library import local_folder
 from moe_gemm.ops.activations import ACTIVATIONS
 from moe_gemm.ops.moe import MAX_ROUTES, MAX_SIZE
@@ -89,7 +89,9 @@ def add_workload_flags(parser: argparse.ArgumentParser) -> None:
         group,
         "weights",
         choices=FORMATS,
-        help="default: the config's; for a preset nvfp4, or what --precision needs",
+        metavar="FORMAT",
+        help=f"{', '.join(MAIN_FORMATS)}, or a variant such as int4_g128_zp_f16. Default: the "
+        "config's; for a preset nvfp4, or what --precision needs",
     )
     add_flag(group, "precision", choices=("auto", *PRECISIONS), default="auto")
     add_flag(group, "deterministic", action="store_true", help="sum in a fixed order")

@@ -6,7 +6,7 @@ from autotune import Device
 from moe_gemm._checks import alternatives
 from moe_gemm.backends import registry
 from moe_gemm.backends.torch.moe import LOOP
-from moe_gemm.formats.registry import FORMATS
+from moe_gemm.formats.registry import FORMATS, MAIN_FORMATS
 from moe_gemm.modules import arguments
 from moe_gemm.ops.activations import Activation, check_activation
 from moe_gemm.ops.moe import Problem
@@ -23,7 +23,8 @@ def why_not(
 ) -> str | None:
     """What the constructor would refuse, or why a GPU would be left with the torch loop."""
     if weights not in FORMATS:
-        return f"weights must be {alternatives(FORMATS)}, got {weights!r}"
+        names = alternatives(MAIN_FORMATS)
+        return f"weights must be {names}, or a variant of int4, got {weights!r}"
     known = FORMATS[weights]
     if hidden % known.size_multiple or intermediate % known.size_multiple:
         return (
