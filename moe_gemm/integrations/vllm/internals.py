@@ -55,7 +55,7 @@ def is_batch_invariant() -> bool:
 
 
 def reloads_directly() -> bool:
-    """Whether new weights are written over the loaded ones, which we free. Since vLLM 0.35."""
+    """Whether new weights overwrite the loaded ones, which we free. vLLM 0.35 added this mode."""
     return getattr(envs, "VLLM_RELOAD_MODE", None) == "direct"
 
 
@@ -118,7 +118,7 @@ def load_whole_blocks(method: Any) -> None:
 
 
 def weight_only_fp8_method(module: Any) -> Any:
-    """For FP8 experts with 16-bit activations, which vLLM refuses: a method that can load them."""
+    """A method that can load FP8 experts with 16-bit activations, which vLLM refuses, or None."""
     config = module.quant_config
     if config is None or config.get_name() != "compressed-tensors":
         return None
@@ -148,7 +148,7 @@ def check_overrides(ours: type, base: type) -> None:
 
 
 def intercept_methods(offer: Callable[[Any, Any], Any]) -> None:
-    """`offer` gets each module of experts and vLLM's method for it, and gives the one to use."""
+    """Has `offer` see each module of experts with vLLM's method, and give the one to use."""
     # `register_oot` would miss the subclasses that some models, such as GPT-OSS, bring.
     choose = RoutedExperts._get_quant_method
 
@@ -156,10 +156,14 @@ def intercept_methods(offer: Callable[[Any, Any], Any]) -> None:
     def choose_and_offer(module: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             stock = choose(module, *args, **kwargs)
-        except (AttributeError, RuntimeError, ValueError):
-            loader = weight_only_fp8_method(module)
-            if loader is None or (ours := offer(module, loader)) is loader:
+        except (AttributeError, RuntimeError, ValueError) as refusal:
+            if (loader := weight_only_fp8_method(module)) is None:
                 raise
+            if (ours := offer(module, loader)) is loader:
+                raise RuntimeError(
+                    f"vLLM has no kernel for the weight-only FP8 experts of {module.layer_name}, "
+                    "and moe-gemm has declined them for the reason that it has just logged"
+                ) from refusal
             return ours
         return offer(module, stock)
 

@@ -18,7 +18,7 @@ from moe_gemm.integrations.vllm.layer_config import admit
 from moe_gemm.integrations.vllm.parameters import HandedOver, load_all_input_scales
 
 _LOADERS_BY_STATE = ("runai_streamer_sharded", "sharded_state", "tensorizer")
-"""These write into a model's parameters directly, as does the code of GPT-OSS."""
+"""These write into a model's parameters directly, so those need their memory from the start."""
 
 
 class TakenMethod:
@@ -46,6 +46,7 @@ class TakenMethod:
         sizes = num_experts, hidden_size, intermediate_size_per_partition
         stock: Any = super()
         create = partial(stock.create_weights, layer, *sizes, params_dtype, **extra_weight_attrs)
+        # The code of GPT-OSS also bypasses the weight loaders.
         is_plain = type(layer).__name__ != "GptOssRoutedExperts"
         can_wait = is_plain and self.load_format not in _LOADERS_BY_STATE
         if self.layer_config.rounded_to and can_wait and not self.uses_meta_device:
@@ -70,20 +71,21 @@ class TakenMethod:
         return self.layer_config.hidden_size, self.layer_config.intermediate_size
 
     def get_fused_moe_quant_config(self, layer: Any) -> Any:
-        """VLLM asks this to learn whether to warm up kernels of its own for the layer."""
+        """Names no format, so that vLLM warms up no kernel of its own for the layer."""
         return internals.quant_config()
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        """Moves the weights into our layer. vLLM calls it again after each reload."""
+        """Moves the weights into our layer. vLLM calls it after each reload, or twice for one."""
+        if self.moe_kernel is not None and not self._handed_over.has_new_weights:
+            return
         with internals.default_dtype(torch.float32):
             if self.moe_kernel is None:
                 self._start(layer)
-            elif self._handed_over.has_new_weights:
+            else:
                 self._reload(layer)
         experts = self.moe_kernel.fused_experts
         if scales := self.layer_config.input_scales(layer, experts.layer.precision):
             experts.payload.calibrate(scales[0])
-        self._handed_over.release()
 
     def apply(
         self,
@@ -145,6 +147,7 @@ class TakenMethod:
                 "padded, and vLLM does not clear the padding. Use expert parallelism instead"
             )
         self.layer_config.reload(self.moe_kernel.fused_experts.layer, module)
+        self._handed_over.release()
 
 
 def take(module: Any, stock: Any, startup_report: StartupReport) -> Any:

@@ -56,6 +56,11 @@ def test_what_we_cannot_do_stays_with_one_line(server, reason, options):
     assert_declined(server, reason, MODELOPT, **options)
 
 
+@pytest.mark.parametrize("architecture", ["ErgoForCausalLM", "ZayaForCausalLM"])
+def test_a_model_that_needs_a_stock_kernel_stays(server, architecture):
+    assert_declined(server, f"{architecture} is tied", MODELOPT, architecture=architecture)
+
+
 def test_an_unknown_format_stays(server, tmp_path):
     variant = Variant("qwen3_modelopt")
     variant.config["quantization_config"] = {"quant_method": "modelopt", "quant_algo": "MXFP8"}

@@ -186,6 +186,8 @@ def test_weight_only_fp8_keeps_its_activations(server, tmp_path, scales):
     output = server.call(serve, folder, x)
     assert " as w8a16 on" in server.take_log()
     assert torch.equal(output, layer_output(folder, x, IDS, precision="w8a16"))
+    with pytest.raises(RuntimeError, match="vLLM has no kernel for the weight-only FP8"):
+        server.call(serve, folder, x, enable_lora=True)
 
 
 def run_with_scaling_factor(folder, is_in_router):

@@ -112,7 +112,7 @@ def run_experts(model, x, ids):
     return first_experts(model).forward_modular(x, torch.ones(ids.shape), ids)
 
 
-def method_owners(folder, layer_options=None, is_monolithic=False, **options):
+def method_owners(folder, layer_options=None, is_monolithic=False, architecture="", **options):
     """Builds two layers without weights, and gives the packages that would run them."""
     from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 
@@ -121,6 +121,7 @@ def method_owners(folder, layer_options=None, is_monolithic=False, **options):
         configured(folder, **options) as config,
         patch("tests.support.vllm.worker.NoKernel.is_monolithic", lambda: is_monolithic),
     ):
+        config.model_config._architecture = architecture or config.model_config.architecture
         layers = [
             FusedMoEFactory(
                 **sizes | (layer_options or {}),

@@ -60,6 +60,8 @@ def generate_on_gb200(folder, prompts):
 def test_a_gb200_at_dep4_with_default_flags(server):
     folder = EXPORTS / "qwen3_modelopt"
     expected = expected_tokens(folder, precision="w4a4")
+    # One start imports the engine and inspects the model, which each rank would otherwise repeat.
+    server.call(start, folder)
     results = server.call(on_ranks, 4, generate_on_gb200, folder, expected.prompts)
     log = server.take_log()
     assert log.count("moe-gemm runs 2 of 2 MoE layers (2 nvfp4 as w4a4") == 4
