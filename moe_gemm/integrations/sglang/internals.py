@@ -62,6 +62,8 @@ ALIAS_STEP = "handle_mega_moe"
 """Where SGLang resolves an alias of its own, before any step reads the backend."""
 FOR_ALL_EXPERTS = "_sglang_require_global_experts"
 """Marks a parameter into which the loader writes the other ranks' experts too."""
+EXPORT_REFUSAL = "_weight_export_error"
+"""The attribute of a layer that keeps SGLang from saving its weights or sending them away."""
 FOLDING_FLAG = "should_fuse_routed_scaling_factor_in_topk"
 """The attribute of a layer that tells the model to scale the top-k weights."""
 

@@ -4,7 +4,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -41,7 +41,11 @@ class ExpertParameters(ABC):
         arguments = internals.get_context().resolved_server_args_dict()
         self._experts = self._build(is_dummy=arguments["load_format"] == "dummy")
         expose_storage(self._experts, self._layer)
-        self._layer.register_state_dict_pre_hook(self._refuse_to_save)
+        refusal = (
+            f"moe-gemm has packed the weights of {self._layer_config.name}, and SGLang could not "
+            "load them back. Export them from a server without --moe-runner-backend moe_gemm"
+        )
+        setattr(self._layer, internals.EXPORT_REFUSAL, refusal)
         self._free()
         return self._experts
 
@@ -102,12 +106,6 @@ class ExpertParameters(ABC):
 
     def _store(self, matrix: str, slot: int, values: torch.Tensor) -> None:
         self._layer_config.overwrite(self._experts, matrix, slot, values)
-
-    def _refuse_to_save(self, *_: Any) -> NoReturn:
-        raise RuntimeError(
-            f"moe-gemm has packed the weights of {self._layer_config.name}, and SGLang could not "
-            "load them back. Save the model from a server without --moe-runner-backend moe_gemm"
-        )
 
 
 def _shares(rows: Rows, loaded: torch.Tensor, shard_id: str) -> dict[str, torch.Tensor]:

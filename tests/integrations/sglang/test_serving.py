@@ -33,7 +33,7 @@ from tests.support.sglang.server import (
 )
 
 # isort: split
-from sglang.srt.model_loader.loader import ShardedStateLoader
+from sglang.srt.model_executor.model_runner_components.weight_exporter import WeightExporter
 from sglang.srt.model_loader.weight_utils import initialize_dummy_weights
 from sglang.srt.models import gpt_oss, qwen3_moe
 
@@ -247,8 +247,11 @@ def test_loading_without_notice_fails_and_changes_nothing(folder):
 
 def test_saving_a_state_that_could_not_be_loaded_is_refused(tmp_path):
     blocks = serve(NVFP4[0])
+    exporter = WeightExporter(
+        tp_rank=0, tp_size=1, gpu_id=0, get_model_path=str, get_model=lambda: blocks
+    )
     with pytest.raises(RuntimeError, match="without --moe-runner-backend moe_gemm"):
-        ShardedStateLoader.save_model(blocks, str(tmp_path))
+        exporter.save_sharded_model(str(tmp_path))
     assert not list(tmp_path.glob("*.safetensors"))
     assert_serves(blocks, NVFP4[0])
 
