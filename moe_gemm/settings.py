@@ -83,6 +83,15 @@ class Settings:
     strict: bool
     shipped_tables: tuple[Path, ...] = ()
     record_dir: Path | None = None
+    policy: TilePolicy = TilePolicy()
+    """As it was given in code."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # A pickle keeps only what was given in code: its reader has variables of its own.
+        return read_settings, (self.policy,)
+
+    def __deepcopy__(self, memo: object) -> "Settings":
+        return self
 
     @property
     def pins(self) -> list[Pin]:
@@ -207,6 +216,7 @@ def read_settings(
         strict=bool(_read_choice(environ, "MOE_GEMM_STRICT", (0, 1))),
         shipped_tables=tuple(sorted(SHIPPED_TABLES.glob("*.csv"))),
         record_dir=read_record_dir(environ),
+        policy=policy,
     )
 
 

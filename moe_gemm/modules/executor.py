@@ -49,7 +49,7 @@ class Executor:
         self._device_index = weights.device.index
         self.scales = scales
         card, sample = Device.of(weights.device), problem(1, torch.bfloat16)
-        self._wanted_backend, self._checked = backend, {(sample.dtype, sample.ordered)}
+        self._checked = {(sample.dtype, sample.ordered)}
         faults = known_faults(sample, weights.device, settings, backend)
         if all((UNCHECKED, t.backend) in faults for t in registry.offered(card, sample, backend)):
             backend = "torch"
@@ -82,13 +82,6 @@ class Executor:
         if pins or planner.faults:
             # Raises, with every reason, if the faults and the pins leave nothing to run.
             planner.runner(problem, 1).default()
-
-    def __getstate__(self) -> tuple[object, ...]:
-        # Plans hold addresses and loaded code, which a copy must not inherit.
-        return self.weights, self._problem, self._settings, self.scales, self._wanted_backend
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        Executor.__init__(self, *state)
 
     def _checked_problem(self, top_k: int, dtype: torch.dtype) -> Problem:
         """Another dtype or kind of sum has its own kernels, which are checked at first use."""

@@ -15,6 +15,7 @@ from moe_gemm.formats.registry import common_format
 from moe_gemm.modules import arguments, fused_moe_op, state, support
 from moe_gemm.modules import expert_major as padded_input
 from moe_gemm.modules.executor import Executor
+from moe_gemm.modules.limits import check_room_to_tune, check_tokens
 from moe_gemm.modules.resident import ResidentExperts
 from moe_gemm.ops.activations import Activation, SwiGLU, check_activation
 from moe_gemm.settings import Settings, TilePolicy, read_settings
@@ -330,9 +331,8 @@ class FusedMoE(ResidentExperts):
 
     def workspace_bytes(self, tokens: int, top_k: int) -> int:
         """The scratch that a call of up to `tokens` needs, whatever its routing and tactics."""
-        return self._executor.workspace_bytes(
-            check_int("tokens", tokens, 0), check_int("top_k", top_k, 1)
-        )
+        top_k = check_int("top_k", top_k, 1)
+        return self._executor.workspace_bytes(check_tokens("tokens", tokens, 0, top_k), top_k)
 
     def warmup(
         self,
@@ -350,7 +350,9 @@ class FusedMoE(ResidentExperts):
         check_choice("dtype", dtype, ACTIVATION_DTYPES)
         top_k = check_int("top_k", top_k, 1)
         executor = self._executor_for(top_k, expert_major)
-        if (max_tokens := check_int("max_tokens", max_tokens, 0)) and self.device.type != "meta":
+        max_tokens = check_tokens("max_tokens", max_tokens, 0, top_k)
+        if max_tokens and self.device.type != "meta":
+            check_room_to_tune(max_tokens, 2 * self.hidden_size * dtype.itemsize, self.device)
             executor.warmup(max_tokens, top_k, dtype)
 
     def explain(
@@ -363,7 +365,8 @@ class FusedMoE(ResidentExperts):
     ) -> dict[str, dict[str, Any]]:
         """What a call would run and why, as `moe-gemm explain --json` prints it."""
         check_choice("dtype", dtype, ACTIVATION_DTYPES)
-        tokens, top_k = check_int("tokens", tokens, 1), check_int("top_k", top_k, 1)
+        top_k = check_int("top_k", top_k, 1)
+        tokens = check_tokens("tokens", tokens, 1, top_k)
         return self._executor_for(top_k, expert_major).explain(tokens, top_k, dtype)
 
     def _executor_for(self, top_k: int, expert_major: bool) -> Executor:

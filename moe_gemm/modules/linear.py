@@ -6,11 +6,12 @@ from typing import Any, Self
 import torch
 from typing_extensions import override
 
-from moe_gemm._checks import check_choice, check_int, check_tensor
+from moe_gemm._checks import check_choice, check_tensor
 from moe_gemm.backends import registry
 from moe_gemm.formats.base import Matrix, WeightFormat, parts_of
 from moe_gemm.formats.registry import format_of
 from moe_gemm.modules import arguments, moves
+from moe_gemm.modules.limits import check_tokens
 from moe_gemm.modules.product import Product
 from moe_gemm.modules.whole_loads import LoadsWhole
 from moe_gemm.ops.linear import (
@@ -133,13 +134,13 @@ class Linear(LoadsWhole):
         Inside `autotune.tuning()` it also tunes every bucket.
         """
         check_choice("dtype", dtype, DTYPES)
-        if max_tokens := check_int("max_tokens", max_tokens, 0):
+        if max_tokens := check_tokens("max_tokens", max_tokens, 0):
             self._product.warmup(self._operands(), max_tokens, dtype)
 
     def explain(self, tokens: int, dtype: torch.dtype = torch.bfloat16) -> dict[str, Any]:
         """What a call would run and why, like one part of `FusedMoE.explain`."""
         check_choice("dtype", dtype, DTYPES)
-        return self._product.explain(self._operands(), check_int("tokens", tokens, 1), dtype)
+        return self._product.explain(self._operands(), check_tokens("tokens", tokens, 1), dtype)
 
     @override
     def extra_repr(self) -> str:

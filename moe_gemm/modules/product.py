@@ -12,6 +12,7 @@ from moe_gemm.backends.registry import auto_precision
 from moe_gemm.backends.torch.linear import TorchLinear
 from moe_gemm.formats.registry import FORMATS
 from moe_gemm.modules import handles, moves
+from moe_gemm.modules.limits import check_room_to_tune
 from moe_gemm.ops.linear import LinearProblem, Multiply, Operands
 from moe_gemm.ops.moe import dtype_name
 from moe_gemm.settings import Settings
@@ -100,6 +101,7 @@ class Product:
         """Prepares every bucket up to `max_tokens`."""
         if self.device.type == "meta":
             return
+        check_room_to_tune(max_tokens, sum(self.shape) * dtype.itemsize, self.device)
         x = self._as_taken(torch.zeros((1, self.shape[1]), dtype=dtype, device=self.device))
         self._dispatcher.warm_up(
             buckets_up_to(max_tokens),

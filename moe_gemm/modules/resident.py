@@ -1,6 +1,5 @@
 """Where a layer's weights live, and how they follow moves, copies and loads as a module's do."""
 
-import copy
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Self
@@ -104,15 +103,14 @@ class ResidentExperts(LoadsWhole):
         return executor
 
     def _twin(self, settings: Settings) -> Self:
-        """Another layer on the same storage."""
-        twin = copy.copy(self)
-        twin._settings = settings
+        """Returns another layer on the same storage."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _settings=settings)
         twin._adopt(self._executor.weights, self._executor.scales, self._precision)
         return twin
 
-    def _move(self, device: torch.device) -> None:
+    def _move(self, weights: Weights, device: torch.device) -> None:
         """The meta device has no values to take or to give, so then zeros stand in."""
-        weights = self._executor.weights
         if "meta" in (device.type, weights.device.type):
             zeros = partial(zeros_without_memory, device=device)
             matrices = {n: self._format.blank(weights.shape(n), zeros) for n in weights.names}
@@ -134,17 +132,25 @@ class ResidentExperts(LoadsWhole):
         if isinstance(weights := self._executor.weights, RowMajorWeights):
             self._check_precision(weights.row_major(), self._precision)
 
+    def __getstate__(self) -> dict[str, Any]:
+        # An executor holds addresses, loaded code and the choices that its settings led to.
+        attributes = super().__getstate__()  # type: ignore[no-untyped-call]
+        for name in ("_executor", "_expert_major_executor", "_handle"):
+            del attributes[name]
+        return {**attributes, "_stored": (self._executor.weights, self._executor.scales)}
+
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         super().__setstate__(attributes)  # type: ignore[no-untyped-call]
+        weights, scales = vars(self).pop("_stored")
         # `map_location`, or another machine, may put the weights where another packing is read.
-        if self._placed_on == (self.device, Device.of(self.device)):
-            self._handle = handles.new_handle(self, self.device)
+        if self._placed_on == (weights.device, Device.of(weights.device)):
+            self._adopt(weights, scales, self._precision)
         else:
-            self._move(self.device)
+            self._move(weights, weights.device)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         if (device := moves.destination(fn, self.device)) != self.device:
-            self._move(device)
+            self._move(self._executor.weights, device)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

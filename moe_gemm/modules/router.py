@@ -11,6 +11,7 @@ from moe_gemm._checks import check_choice, check_int, check_tensor
 from moe_gemm.backends.base import Route
 from moe_gemm.backends.registry import route_verdicts
 from moe_gemm.modules import moves
+from moe_gemm.modules.limits import check_tokens
 from moe_gemm.modules.linear import DTYPES, own_copy, register_buffers
 from moe_gemm.modules.product import Product
 from moe_gemm.modules.whole_loads import LoadsWhole
@@ -168,7 +169,7 @@ class Router(LoadsWhole):
     def warmup(self, max_tokens: int, dtype: torch.dtype = torch.bfloat16) -> None:
         """As `Linear.warmup`."""
         check_choice("dtype", dtype, DTYPES)
-        if max_tokens := check_int("max_tokens", max_tokens, 0):
+        if max_tokens := check_tokens("max_tokens", max_tokens, 0, self._top_k):
             self._logits.warmup(Operands(self.weight, None, None), max_tokens, dtype)
             self(self.weight.new_zeros((1, self.weight.shape[1]), dtype=dtype))
 
@@ -176,7 +177,7 @@ class Router(LoadsWhole):
         """What the GEMM of a call would run and why, as `Linear.explain` gives it."""
         check_choice("dtype", dtype, DTYPES)
         operands = Operands(self.weight, None, None)
-        return self._logits.explain(operands, check_int("tokens", tokens, 1), dtype)
+        return self._logits.explain(operands, check_tokens("tokens", tokens, 1, self._top_k), dtype)
 
     @override
     def extra_repr(self) -> str:
