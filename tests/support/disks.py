@@ -1,7 +1,10 @@
 """Stands in for a disk that is nearly full."""
 
+import os
 import resource
+import sys
 from contextlib import contextmanager
+from unittest import mock
 
 
 @contextmanager
@@ -10,6 +13,11 @@ def file_size_limit(size):
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
     try:
-        yield
+        # Python would cache a module's bytecode cut short, and every later import would fail.
+        with (
+            mock.patch.dict(os.environ, PYTHONDONTWRITEBYTECODE="1"),
+            mock.patch.object(sys, "dont_write_bytecode", True),
+        ):
+            yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
