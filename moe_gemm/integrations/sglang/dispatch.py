@@ -9,6 +9,7 @@ from moe_gemm import FP8Tensor, NVFP4Tensor
 from moe_gemm.formats import e4m3, fp8, nvfp4
 from moe_gemm.formats.base import Matrix
 from moe_gemm.formats.precisions import FP8Inputs, NVFP4Inputs
+from moe_gemm.integrations.serving.deep_ep import PowerOfTwoScales
 from moe_gemm.integrations.serving.layer_config import LayerConfig
 from moe_gemm.integrations.serving.startup_report import UnsupportedError
 from moe_gemm.integrations.sglang import internals
@@ -46,7 +47,7 @@ class FP8Payload(Payload):
                 mode._quantize_dispatch_input = _quantize_under_powers_of_two
         for mode in low_latency:
             if mode.use_fp8:
-                mode._get_buffer = partial(_BufferThatRoundsScales, mode._get_buffer)
+                mode._get_buffer = partial(_rounding_buffer, mode._get_buffer)
 
     def received(self, codes: torch.Tensor, scales: torch.Tensor) -> Matrix:
         """Wraps the codes and scales, with no copy."""
@@ -57,18 +58,8 @@ def _quantize_under_powers_of_two(x: torch.Tensor) -> Any:
     return internals.sglang_per_token_group_quant_fp8(x, fp8.BLOCK, scale_ue8m0=True)
 
 
-class _BufferThatRoundsScales:
-    """DeepEP's buffer, which in low-latency mode quantises the tokens itself."""
-
-    def __init__(self, get_buffer: Any) -> None:
-        self._buffer = get_buffer()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._buffer, name)
-
-    def low_latency_dispatch(self, *args: Any, **options: Any) -> Any:
-        options |= {"round_scale": True, "use_ue8m0": False}
-        return self._buffer.low_latency_dispatch(*args, **options)
+def _rounding_buffer(get_buffer: Any) -> PowerOfTwoScales:
+    return PowerOfTwoScales(get_buffer())
 
 
 class NVFP4Payload(Payload):

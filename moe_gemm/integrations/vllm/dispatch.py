@@ -9,6 +9,7 @@ from moe_gemm import FP8Tensor, NVFP4Tensor
 from moe_gemm.formats import e4m3
 from moe_gemm.formats.base import Matrix
 from moe_gemm.formats.precisions import PRECISIONS, FP8Inputs, NVFP4Inputs
+from moe_gemm.integrations.serving.deep_ep import PowerOfTwoScales
 from moe_gemm.integrations.serving.schemes import FP8_BLOCK_SIZE
 from moe_gemm.integrations.vllm import internals
 
@@ -57,20 +58,7 @@ class GroupedFP8Payload(FP8Payload):
 
     def adapt(self, dispatcher: Any) -> None:
         """The layer can bring powers of two to one scale for each token with no second rounding."""
-        dispatcher.buffer = _PowerOfTwoScales(dispatcher.buffer)
-
-
-class _PowerOfTwoScales:
-    """Stands for DeepEP's buffer. vLLM has it round the scales only if it also packs them."""
-
-    def __init__(self, buffer: Any) -> None:
-        self._buffer = buffer
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._buffer, name)
-
-    def low_latency_dispatch(self, *args: Any, **options: Any) -> Any:
-        return self._buffer.low_latency_dispatch(*args, **options | {"round_scale": True})
+        dispatcher.buffer = PowerOfTwoScales(dispatcher.buffer)
 
 
 class RepeatedFP8Payload(FP8Payload):
