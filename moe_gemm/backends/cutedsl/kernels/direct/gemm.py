@@ -96,8 +96,11 @@ def start_acc(
 @cute.jit
 def add_up(
     spec: Constexpr[DirectSpec], plan: Plan, stage: Int32, warp: Int32, acc: cute.Tensor
-) -> list[Float32]:
-    """Gives warp w the whole sums of the group's w-th unit, through the stage just multiplied."""
+) -> None:
+    """Leaves the whole sums of the group's w-th unit in warp w's first unit of accumulators.
+
+    They pass through the stage that was just multiplied.
+    """
     own = stage + cute.arch.lane_idx() * LANE_ACC_BYTES
     cute.arch.sync_warp()
     for unit in cutlass.range_constexpr(spec.warp_units):
@@ -115,7 +118,9 @@ def add_up(
             ]
             totals = [sum(values[1:], values[0]) for values in zip(totals, *parts, strict=True)]
     cute.arch.sync_threads()
-    return totals
+    # Kept apart from the accumulators, these would hold registers through every step.
+    for index in cutlass.range_constexpr(LANE_ACCS):
+        acc[index, 0] = totals[index]
 
 
 def store_unit(
@@ -165,7 +170,7 @@ def work_through(
         its_warp, unit = divide(warp, spec.warp_units)
         expert_slot, strip = slot_and_strip(spec, args, strip_of(plan, group, its_warp))
         unit += strip * spec.warp_units
-        biases, totals = [], [Float32(0.0)] * LANE_ACCS
+        biases = []
         if const_expr(spec.biased and spec.is_fc1):
             biases = load_biases(args, read_entry(active, expert_slot)[0], unit)
         for steps_left in cutlass.range(plan.steps, 0, -1, unroll=1):
@@ -175,7 +180,7 @@ def work_through(
             if piece.tokens != 0:
                 add_piece(spec, active, piece, stage, acc)
             if steps_left == 1:
-                totals = add_up(spec, plan, stage, warp, acc)
+                add_up(spec, plan, stage, warp, acc)
             cute.arch.sync_warp()
             spec.strips.copy_weights(spec, args, later, stage)
             copy_tokens(spec, args, later, stage)
@@ -186,6 +191,7 @@ def work_through(
                 first, lane = first + lane, Int32(0)
                 pieces = look_ahead(spec, args, active, plan, warp, first)
         if its_warp < 1 << plan.shift:
+            totals = [acc[index, 0] for index in range(LANE_ACCS)]
             store_unit(spec, args, active, expert_slot, unit, totals, biases)
         start_acc(spec, args, active, plan, group + ctas, warp, acc)
 
