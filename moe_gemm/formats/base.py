@@ -9,7 +9,7 @@ import torch
 from moe_gemm._checks import FLOAT_DTYPES, check_tensor
 
 Allocator = Callable[..., torch.Tensor]
-"""Is called like `torch.empty(shape, dtype=...)`."""
+"""A function that is called like `torch.empty(shape, dtype=...)`."""
 
 
 class QuantizedTensor(ABC):
@@ -121,19 +121,19 @@ class WeightFormat(ABC):
     """One way to store weights. `formats.registry` lists them."""
 
     name: str
-    """As keys and the `--weights` flag spell it."""
+    """The name in tuning keys and in the `--weights` flag."""
     title: str
-    """As messages spell it."""
+    """The name in messages."""
     holder: str
     """What a caller passes, for messages: 'an NVFP4Tensor'."""
     part_names: tuple[str, ...]
-    """Those of a matrix's tensors in a `state_dict`."""
+    """The names of a matrix's tensors in a `state_dict`."""
     optional_parts: tuple[str, ...] = ()
     """The further tensors of a related format. A state that has one is not of this format."""
     bytes_per_weight: float
-    """With its share of the scales."""
+    """The size of a weight, with its share of the scales."""
     precisions: tuple[str, ...]
-    """Those in which it can be multiplied."""
+    """The precisions in which it can be multiplied."""
     auto_precisions: tuple[str, ...]
     """`auto` is the first of these that the device is made for, or else the last."""
     size_multiple: int = 16

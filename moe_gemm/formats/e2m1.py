@@ -10,7 +10,7 @@ SIGN_BIT = 8
 
 
 def decode(codes: torch.Tensor) -> torch.Tensor:
-    """From bytes `[..., K/2]` to float32 values `[..., K]`."""
+    """Decodes bytes `[..., K/2]` to float32 values `[..., K]`."""
     # Worked out on the device, since a copy from the host could not be captured in a graph.
     code = torch.arange(SIGN_BIT, dtype=torch.float32, device=codes.device)
     magnitudes = torch.maximum(code / 2, torch.maximum(code - 2, 2 * code - 8))
@@ -20,7 +20,7 @@ def decode(codes: torch.Tensor) -> torch.Tensor:
 
 
 def encode(values: torch.Tensor) -> torch.Tensor:
-    """From values `[..., K]` to the bytes of the nearest codes. A tie goes to the even code."""
+    """Rounds values `[..., K]` to the bytes of the nearest codes. A tie goes to the even code."""
     magnitudes = values.abs()
     codes = values.signbit().to(torch.uint8) * SIGN_BIT
     for code in range(1, len(MAGNITUDES)):

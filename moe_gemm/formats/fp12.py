@@ -75,7 +75,7 @@ class FP12Tensor(QuantizedTensor):
 
 
 def high_bytes(high_bits: torch.Tensor) -> torch.Tensor:
-    """From an `FP12Tensor`'s `high_bits` to the high byte of each bfloat16."""
+    """Expands an `FP12Tensor`'s `high_bits` to the high byte of each bfloat16."""
     values = nibbles.split(high_bits)
     return (values | values << 4) & 0x87
 

@@ -36,14 +36,14 @@ FOLDED_UNIT_CODE_BYTES = UNIT_ROWS * FP8_CHUNK_K // 2
 
 # An image is what one stage holds of up to 128 rows, as docs/internals/blackwell.md describes.
 STAGE_STEPS = 4
-"""MMAs per stage, each over one chunk of K."""
+"""The number of MMAs in a stage, each over one chunk of K."""
 STEP_CODE_BYTES = CHUNK_ROW_BYTES // STAGE_STEPS
 STEP_SCALE_BYTES = 512
 IMAGE_SCALE_BYTES = STAGE_STEPS * STEP_SCALE_BYTES
 PANEL_CODE_BYTES = PANEL_ROWS * CHUNK_ROW_BYTES
 PANEL_STEP_BYTES = STEP_SCALE_BYTES + PANEL_ROWS * STEP_CODE_BYTES
 MMA_ROWS = 128
-"""Per CTA: the lanes of tensor memory."""
+"""The weight rows of one CTA's MMA, which are the lanes of tensor memory."""
 STRIP = 32
 """The weight rows that an epilogue thread handles together. Gated: 16 of gate, then 16 of up."""
 
@@ -62,12 +62,12 @@ class Folding(NamedTuple):
 
     @property
     def unit_bytes(self) -> int:
-        """One chunk of one unit: its codes, and a byte for each block."""
+        """The size of one chunk of one unit: its codes, and a byte for each block."""
         return FOLDED_UNIT_CODE_BYTES + UNIT_ROWS * FP8_CHUNK_K // self.block
 
     @property
     def panel_chunk_bytes(self) -> int:
-        """One chunk of one panel."""
+        """The size of one chunk of one panel."""
         return PANEL_UNITS * self.unit_bytes
 
 

@@ -80,7 +80,7 @@ class InputScales(NamedTuple):
 
     @staticmethod
     def on(device: torch.device, scales: tuple[float, float]) -> "InputScales":
-        """For calls on a device."""
+        """Makes the scales for calls on a device."""
         with torch.inference_mode(False):
             made = InputScales(torch.empty(4, dtype=torch.float32, device=device))
         made.overwrite(scales)
@@ -92,11 +92,11 @@ class InputScales(NamedTuple):
         self.values.copy_(torch.cat([pair, 1 / pair]))
 
     def pair(self) -> torch.Tensor:
-        """A copy of FC1's and FC2's."""
+        """Returns a copy of FC1's and FC2's scales."""
         return self.values[:2].clone()
 
     def read(self) -> tuple[float, float]:
-        """FC1's and FC2's. It waits for the device."""
+        """Returns FC1's and FC2's scales as numbers, which waits for the device."""
         fc1, fc2, *_ = self.values.tolist()
         return fc1, fc2
 

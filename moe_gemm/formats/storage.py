@@ -98,10 +98,10 @@ class Weights(ABC):
 
     @abstractmethod
     def expert(self, index: int) -> Matrices:
-        """One expert's matrices, row-major."""
+        """Returns one expert's matrices, row-major."""
 
     def row_major(self) -> Matrices:
-        """All experts' matrices."""
+        """Returns all experts' matrices, row-major."""
         matrices = self._blanks()
         for index in range(self.experts):
             for name, matrix in self.expert(index).items():
@@ -150,7 +150,7 @@ class PackedGemm(NamedTuple):
     biases: torch.Tensor | None
 
     def addresses(self) -> tuple[int, int, int]:
-        """Of the data, the scales and the biases, which is 0 if there are none."""
+        """Returns the addresses of the data, the scales and the biases. No biases is address 0."""
         biases = 0 if self.biases is None else self.biases.data_ptr()
         return self.data.data_ptr(), self.scales.data_ptr(), biases
 

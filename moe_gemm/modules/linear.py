@@ -118,7 +118,7 @@ class Linear(LoadsWhole):
         return Operands(weight, buffers["_scales"], buffers["bias"])
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        """From `[..., K]` to `[..., N]`."""
+        """Multiplies x `[..., K]`, and returns `[..., N]`."""
         product = self._product
         check_tensor("x", x, DTYPES, device=product.device)
         if x.ndim == 0 or x.shape[-1] != self.in_features:

@@ -111,7 +111,7 @@ class Product:
         )
 
     def __call__(self, x: torch.Tensor, operands: Operands) -> torch.Tensor:
-        """From `[T, k]` to `[T, n]`, with no gradient."""
+        """Multiplies x `[T, k]`, and returns `[T, n]` with no gradient."""
         if is_compiling():
             shape = self.shape[0], self.in_float32
             out: torch.Tensor = linear_op(self._handle, x.detach(), *operands, *shape)

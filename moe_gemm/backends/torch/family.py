@@ -41,7 +41,7 @@ class TorchFamily(Family):
     name = backend = "torch"
     build, linear_search = "portable-r1", 1
     packings = MappingProxyType({("bf16", "bf16"): BF16_ROWS})
-    """Those that `grouped_mm` takes."""
+    """The packings that `grouped_mm` takes."""
 
     @override
     def runs_on(self, arch: str) -> bool:

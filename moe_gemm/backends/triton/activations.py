@@ -31,7 +31,7 @@ FORMULAS = {
     "gelu": Formula("gelu"),
     "gelu_tanh": Formula("swish", GELU_SLOPE, GELU_SLOPE * GELU_CUBIC),
 }
-"""By the activation's name."""
+"""The formula for each activation's name."""
 
 
 def formula_constants(activation: Activation) -> tuple[float, float, float, float]:

@@ -12,7 +12,7 @@ from moe_gemm.ops.moe import Problem
 
 CYCLES_PER_US = 1550.0
 L2_BYTES_PER_CYCLE = 36.0
-"""Per SM."""
+"""The rate at which one SM reads from L2."""
 DECODED_PER_CYCLE = 30.0
 STAGE_CYCLES = 60.0
 TILE_CYCLES = 1500.0

@@ -59,7 +59,7 @@ class TritonLinear(LinearTactic):
         return self.loop(problem).rejection()
 
     def loop(self, problem: LinearProblem) -> TritonLoop:
-        """Its main loop."""
+        """Plans the main loop for a problem."""
         decoder = DECODERS[problem.weights, problem.precision] if problem.format else PLAIN
         return plan_loop(decoder, self.n_tile, self.token_tile, self.arch)
 

@@ -40,7 +40,7 @@ ROW_COUNT = 4
 
 
 class _Sizes(NamedTuple):
-    """All that follows from the token count."""
+    """The sizes that follow from a call's token count."""
 
     scratch: ScratchMap
     fp8_hidden: tuple[int, int]
@@ -85,7 +85,7 @@ def scratch_for(problem: Problem, tokens: int, arch: str) -> ScratchMap:
 
 
 def _matrix_arguments(gemm: PackedGemm) -> tuple[int, ...]:
-    """Those that both GEMMs' arguments start with."""
+    """Returns the arguments that both GEMMs start with."""
     shape = len(gemm.names) * gemm.rows, gemm.width
     return *gemm.addresses(), int(gemm.biases is not None), *shape
 

@@ -34,7 +34,7 @@ class TritonTactic(GemmTactic):
         return f"n{self.n_tile}_t{self.token_tile}"
 
     def loop(self, problem: Problem) -> TritonLoop:
-        """Its main loop, which is the same in FC1 and FC2."""
+        """Plans the main loop, which is the same in FC1 and FC2."""
         decoder = DECODERS[problem.weights, problem.precision]
         return plan_loop(decoder, self.n_tile, self.token_tile, self.arch)
 
@@ -66,5 +66,5 @@ class TritonTiling(Tiling):
         return f"t{self.token_tile}"
 
     def tactics(self, problem: Problem, op: str) -> list[TritonTactic]:
-        """One per N tile."""
+        """There is one tactic for each N tile."""
         return [TritonTactic(n_tile, self.token_tile, self.arch) for n_tile in N_TILES]

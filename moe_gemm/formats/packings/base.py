@@ -18,7 +18,7 @@ class Packed(NamedTuple):
 
     data: torch.Tensor
     scales: torch.Tensor
-    """In float32. What they mean is up to the packing."""
+    """The scales are float32, and what they mean is up to the packing."""
 
 
 class Packing(ABC, Generic[M]):
@@ -30,15 +30,15 @@ class Packing(ABC, Generic[M]):
 
     @abstractmethod
     def shapes(self, count: int, rows: int, width: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Those of one expert's data and scales."""
+        """Returns the shapes of one expert's data and scales."""
 
     @abstractmethod
     def pack(self, matrices: Sequence[M]) -> Packed:
-        """Padding is filled with zeros."""
+        """Packs the matrices, and fills the padding with zeros."""
 
     @abstractmethod
     def unpack(self, packed: Packed, count: int, rows: int, width: int) -> list[Matrix]:
-        """Matrices with exactly the values that were packed."""
+        """Returns matrices with exactly the values that were packed."""
 
     def validate(self, name: str, matrix: M) -> None:
         """Raises `ValueError` for values that it cannot hold. It runs before anything is packed."""
@@ -48,7 +48,7 @@ class Packing(ABC, Generic[M]):
         return cdiv(count * rows, PANEL_ROWS)
 
     def interleave(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
-        """From `[experts, rows, ...]` for each matrix to one tensor with the packed rows."""
+        """Joins each matrix's `[experts, rows, ...]` into one tensor with the packed rows."""
         if len(parts) == 1:
             return parts[0]
         runs = [part.unflatten(1, (-1, self.gate_run)) for part in parts]

@@ -18,7 +18,7 @@ from moe_gemm.formats.packings.base import Packed
 from moe_gemm.formats.packings.fragments import GROUP_ORDER, UnitPacking
 
 BIAS = 127
-"""That of bfloat16's and float32's exponents, and also the largest exponent."""
+"""The bias of bfloat16's and float32's exponents, which is also their largest exponent."""
 MAX_BINADES = 100
 """How far a row may lie below the largest in a matrix with a factor, to stay within float32."""
 # Row-major axes: panel, unit, row half, row; then chunk,
@@ -27,7 +27,7 @@ _HIGH_ORDER = (0, 4, 1, 3, 7, 5, 6, 2, 8)  # step, K half, lane of the quad, ele
 
 
 def _join_high(high: torch.Tensor) -> torch.Tensor:
-    """From `[..., 2, 4]` bytes to words, in which the second four are rotated right by 4 bits."""
+    """Merges `[..., 2, 4]` bytes into words, with the second four rotated right by 4 bits."""
     first, second = high.unbind(-2)
     return first | second >> 4 | second.roll(-1, -1) << 4
 

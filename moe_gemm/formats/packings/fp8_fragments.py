@@ -51,12 +51,12 @@ class EightBitPacking(Packing[Q]):
         return data, (panels * PANEL_ROWS + MATRIX_SCALE_SLOTS,)
 
     def pack_row_factors(self, factors: Sequence[torch.Tensor]) -> torch.Tensor:
-        """From `[experts, rows, 1]` for each matrix to the experts' scales."""
+        """Packs each matrix's `[experts, rows, 1]` factors into the experts' scales."""
         return pad(self.in_panels(factors).reshape(len(factors[0]), -1), (0, MATRIX_SCALE_SLOTS))
 
 
 class FP8Fragments(EightBitPacking[FP8Tensor]):
-    """For channel or tensor scales, which are the rows' factors."""
+    """The packing for channel or tensor scales, which become the rows' factors."""
 
     panel_chunk_bytes = FP8_PANEL_CHUNK_BYTES
 

@@ -33,4 +33,4 @@ class FP8Rows(Packing[FP8Tensor]):
 
 
 FP8_ROWS = {weights.name: FP8Rows(weights.granularity) for weights in FP8_FORMATS}
-"""By format."""
+"""The packing of each FP8 format."""

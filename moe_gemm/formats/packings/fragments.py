@@ -50,7 +50,7 @@ class UnitPacking(Packing[M]):
         return split_rows(padded.contiguous(), *chunk_axes)
 
     def join_sections(self, sections: Sequence[torch.Tensor], experts: int) -> torch.Tensor:
-        """From tensors `[panel, chunk, unit, ...]` to the packed data."""
+        """Joins tensors `[panel, chunk, unit, ...]` into the packed data."""
         as_bytes = [section.flatten(3).contiguous().view(torch.uint8) for section in sections]
         return torch.unflatten(torch.cat(as_bytes, -1), 0, (experts, -1))
 
@@ -63,7 +63,7 @@ def rotate_into_words(scale_bytes: torch.Tensor, rotations: tuple[int, ...]) -> 
 
 
 def rotate_out_of_words(words: torch.Tensor, rotations: tuple[int, ...]) -> torch.Tensor:
-    """The inverse, as int64."""
+    """The inverse of `rotate_into_words`, as int64."""
     wide = words.long() & 0xFFFFFFFF
     doubled = wide | wide << 32
     # Shifts by numbers: a copy from the host could not be captured in a graph.
@@ -72,7 +72,7 @@ def rotate_out_of_words(words: torch.Tensor, rotations: tuple[int, ...]) -> torc
 
 @cache
 def _spread_bits(device: torch.device) -> torch.Tensor:
-    """For each of a word's pairs, from a byte of two codes to their bits in the word."""
+    """For each of a word's pairs, this table maps a byte of two codes to their bits in the word."""
     byte = torch.arange(256, device="cpu")
     spread = torch.zeros(len(_CODE_BITS), 256, dtype=torch.int64, device="cpu")
     for pair, places in enumerate(_CODE_BITS):
@@ -82,7 +82,7 @@ def _spread_bits(device: torch.device) -> torch.Tensor:
 
 
 def pack_codes(codes: torch.Tensor) -> torch.Tensor:
-    """From the bytes of whole panels and chunks to int32 `[panels, chunks, units, words]`."""
+    """Packs the bytes of whole panels and chunks into int32 `[panels, chunks, units, words]`."""
     spread = _spread_bits(codes.device)
     pairs = split_rows(codes.contiguous(), CHUNK_K // 16, 2, 4).permute(PAIR_ORDER)
     words = spread[0][pairs[..., 0, 0].int()]

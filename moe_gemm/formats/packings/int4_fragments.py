@@ -40,7 +40,7 @@ class INT4Fragments(UnitPacking[INT4Tensor]):
         return cdiv(self.layout.group_size or width, CHUNK_K)
 
     def _by_chunk(self, parts: Sequence[torch.Tensor], width: int) -> torch.Tensor:
-        """From a value for each row and group to `[panel, chunk, unit, row, group, row half]`."""
+        """Arranges each group's value as `[panel, chunk, unit, row, group, row half]`."""
         copies = [part.repeat_interleave(self._repeats(width), -1) for part in parts]
         return self.split_chunks(copies, self.layout.chunk_groups).permute(GROUP_ORDER)
 

@@ -20,7 +20,7 @@ _SCALE_ORDER = (0, 4, 1, 3, 5, 6, 2)
 
 @cache
 def _scale_tables(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """From an e4m3 byte to the packed scale, and back."""
+    """Returns the tables from an e4m3 byte to the packed scale, and back."""
     byte = torch.arange(256, device="cpu")
     e4m3 = byte[1 : MAX_SCALE_BYTE + 1]
     # float32's exponent and top three mantissa bits, which normalises e4m3's subnormals.

@@ -20,11 +20,11 @@ class NVFP4Packing(Packing[NVFP4Tensor]):
 
     @abstractmethod
     def pack_panels(self, codes: torch.Tensor, scale_bytes: torch.Tensor) -> torch.Tensor:
-        """From the row-major bytes of whole panels."""
+        """Packs the row-major bytes of whole panels."""
 
     @abstractmethod
     def unpack_panels(self, packed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Back to row-major codes and scale bytes, with the padding."""
+        """Returns row-major codes and scale bytes, with the padding."""
 
     @override
     def shapes(self, count: int, rows: int, width: int) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -1,4 +1,4 @@
-"""From sums to activations, in float32. NaN passes through all of them."""
+"""FC1's activations, computed in float32. NaN passes through all of them."""
 
 import triton
 import triton.language as tl

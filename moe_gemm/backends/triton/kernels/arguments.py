@@ -103,7 +103,7 @@ class TritonFc2Args(NamedTuple):
 
 
 class TritonCombineArgs(NamedTuple):
-    """Those of the fixed-order sum over each token's local routes. They start like the sort's."""
+    """Arguments of the ordered sum over each token's routes. They start like the sort's."""
 
     ids: Pointer
     id_words: int

@@ -20,7 +20,7 @@ def _has(variant: str, part: str) -> bool:
 
 @triton.constexpr_function
 def _scale_words(variant: str) -> int:
-    """How many a pair of rows has in each chunk."""
+    """The number of words of scales that a pair of rows has in each chunk."""
     return (2 - _has(variant, "g64")) * (1 + _has(variant, "f32"))
 
 
@@ -73,7 +73,7 @@ def _decode_row(
     row: tl.constexpr,
     variant: tl.constexpr,
 ) -> tl.tensor:
-    """One row's pairs, with the K half as a new last axis."""
+    """Decodes one row's pairs, with the K half as a new last axis."""
     # A nibble reads as a subnormal bfloat16, and this power of two takes it to a 64th of its value.
     mask: tl.constexpr = 0x000F000F << 4 * row
     power: tl.constexpr = 0x7F007F00 - 0x02000200 * row

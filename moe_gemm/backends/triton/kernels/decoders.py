@@ -69,4 +69,4 @@ DECODERS = {
     ("fp12", "w12a16"): _of_units("fp12", FP12_UNIT_BYTES),
     ("bf16", "bf16"): PLAIN,
 }
-"""By weight format and precision."""
+"""The decoder for each weight format and precision."""

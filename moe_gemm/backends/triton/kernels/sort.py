@@ -50,7 +50,7 @@ def read_tile(tiles: tl.tensor, slot: tl.tensor) -> tuple[tl.tensor, tl.tensor, 
 
 @triton.jit
 def _most_tiles(rows: tl.tensor, experts: tl.tensor, token_tile: tl.tensor) -> tl.tensor:
-    """That so many rows of so many experts can need."""
+    """Returns the most token tiles that so many rows of so many experts can need."""
     active = tl.minimum(rows, experts)
     return active + (rows - active) // token_tile
 

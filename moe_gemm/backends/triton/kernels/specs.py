@@ -13,9 +13,9 @@ VECTOR_BYTES = 16
 VECTOR = 8
 """16-bit elements in the widest access."""
 MAX_SHARING_SUMS = 128 * 128
-"""With more in a tile, the registers of a CTA leave no room for a second one."""
+"""With more accumulators in a tile, the registers of a CTA leave no room for a second one."""
 MAX_SUMS = 256 * 128
-"""With more, they do not fit a CTA's registers."""
+"""The most accumulators that fit a CTA's registers."""
 QUANTIZE_BLOCK = 2048
 SORT_BLOCK, CLEAR_BLOCK, COMBINE_BLOCK, REDUCE_BLOCK = 2048, 16384, 1024, 256
 """The elements that a CTA handles at once."""
@@ -31,7 +31,7 @@ class DeviceModule(NamedTuple):
 
     @property
     def path(self) -> str:
-        """As `import` spells it."""
+        """The module's full name."""
         return f"{__package__}.{self.stem}"
 
 
@@ -90,7 +90,7 @@ class TritonLoop:
 
     @property
     def sums(self) -> int:
-        """How many a tile holds in registers."""
+        """How many accumulators a tile holds in registers."""
         return self.n_tile * self.token_tile * (2 if self.decoder.promotes else 1)
 
     @property
@@ -100,7 +100,7 @@ class TritonLoop:
 
     @property
     def warps(self) -> int:
-        """So that a thread has at most 128 sums."""
+        """A CTA has enough warps for each thread to hold at most 128 accumulators."""
         return 8 if self.n_tile == 256 or self.sums > 128 * 64 else 4
 
     @property
@@ -222,7 +222,7 @@ def fc2_spec(loop: TritonLoop, dtype: str, *, ordered: bool) -> TritonSpec:
 
 
 def linear_spec(loop: TritonLoop, x_dtype: str, out_dtype: str, n: int, k: int) -> TritonSpec:
-    """One matrix. Its sizes only decide whether rows of the inputs and the output are aligned."""
+    """The dense product. Its sizes only decide whether the operands' rows are aligned."""
     along = VECTOR_BYTES if loop.decoder.bits == 8 else VECTOR
     load, store = 1 if k % along else along, 1 if n % VECTOR else VECTOR
     entry = _entry("linear", "triton_linear", arguments.TritonLinearArgs, f"ld{load}_st{store}")
