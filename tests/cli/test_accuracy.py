@@ -64,6 +64,7 @@ def test_every_format_and_precision_is_scored(accuracy, model, text):
     divergence = {key: float(cells[2]) for key, cells in rows.items() if cells[2]}
     order = [("fp8", "w8a16"), ("nvfp4", "w4a16"), ("nvfp4", "w4a4")]
     assert 0 < divergence[order[0]] < divergence[order[1]] < divergence[order[2]]
+    assert divergence["fp12", "w12a16"] < divergence[order[0]] < divergence["int4", "w4a16"]
     assert f"scoring [{len(rows) + 1}/{len(rows) + 1}]" in output
 
 
