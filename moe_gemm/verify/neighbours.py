@@ -57,7 +57,7 @@ def worst_row_error(results: torch.Tensor, expected: torch.Tensor) -> torch.Tens
     """
     errors = (results - expected).norm(dim=-1)
     sizes = expected.norm(dim=-1).clamp_min(torch.finfo(torch.float32).tiny)
-    return (errors / sizes).nan_to_num(torch.inf, torch.inf).max()
+    return torch.nan_to_num(errors / sizes, torch.inf, torch.inf).max()
 
 
 class Replayed:

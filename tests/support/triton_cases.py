@@ -11,6 +11,7 @@ from moe_gemm.backends.launch import Call, Padding
 from moe_gemm.backends.triton.family import TritonFamily
 from moe_gemm.backends.triton.linear import TILES, TritonLinear
 from moe_gemm.backends.triton.tactics import TOKEN_TILES, TritonTactic
+from moe_gemm.formats.precisions import PRECISIONS
 from moe_gemm.formats.registry import MAIN_FORMATS
 from moe_gemm.formats.storage import PackedWeights
 from moe_gemm.ops.linear import LinearProblem, Operands, pack_operands
@@ -74,7 +75,7 @@ class LayerCase:
     def problem(self):
         local = len(self.rows)
         options = self.dtype, self.activation, self.precision, self.deterministic, self.biased
-        weights = self.weights or ("bf16" if self.precision == "bf16" else "nvfp4")
+        weights = self.weights or PRECISIONS[self.precision].implied_weights
         return Problem(*self.sizes, local * self.share, local, self.top_k, *options, weights)
 
     @property

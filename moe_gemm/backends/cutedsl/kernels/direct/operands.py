@@ -29,7 +29,7 @@ def stream(
 
 def token_address(spec: DirectSpec, stage: Int32, token: Int32, part: Int32) -> Int32:
     """Tokens are swizzled, so that the same 16 bytes of eight fall into different banks."""
-    return stage + (spec.strip_bytes + token * CHUNK_ROW_BYTES + (part ^ token) * PIECE_BYTES)
+    return stage + (spec.token_offset + token * CHUNK_ROW_BYTES + (part ^ token) * PIECE_BYTES)
 
 
 def copy_tokens(spec: DirectSpec, args: DirectArgs, piece: Piece, stage: Int32) -> None:

@@ -13,7 +13,7 @@ from moe_gemm.backends.cutedsl.kernels.specs import (
     Address,
 )
 from moe_gemm.backends.cutedsl.kernels.toolchain import CuteSpec
-from moe_gemm.formats.geometry import PANEL_UNITS, ROW_GROUP, UNIT_ROWS
+from moe_gemm.formats.geometry import CHUNK_ROW_BYTES, PANEL_UNITS, ROW_GROUP, UNIT_ROWS, cdiv
 
 MAX_TOKENS = ROW_GROUP
 """The N of one MMA."""
@@ -112,13 +112,18 @@ class DirectSpec(CuteSpec):
 
     @property
     def strip_bytes(self) -> int:
-        """The room for one chunk of one strip."""
+        """The size of one chunk of one strip."""
         return self.decoder.strip_bytes(self.warp_units)
+
+    @property
+    def token_offset(self) -> int:
+        """Where a stage's tokens start. `cp.async` is slower into rows that are not aligned."""
+        return cdiv(self.strip_bytes, CHUNK_ROW_BYTES) * CHUNK_ROW_BYTES
 
     @property
     def warp_stage_bytes(self) -> int:
         """A warp's stage holds a chunk of a strip, and then that chunk of each token."""
-        return self.strip_bytes + MAX_TOKENS * 2 * self.decoder.chunk_k
+        return self.token_offset + MAX_TOKENS * 2 * self.decoder.chunk_k
 
     @property
     def stage_bytes(self) -> int:
