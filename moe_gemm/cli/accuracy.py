@@ -6,15 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import webencodings
 from tabulate import tabulate
 
 from autotune.support.command_line import add_command
 from autotune.support.progress import Progress, say
-from moe_gemm._checks import expand_home
 from moe_gemm.checkpoint.files import CheckpointError
 from moe_gemm.checkpoint.loading import reading_modes, resolve_device
 from moe_gemm.cli.flags import add_flag, positive_int
+from moe_gemm.cli.text_file import TextFile
 from moe_gemm.formats.base import WeightFormat
 from moe_gemm.formats.bf16 import BF16
 from moe_gemm.formats.precisions import PRECISIONS
@@ -60,9 +59,11 @@ def _device(text: str) -> torch.device:
 
 def accuracy(args: argparse.Namespace) -> int:
     """Score a text with a model's experts in each format and precision, against the original."""
-    device, text = resolve_device(args.device), _read_text(args.text)
-    other_text = args.calibration and _read_text(args.calibration)
-    if other_text and (text.startswith(other_text) or other_text.startswith(text)):
+    # This many tokens leave the cut between scored and calibrating ones as in the whole text.
+    wanted = 2 * (args.tokens + 1) + args.window
+    device, text = resolve_device(args.device), TextFile(args.text, wanted)
+    other_text = args.calibration and TextFile(args.calibration, wanted)
+    if other_text and text.starts_like(other_text):
         raise ValueError("--calibration must be other text than is scored; or leave it out")
     try:
         library.import_transformers()
@@ -84,33 +85,22 @@ def accuracy(args: argparse.Namespace) -> int:
     return 0
 
 
-def _read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 with a byte order mark. Line ends must not change the tokens."""
-    try:
-        text: str = webencodings.decode(expand_home(path).read_bytes(), "utf-8", "strict")[0]
-    except UnicodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text: {error}") from None
-    if not text.strip():
-        raise ValueError(f"{path} has no text")
-    return "\n".join(text.rstrip().splitlines())
-
-
 def _cut(
-    tokenizer: Any, text: str, other_text: str | None, args: argparse.Namespace
+    tokenizer: Any, text: TextFile, other_text: TextFile | None, args: argparse.Namespace
 ) -> tuple[Windows, Windows]:
-    """The windows to score, and others to calibrate on."""
+    """Returns the windows to score, and others to calibrate on."""
 
-    def encode(text: str, path: Path) -> list[int]:
-        tokens: list[int] = tokenizer(text, add_special_tokens=False).input_ids
+    def encode(file: TextFile) -> list[int]:
+        tokens = file.tokens(lambda text: tokenizer(text, add_special_tokens=False).input_ids)
         if len(tokens) < _FEWEST_TOKENS:
             raise ValueError(
-                f"{path} has {len(tokens)} tokens, and at least {_FEWEST_TOKENS} are needed"
+                f"{file.path} has {len(tokens)} tokens, and at least {_FEWEST_TOKENS} are needed"
             )
         return tokens
 
-    tokens, end = encode(text, args.text), args.tokens + 1
+    tokens, end = encode(text), args.tokens + 1
     if other_text:
-        others = encode(other_text, args.calibration)
+        others = encode(other_text)
     else:
         end = min(end, len(tokens) - len(tokens) // (_CALIBRATION_SHARE + 1))
         others = tokens[end:]
