@@ -2,9 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
@@ -232,3 +234,42 @@ def read_plugin_settings(
         tunes=bool(_read_choice(environ, "MOE_GEMM_TUNE", (0, 1))),
         is_required=any(demands),
     )
+
+
+def _read_everything(
+    precisions: Iterable[str], formats: Iterable[str], environ: Mapping[str, str]
+) -> None:
+    """Every variable is read from here, which is how `doctor` knows them all."""
+    read_settings(None, environ)
+    read_plugin_settings(precisions, formats, environ)
+    _read_choice(environ, "MOE_GEMM_VLLM", (0, 1))
+
+
+def variable_faults(precisions: Collection[str], formats: Collection[str]) -> list[str]:
+    """Says what is wrong with each variable that has a bad value, and with all of them together."""
+    faults = []
+    alone = [{name: value} for name, value in sorted(os.environ.items()) if name in _variables()]
+    for environ in (*alone, os.environ):
+        try:
+            _read_everything(precisions, formats, environ)
+        except ValueError as error:
+            faults.append(str(error))
+    return list(dict.fromkeys(faults))
+
+
+class _Asked(dict[str, str]):
+    """An empty environment that notes each name which it is asked for."""
+
+    def get(self, name: str, default: Any = None, /) -> Any:
+        return self.setdefault(name, "")
+
+
+@cache
+def _variables() -> set[str]:
+    _read_everything((), (), asked := _Asked())
+    return set(asked)
+
+
+def unknown_variables() -> list[str]:
+    """Returns those that are set under our prefix but never read, as a misspelt one would be."""
+    return sorted(n for n in os.environ if n.startswith("MOE_GEMM_") and n not in _variables())

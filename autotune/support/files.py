@@ -10,6 +10,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
+_NOT_OPEN_TO_ALL = 0o775
+
 
 def real_path(path: str | os.PathLike[str]) -> Path:
     """Follows links. Unlike `Path.resolve`, it leaves a loop to be an `OSError` at first use."""
@@ -36,14 +38,62 @@ def check_replaceable(path: Path) -> bool:
     return True
 
 
-def make_subfolder(folder: Path) -> None:
-    """Whoever could replace the new folder, by way of its parent, may also write in it."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
+def make_folder(folder: Path) -> None:
+    """Makes a folder and its missing parents. Whatever the umask, they are not open to all."""
+    for each in reversed([folder, *folder.parents]):
+        if not each.exists():
+            each.mkdir(_NOT_OPEN_TO_ALL, exist_ok=True)
+
+
+def _is_ours(status: os.stat_result) -> bool:
+    groups = os.getegid(), *os.getgroups()
+    return status.st_uid in (0, os.geteuid()) or status.st_gid in groups
+
+
+def check_trusted(path: Path) -> None:
+    """Raises `OSError` unless a path exists, and only its owners and their groups can replace it.
+
+    In a sticky folder that all may write, such as /tmp, only an entry's owner can replace it. But
+    anyone could have made it, so it must belong to this user, to one of its groups or to root.
+    """
+    for whole in dict.fromkeys((path.absolute(), real_path(path))):
+        entry = None
+        for each in (whole, *whole.parents):
+            mode = each.stat().st_mode
+            if mode & stat.S_IWOTH:
+                is_guarded = mode & stat.S_ISVTX and not mode & stat.S_ISGID
+                if not (is_guarded and entry and _is_ours(entry.lstat())):
+                    why = f"every user may write to {each}, so no code there is trusted"
+                    raise PermissionError(errno.EACCES, why)
+            entry = each
+
+
+def make_trusted_folder(folder: Path) -> None:
+    """Makes a folder for code, or raises `OSError`. A group that may write its parent shares it."""
+    make_folder(folder.parent)
     with suppress(FileExistsError):
-        folder.mkdir()
+        folder.mkdir(_NOT_OPEN_TO_ALL)
         if not (parent_mode := folder.parent.stat().st_mode) & stat.S_ISVTX:
             with suppress(OSError):  # some file systems have no modes
-                folder.chmod(stat.S_IMODE(parent_mode))
+                folder.chmod(stat.S_IMODE(parent_mode) & ~stat.S_IWOTH)
+    check_trusted(folder)
+
+
+def read_trusted(path: Path) -> bytes:
+    """Reads a file that is or vouches for code. Raises `OSError` if anyone could replace it."""
+    check_trusted(path)
+    return path.read_bytes()
+
+
+def write_trusted(path: Path, data: bytes) -> None:
+    """Saves a file so that `read_trusted` takes it, or raises `OSError`."""
+    make_trusted_folder(path.parent)
+    with suppress(FileNotFoundError):
+        try:
+            check_trusted(path)
+        except PermissionError:
+            path.unlink()  # A save would keep its mode.
+    write_whole(path, data, mode=0o666 & _NOT_OPEN_TO_ALL)
 
 
 def _copy_access(source: Path, target: Path) -> bool:
@@ -64,8 +114,12 @@ def _write_through(descriptor: int, data: bytes) -> None:
         os.fsync(descriptor)
 
 
-def write_whole(path: Path, data: bytes, *, access_like: Path | None = None) -> None:
+def write_whole(
+    path: Path, data: bytes, *, access_like: Path | None = None, mode: int = 0o666
+) -> None:
     """Saves all of the data or none. The file keeps its owner and mode, or takes `access_like`'s.
+
+    A new file has `mode`, less the umask.
 
     The file is replaced in one step, unless that would take it from another user who lets us
     write to it. It is then overwritten, once the data has been shown to fit on the disk.
@@ -75,7 +129,7 @@ def write_whole(path: Path, data: bytes, *, access_like: Path | None = None) -> 
     partial = target.with_name(f".{os.urandom(8).hex()}.part")
     model = target if exists else access_like
     try:
-        partial.touch(0o600 if model else 0o666, exist_ok=False)
+        partial.touch(0o600 if model else mode, exist_ok=False)
         descriptor = os.open(partial, os.O_WRONLY)
         keeps_owner = model is None or _copy_access(model, partial)
         _write_through(descriptor, data)

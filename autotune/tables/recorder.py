@@ -17,6 +17,7 @@ from typing import NamedTuple
 import torch
 
 from autotune.keys import Key
+from autotune.support.files import make_folder
 from autotune.tables.csv_text import write_lines
 
 SHAPES_FORMAT = 1
@@ -44,7 +45,7 @@ def is_capturing() -> bool:
 
 def _append(path: Path, header: bytes, lines: bytes) -> None:
     """Appends all of the lines or none."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     with path.open("ab", buffering=0) as file:
         size = file.tell()
         data = lines if size else header + lines

@@ -16,6 +16,7 @@ from autotune.support.files import (
     check_replaceable,
     describe_error,
     lock_beside,
+    make_folder,
     real_path,
     write_whole,
 )
@@ -50,7 +51,7 @@ def locked(path: Path) -> Iterator[LockedFile]:
     """Raises `OSError` if the table cannot be read or written."""
     path = real_path(path)
     check_replaceable(path)  # first, so that no lock file is made beside a device
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     with lock_beside(path, _LOCK_TIMEOUT_S):
         yield LockedFile(path)
 

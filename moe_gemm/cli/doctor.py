@@ -14,7 +14,7 @@ import torch
 from autotune import Device
 from autotune.offline.provenance import driver_version
 from autotune.support import command_line
-from autotune.support.files import describe_error
+from autotune.support.files import describe_error, make_folder, make_trusted_folder
 from autotune.support.progress import counted, say
 from moe_gemm import __version__
 from moe_gemm.backends.cutedsl.kernels.specs import SortSpec
@@ -32,7 +32,7 @@ from moe_gemm.ops.linear import DENSE_PACKINGS, LinearProblem
 from moe_gemm.ops.moe import Problem
 from moe_gemm.ops.presets import MODELS
 from moe_gemm.ops.route import RouteProblem
-from moe_gemm.settings import Settings, read_settings
+from moe_gemm.settings import Settings, read_settings, unknown_variables, variable_faults
 from moe_gemm.verify.first_use import build_id, record_path, save_record
 from moe_gemm.verify.has_run import has_run, what_is_new
 from moe_gemm.verify.rounds import Report, verify
@@ -118,8 +118,10 @@ def _compiler(arch: str) -> Remark:
 
 def _cache(settings: Settings) -> Remark:
     try:
-        settings.cache_dir.mkdir(parents=True, exist_ok=True)
+        make_folder(settings.cache_dir)
         tempfile.TemporaryFile(dir=settings.cache_dir).close()
+        for name in ("kernels", "verified"):
+            make_trusted_folder(settings.cache_dir / name)
     except OSError as error:
         text = f"cannot write to {settings.cache_dir} ({error.strerror}); set MOE_GEMM_CACHE_DIR"
         return Remark("cache", text, True)
@@ -203,10 +205,13 @@ def _remarks(args: argparse.Namespace) -> Iterator[Remark]:
     has_kernels = bool(cards) and family_on(cards[0].arch, "cutedsl") is not None
     yield from _gpus(cards)
     yield _compiler(cards[0].arch if has_kernels else "sm_90")
+    for name in unknown_variables():
+        yield Remark("variables", f"{name} is set, but moe-gemm has no such variable")
+    for fault in variable_faults(PRECISIONS, FORMATS):
+        yield Remark("variables", fault, True)
     try:
         settings = read_settings()
-    except ValueError as error:
-        yield Remark("variables", str(error), True)
+    except ValueError:
         return
     yield _cache(settings)
     if args.verify and cards:

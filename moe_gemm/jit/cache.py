@@ -6,10 +6,12 @@ import threading
 import warnings
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from autotune.support.files import make_subfolder, write_whole
+from autotune.support.files import read_trusted, write_trusted, write_whole
+from moe_gemm.jit.claims import Claims
 from moe_gemm.jit.compilers import compile_all
 from moe_gemm.jit.naming import file_name
 from moe_gemm.jit.spec import Kernel, KernelSpec
@@ -23,17 +25,8 @@ _loaded: dict[tuple[KernelSpec, str], Kernel] = {}
 _lock = threading.RLock()
 
 
-def _save_object(path: Path, code: bytes) -> None:
-    make_subfolder(path.parent)
-    write_whole(path, code + hashlib.sha256(code).digest())
-
-
-def _is_whole(path: Path) -> bool:
+def _is_whole(data: bytes) -> bool:
     # The loader may crash the process on a damaged object, so it never sees one.
-    try:
-        data = path.read_bytes()
-    except OSError:
-        return False
     return hashlib.sha256(data[:-_DIGEST_BYTES]).digest() == data[-_DIGEST_BYTES:]
 
 
@@ -47,23 +40,26 @@ class KernelCache:
 
     def __init__(self, cache_dir: Path, arch: str) -> None:
         self.folders = [cache_dir.absolute() / "kernels"]
-        """All are read; the last is written."""
+        """The cache's folder, and then this process's own if the cache could not be written."""
         self.arch = arch
 
     def find(self, spec: KernelSpec) -> Path | None:
-        """The kernel's object, if there is a sound one."""
-        paths = (folder / file_name(spec, self.arch) for folder in self.folders)
-        return next(filter(_is_whole, paths), None)
+        """Returns the kernel's object, if there is a sound one that no stranger can replace."""
+        for folder, read in zip(self.folders, (read_trusted, Path.read_bytes), strict=False):
+            with suppress(OSError):
+                if _is_whole(read(path := folder / file_name(spec, self.arch))):
+                    return path
+        return None
 
     def missing(self, specs: Iterable[KernelSpec]) -> list[KernelSpec]:
-        """Those that `load` would have to compile."""
+        """Returns the kernels that `load` would have to compile."""
         absent = (spec for spec in dict.fromkeys(specs) if (spec, self.arch) not in _loaded)
         return [spec for spec in absent if self.find(spec) is None]
 
     def compile(
         self, specs: list[KernelSpec], ptx_dir: Path | None = None, *, must_keep: bool = False
     ) -> None:
-        """Compiles all of them, on every core. It needs no GPU.
+        """Compiles kernels on every core, but for those that another process saves meanwhile.
 
         If the cache cannot take them, they last as long as the process, with a warning.
         With `must_keep`, that is an `OSError` instead.
@@ -76,11 +72,15 @@ class KernelCache:
                 write_whole(ptx_dir / f"{spec.name}.ptx", built.ptx)
                 write_whole(ptx_dir / f"{spec.name}.cubin", built.cubin)
 
+        def is_done(spec: KernelSpec) -> bool:
+            return ptx_dir is None and self.find(spec) is not None
+
         if specs:
-            compile_all(specs, self.arch, keep)
+            with Claims(lambda s: self.folders[-1] / file_name(s, self.arch), is_done) as claims:
+                compile_all(specs, self.arch, keep, claims)
 
     def load(self, specs: Iterable[KernelSpec]) -> list[Kernel]:
-        """The kernels, compiled first if need be."""
+        """Returns the kernels, and compiles them first if need be."""
         specs = list(specs)
         with _lock:
             self.compile(self.missing(specs))
@@ -100,9 +100,9 @@ class KernelCache:
         return spec.toolchain.load(spec, path, path.read_bytes()[:-_DIGEST_BYTES])
 
     def _save(self, name: str, code: bytes, must_keep: bool) -> None:
-        folder = self.folders[-1]
+        folder, write = self.folders[-1], write_trusted if len(self.folders) == 1 else write_whole
         try:
-            _save_object(folder / name, code)
+            write(folder / name, code + hashlib.sha256(code).digest())
         except OSError as error:
             fault = f"cannot write to {folder} ({error.strerror})"
             advice = "Set MOE_GEMM_CACHE_DIR to a writable folder with room."

@@ -12,11 +12,13 @@ from typing import cast
 from autotune.support.files import describe_error
 from autotune.support.progress import Progress
 from autotune.support.supervisor import Worker, WorkerEndedError, WorkerError
+from moe_gemm.jit.claims import Claim, Claims
 from moe_gemm.jit.spec import KernelSpec
 from moe_gemm.jit.worker import Built
 
 MAX_WORKERS = 32
 _OUTPUT_SHOWN = 4000
+_POLL_SECONDS = 0.25
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +55,7 @@ class _Compiler(ExitStack):
         self._worker.send((spec, self._arch))
         return self._worker.fileno()
 
-    def finish(self) -> tuple[KernelSpec, str, Built]:
+    def finish(self) -> tuple[str, Built]:
         spec = self._spec
         assert spec is not None
         failed = f"the {spec.toolchain.title} compiler failed on {spec.name} for {self._arch}"
@@ -66,33 +68,53 @@ class _Compiler(ExitStack):
             where = f"its scratch files are in {tempfile.gettempdir()}, which TMPDIR sets"
             raise WorkerError(f"{failed}: {describe_error(answer)}; {where}")
         name, built = answer
-        return spec, name, built
+        return name, built
+
+
+def _claim_next(queue: deque[KernelSpec], claims: Claims, progress: Progress) -> KernelSpec | None:
+    """Takes from the queue the first kernel that is ours, and drops those that are done."""
+    for spec in list(queue):
+        if (claim := claims.take(spec)) is not Claim.THEIRS:
+            queue.remove(spec)
+            if claim is Claim.OURS:
+                return spec
+            progress.advance(spec.name)
+    return None
 
 
 def compile_all(
-    specs: Collection[KernelSpec], arch: str, keep: Callable[[KernelSpec, str, Built], None]
+    specs: Collection[KernelSpec],
+    arch: str,
+    keep: Callable[[KernelSpec, str, Built], None],
+    claims: Claims,
 ) -> None:
-    """Gives each kernel to `keep` as it is done, with its object's name.
+    """Gives each kernel that it claims to `keep`, and waits for those that others have claimed.
 
     A process that fails is not replaced. The others go on, and then its `WorkerError` is raised.
     """
     queue = deque(sorted(specs, key=lambda spec: (spec.toolchain.title, -spec.compile_effort)))
     count = min(len(queue), len(os.sched_getaffinity(0)), MAX_WORKERS)
-    log.info("compiling %d kernels for %s in %d processes", len(queue), arch, count)
+    log.info("compiling %d kernels for %s in up to %d processes", len(queue), arch, count)
     failures = []
     with ExitStack() as stack, Progress("compiling", len(queue)) as progress:
-        compilers = [stack.enter_context(_Compiler(arch)) for _ in range(count)]
-        busy = {compiler.begin(queue.popleft()): compiler for compiler in compilers}
-        while busy:
-            compiler = busy.pop(cast(int, wait(list(busy))[0]))
-            try:
-                spec, name, built = compiler.finish()
-            except WorkerError as failure:
-                failures.append(failure)
-                continue
-            if queue:
-                busy[compiler.begin(queue.popleft())] = compiler
-            keep(spec, name, built)
-            progress.advance(spec.name)
+        idle = [stack.enter_context(_Compiler(arch)) for _ in range(count)]
+        busy: dict[int, tuple[_Compiler, KernelSpec]] = {}
+        while True:
+            while idle and (claimed := _claim_next(queue, claims, progress)):
+                compiler = idle.pop()
+                busy[compiler.begin(claimed)] = compiler, claimed
+            if not (busy or (queue and idle)):
+                break
+            for descriptor in wait(list(busy), _POLL_SECONDS if queue and idle else None):
+                compiler, spec = busy.pop(cast(int, descriptor))
+                try:
+                    name, built = compiler.finish()
+                except WorkerError as failure:
+                    failures.append(failure)
+                else:
+                    keep(spec, name, built)
+                    progress.advance(spec.name)
+                    idle.append(compiler)
+                claims.release(spec)
     if failures:
         raise failures[0]

@@ -13,7 +13,13 @@ from pathlib import Path
 import torch
 
 from autotune import Device
-from autotune.support.files import describe_error, lock_beside, make_subfolder, write_whole
+from autotune.support.files import (
+    describe_error,
+    lock_beside,
+    make_trusted_folder,
+    read_trusted,
+    write_trusted,
+)
 from autotune.tables.recorder import is_capturing
 from moe_gemm.backends.registry import TOOLCHAINS
 from moe_gemm.jit.cache import KernelCache
@@ -46,10 +52,10 @@ def record_path(subject: Subject, arch: str, settings: Settings) -> Path:
 
 
 def _read(path: Path) -> Faults | None:
-    """A record that is missing, damaged or of another format is no record."""
+    """A record that is missing, damaged, open to all or of another format is no record."""
     if path not in _known:
         with suppress(OSError, ValueError, KeyError, TypeError):
-            record = json.loads(path.read_bytes())
+            record = json.loads(read_trusted(path))
             if record["format"] == FORMAT:
                 _known[path] = {(f["op"], f["tactic"]): str(f["fault"]) for f in record["faults"]}
     return _known.get(path)
@@ -59,8 +65,7 @@ def save_record(path: Path, faults: Faults) -> None:
     """Replaces what is known, in this process and then on disk, which may raise `OSError`."""
     _known[path] = faults
     listed = [{"op": op, "tactic": name, "fault": fault} for (op, name), fault in faults.items()]
-    make_subfolder(path.parent)
-    write_whole(path, json.dumps({"format": FORMAT, "faults": listed}, indent=2).encode())
+    write_trusted(path, json.dumps({"format": FORMAT, "faults": listed}, indent=2).encode())
 
 
 def _remember(path: Path, faults: Faults) -> None:
@@ -138,7 +143,7 @@ def _check_unrecorded(
         # Ranks that start together wait for the first, rather than all checking.
         with suppress(OSError):
             path = record_path(left[0], arch, settings)
-            make_subfolder(path.parent)
+            make_trusted_folder(path.parent)
             stack.enter_context(lock_beside(path))
         left = unrecorded()
         report = _check(left, device, settings) if left else Report([], {})

@@ -11,7 +11,7 @@ import pytest
 from filelock import FileLock
 
 from autotune import Tuner
-from autotune.support.files import make_subfolder, write_whole
+from autotune.support.files import make_trusted_folder, read_trusted, write_trusted, write_whole
 from tests.support.disks import file_size_limit
 from tests.support.scripted import command, row, shape, write_csv
 from tests.support.toy import ToyRunner, tune
@@ -60,21 +60,37 @@ def test_a_table_keeps_its_mode_and_owner(open_folder, folder_mode, user):
 
 
 @needs_root
-def test_two_users_take_turns_in_a_folder_that_all_may_write(open_folder):
+def test_two_users_take_turns_in_a_folder_that_their_group_may_write(open_folder):
+    os.chown(open_folder, OWNER, GROUP)
+    open_folder.chmod(0o2775)
     for user, tokens in ((OWNER, 1), (OTHER, 2), (OWNER, 4)):
         with acting_as(user):
             tune(open_folder / "tuned.csv", ToyRunner(tokens=tokens))
-            make_subfolder(open_folder / "kernels")
-            write_whole(open_folder / "kernels" / str(tokens), b"code")
+            write_trusted(open_folder / "kernels" / str(tokens), b"code")
+            assert read_trusted(open_folder / "kernels" / "1") == b"code"
     assert len((open_folder / "tuned.csv").read_text().splitlines()) == 4
     assert len(list(open_folder.glob("kernels/*"))) == 3
 
 
 def test_a_subfolder_of_a_sticky_folder_is_not_opened_to_all(tmp_path):
     tmp_path.chmod(0o1777)
-    make_subfolder(tmp_path / "kernels")
+    make_trusted_folder(tmp_path / "kernels")
     (tmp_path / "plain").mkdir()
     assert access(tmp_path / "kernels") == access(tmp_path / "plain")
+
+
+@needs_root
+@pytest.mark.parametrize("as_link", [False, True])
+def test_what_a_stranger_put_in_a_sticky_folder_is_not_trusted(tmp_path, as_link):
+    write_trusted(tmp_path / "real" / "object", b"code")
+    (sticky := tmp_path / "sticky").mkdir()
+    sticky.chmod(0o1777)
+    entry = sticky / "kernels"
+    entry.symlink_to(tmp_path / "real") if as_link else (tmp_path / "real").rename(entry)
+    assert read_trusted(entry / "object") == b"code"
+    os.lchown(entry, OTHER, GROUP)
+    with pytest.raises(PermissionError, match=r"every user may write to .*sticky"):
+        read_trusted(entry / "object")
 
 
 @needs_root

@@ -32,7 +32,7 @@ def own_cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def instant_compiler(monkeypatch):
-    def compile_all(specs, arch, keep):
+    def compile_all(specs, arch, keep, claims):
         for spec in specs:
             keep(spec, file_name(spec, arch), Built(bytes(2 * NEARLY_FULL), b"", b""))
 
@@ -62,13 +62,13 @@ def test_compile_fails_on_a_nearly_full_disk(own_cache, instant_compiler, capsys
 
 
 def test_a_layer_goes_on_when_its_cache_is_nearly_full(own_cache, instant_compiler, monkeypatch):
-    save = kernel_cache._save_object
+    save = kernel_cache.write_trusted
 
     def save_on_a_full_cache(path, code):
-        with file_size_limit(NEARLY_FULL if own_cache in path.parents else 1 << 30):
+        with file_size_limit(NEARLY_FULL):
             save(path, code)
 
-    monkeypatch.setattr(kernel_cache, "_save_object", save_on_a_full_cache)
+    monkeypatch.setattr(kernel_cache, "write_trusted", save_on_a_full_cache)
     cache, spec = kernel_cache.KernelCache(own_cache, "sm_90"), CombineSpec("float16")
     with pytest.warns(UserWarning, match="compiled for this process only"):
         cache.compile([spec])
@@ -76,8 +76,9 @@ def test_a_layer_goes_on_when_its_cache_is_nearly_full(own_cache, instant_compil
     assert list(own_cache.glob("kernels/*")) == []
 
 
-def test_a_compiler_with_no_room_for_its_scratch_files_says_so(own_cache, capsys):
+def test_a_compiler_with_no_room_for_its_scratch_files_says_so(own_cache, capsys, monkeypatch):
     pytest.importorskip("cutlass")
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # Python would save its bytecode cut short.
     with file_size_limit(1 << 10):
         assert cli.main(COMPILE) == 2
     message = capsys.readouterr().err

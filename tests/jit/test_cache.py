@@ -28,8 +28,9 @@ def script(tmp_path):
 
 def test_four_processes_share_a_cold_cache_and_mend_a_truncated_object(script, tmp_path):
     cache = tmp_path / "a cold cache"
-    for process in [start_python(script, cache) for _ in range(4)]:
-        assert finish(process).startswith("2 loaded")
+    outputs = list(map(finish, [start_python(script, cache) for _ in range(4)]))
+    assert all(output.startswith("2 loaded") for output in outputs)
+    assert sum(int(output.split()[2]) for output in outputs) == 2
     assert run_python(script, cache) == "2 loaded, 0 compiled\n"
     first, _ = sorted((cache / "kernels").iterdir())
     first.write_bytes(first.read_bytes()[:5000])

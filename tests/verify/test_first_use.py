@@ -284,6 +284,16 @@ def test_a_damaged_record_is_made_again(plant, cache_dir, damage):
     assert (len(started()), json.loads(record.read_text())["faults"]) == (2, [])
 
 
+def test_a_record_that_anyone_could_have_written_is_made_again(plant, cache_dir):
+    started = plant()
+    build()
+    records(cache_dir)[0].chmod(0o666)
+    for _ in range(2):
+        first_use._known.clear()
+        build()
+    assert len(started()) == 2
+
+
 def test_a_cache_that_cannot_be_written_costs_one_check_per_process(plant, cache_dir):
     started = plant()
     (cache_dir / "verified").touch()
@@ -367,6 +377,21 @@ def test_doctor_names_install_faults(capsys, monkeypatch, tmp_path):
         assert words in fault
     monkeypatch.setenv("MOE_GEMM_FC2_N_TILE", "64")
     assert "MOE_GEMM_FC2_N_TILE" in run_doctor(capsys)[1][-1]
+
+
+def test_doctor_names_every_bad_variable_and_a_cache_open_to_all(capsys, monkeypatch, cache_dir):
+    monkeypatch.setattr(doctor, "_compiler", lambda _: doctor.Remark("compiler", "fine"))
+    monkeypatch.setattr(doctor, "_installed_files", list)
+    cache_dir.chmod(0o777)
+    assert "every user may write" in run_doctor(capsys)[1][-1]
+    words = "BACKEND FC1_N_TILE PRECISION QUANTIZE REQUIRE STRICT TABLES TUNE VLLM"
+    bad = [f"MOE_GEMM_{word}" for word in words.split()]
+    for name in (*bad, "MOE_GEMM_STRIKT"):
+        monkeypatch.setenv(name, "maybe")
+    lines, faults = run_doctor(capsys)
+    assert [fault.split()[1] for fault in faults if fault.startswith("variables")] == bad
+    unknown = [line for line in lines if "no such variable" in line]
+    assert unknown == ["variables MOE_GEMM_STRIKT is set, but moe-gemm has no such variable"]
 
 
 def test_doctor_verifies_every_tactic_and_replaces_the_record(plant, capsys, monkeypatch):

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import torch
 
 import autotune
-from autotune.support.files import lock_beside
+from autotune.support.files import lock_beside, make_folder
 from autotune.tables.table import open_table
 from moe_gemm.settings import read_settings
 
@@ -21,7 +21,7 @@ def tuning_alone() -> Iterator[None]:
     settings = read_settings()
     with ExitStack() as stack:
         with suppress(OSError):
-            settings.cache_dir.mkdir(parents=True, exist_ok=True)
+            make_folder(settings.cache_dir)
             stack.enter_context(lock_beside(settings.cache_dir / "tuning"))
         open_table(settings.cache_table)
         with autotune.tuning():
