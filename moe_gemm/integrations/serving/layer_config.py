@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from enum import Enum
 from functools import partial
 from typing import Any
 
@@ -17,66 +16,19 @@ from moe_gemm.formats.registry import FORMATS
 from moe_gemm.integrations.serving.fine_blocks import FineBlocks
 from moe_gemm.integrations.serving.kernels import missing_kernels
 from moe_gemm.integrations.serving.options import plugin_settings
+from moe_gemm.integrations.serving.parameters import Rows, expert_parameters, values_by_expert
 from moe_gemm.integrations.serving.schemes import Scheme
 from moe_gemm.modules.arguments import calibrated_precisions, check_matrix, check_precision
 from moe_gemm.ops.activations import Activation
 from moe_gemm.ops.moe import Problem
 
-STORAGE_PREFIX = "moe_gemm_"
-"""Begins the names under which a module lists our layer's storage."""
 _CHANNEL_AXES = {"gate": 1, "up": 1, "down": 2}
-
-
-class Rows(Enum):
-    """The order of the rows in `w13`."""
-
-    GATE_THEN_UP = "gate then up"
-    UP_THEN_GATE = "up then gate"
-    ALTERNATING = "alternating, gate first"
-    UP_ONLY = "up only"
-
-    def split(self, fused: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor]:
-        """Views of gate's and up's share of `[L, rows, ...]`. They share a single row."""
-        if self is Rows.UP_ONLY:
-            return None, fused
-        if fused.shape[1] == 1:
-            return fused, fused
-        if self is Rows.ALTERNATING:
-            return fused[:, 0::2], fused[:, 1::2]
-        first, second = fused.chunk(2, dim=1)
-        return (first, second) if self is Rows.GATE_THEN_UP else (second, first)
-
-
-def keep_scales_exact(module: torch.nn.Module, scheme: Scheme) -> None:
-    """Engines load INT4's scales in the model's dtype, and bfloat16 would round float16 ones."""
-    for prefix in ("w13", "w2") if scheme.scale_dtype else ():
-        scales = module.get_parameter(f"{prefix}_{scheme.parts[1]}")
-        scales.data = scales.data.to(scheme.scale_dtype)
 
 
 def rounding_for(scheme: Scheme) -> str | None:
     """The format to which `MOE_GEMM_QUANTIZE` has a scheme's weights rounded, or None."""
     wanted = plugin_settings().quantize
     return None if scheme.is_quantized or wanted == scheme.weights else wanted
-
-
-def expert_parameters(module: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
-    """The parameters that the engine loads a checkpoint's experts into."""
-    parameters = module.named_parameters(recurse=False)
-    return {name: value for name, value in parameters if name.startswith(("w13_", "w2_"))}
-
-
-def make_scales_valid(module: torch.nn.Module) -> None:
-    """`--load-format dummy` leaves scales negative or uninitialised, which a layer refuses."""
-    for name, parameter in expert_parameters(module).items():
-        if "scale" in name:
-            parameter.data.fill_(2**-6 if parameter.is_floating_point() else 120)
-
-
-def _parameter(module: torch.nn.Module, name: str) -> torch.Tensor:
-    """A parameter's values, with a scalar for each expert as `[L, 1]`."""
-    values = module.get_parameter(name).data
-    return values[:, None] if values.ndim == 1 else values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -232,7 +184,7 @@ class LayerConfig:
         def read(name: str) -> Any:
             if given:
                 return given[name]
-            parameter = partial(_parameter, module)
+            parameter = partial(values_by_expert, module)
             return self._matrix(name, self._shares(parameter, self.scheme.parts, name))
 
         return None if self.rows is Rows.UP_ONLY else read("gate"), read("up"), read("down")
@@ -257,14 +209,7 @@ class LayerConfig:
         """Each GEMM's largest input scale. An expert that calibration never reached has none."""
         if not PRECISIONS[precision].inputs.is_calibrated:
             return None
-        stored = (_parameter(module, f"{w}_{self.scheme.input_scale}") for w in ("w13", "w2"))
+        stored = (values_by_expert(module, f"{w}_{self.scheme.input_scale}") for w in ("w13", "w2"))
         scales = (1 / scale if self.scheme.inverts_input_scale else scale for scale in stored)
         fc1, fc2 = (float(scale.nan_to_num(0, 0, 0).max()) for scale in scales)
         return (fc1, fc2) if min(fc1, fc2) > 0 else None
-
-
-def expose_storage(layer: FusedMoE, module: torch.nn.Module) -> None:
-    """An engine's load balancer moves an expert by overwriting its row in each parameter."""
-    for index, tensor in enumerate(layer.expert_tensors()):
-        parameter = torch.nn.Parameter(tensor, requires_grad=False)
-        module.register_parameter(f"{STORAGE_PREFIX}{index}", parameter)

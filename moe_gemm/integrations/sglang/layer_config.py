@@ -10,12 +10,8 @@ import torch
 from moe_gemm import GELU, GeGLU, ReLU2, SiLU, SiTU, StepSwiGLU, SwiGLU
 from moe_gemm.integrations.serving import schemes
 from moe_gemm.integrations.serving.fine_blocks import FineBlocks
-from moe_gemm.integrations.serving.layer_config import (
-    LayerConfig,
-    Rows,
-    expert_parameters,
-    rounding_for,
-)
+from moe_gemm.integrations.serving.layer_config import LayerConfig, rounding_for
+from moe_gemm.integrations.serving.parameters import Rows, expert_parameters
 from moe_gemm.integrations.serving.schemes import Scheme
 from moe_gemm.integrations.serving.startup_report import UnsupportedError
 from moe_gemm.integrations.sglang import internals

@@ -9,12 +9,8 @@ from typing import Any
 import torch
 
 from moe_gemm import FusedMoE
-from moe_gemm.integrations.serving.layer_config import (
-    LayerConfig,
-    Rows,
-    expert_parameters,
-    expose_storage,
-)
+from moe_gemm.integrations.serving.layer_config import LayerConfig
+from moe_gemm.integrations.serving.parameters import Rows, expert_parameters, expose_storage
 from moe_gemm.integrations.sglang import internals
 
 

@@ -8,7 +8,8 @@ from typing_extensions import override
 
 from moe_gemm import FusedMoE
 from moe_gemm.formats.base import Matrices, copy_matrix
-from moe_gemm.integrations.serving.layer_config import LayerConfig, Rows
+from moe_gemm.integrations.serving.layer_config import LayerConfig
+from moe_gemm.integrations.serving.parameters import Rows
 from moe_gemm.integrations.sglang.parameters import ExpertParameters
 
 

@@ -7,8 +7,8 @@ from typing_extensions import override
 
 from moe_gemm import FusedMoE
 from moe_gemm.integrations.serving import schemes
-from moe_gemm.integrations.serving.layer_config import (
-    LayerConfig,
+from moe_gemm.integrations.serving.layer_config import LayerConfig
+from moe_gemm.integrations.serving.parameters import (
     expert_parameters,
     keep_scales_exact,
     make_scales_valid,

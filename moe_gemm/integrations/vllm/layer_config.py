@@ -8,7 +8,8 @@ import torch
 from moe_gemm import GELU, GeGLU, ReLU2, SiLU, SiTU, StepSwiGLU, SwiGLU
 from moe_gemm.integrations.serving import schemes
 from moe_gemm.integrations.serving.fine_blocks import FineBlocks
-from moe_gemm.integrations.serving.layer_config import LayerConfig, Rows, rounding_for
+from moe_gemm.integrations.serving.layer_config import LayerConfig, rounding_for
+from moe_gemm.integrations.serving.parameters import Rows
 from moe_gemm.integrations.serving.schemes import Scheme
 from moe_gemm.integrations.serving.startup_report import UnsupportedError
 from moe_gemm.integrations.vllm import dispatch, internals

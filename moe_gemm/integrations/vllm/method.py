@@ -5,11 +5,8 @@ from typing import Any
 
 import torch
 
-from moe_gemm.integrations.serving.layer_config import (
-    LayerConfig,
-    keep_scales_exact,
-    make_scales_valid,
-)
+from moe_gemm.integrations.serving.layer_config import LayerConfig
+from moe_gemm.integrations.serving.parameters import keep_scales_exact, make_scales_valid
 from moe_gemm.integrations.serving.startup_report import StartupReport
 from moe_gemm.integrations.vllm import internals
 from moe_gemm.integrations.vllm.dispatch import choose_payload

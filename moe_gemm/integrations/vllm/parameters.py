@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 import torch
 
 from moe_gemm import FusedMoE
-from moe_gemm.integrations.serving.layer_config import (
+from moe_gemm.integrations.serving.layer_config import LayerConfig
+from moe_gemm.integrations.serving.parameters import (
     STORAGE_PREFIX,
-    LayerConfig,
     expert_parameters,
     expose_storage,
 )

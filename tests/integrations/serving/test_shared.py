@@ -16,8 +16,9 @@ from autotune import Device
 from moe_gemm import FP8Tensor, SwiGLU, quantize_fp8
 from moe_gemm.integrations.serving import kernels, schemes
 from moe_gemm.integrations.serving.fine_blocks import FineBlocks
-from moe_gemm.integrations.serving.layer_config import LayerConfig, Rows
+from moe_gemm.integrations.serving.layer_config import LayerConfig
 from moe_gemm.integrations.serving.options import plugin_settings
+from moe_gemm.integrations.serving.parameters import Rows
 from moe_gemm.integrations.serving.startup_report import Calls, StartupReport, UnsupportedError
 
 H100, B200 = Device("sm_90", "H100", 132), Device("sm_100", "B200", 148)

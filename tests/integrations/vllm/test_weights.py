@@ -116,7 +116,7 @@ def serve_and_reload(first, second):
     from vllm.model_executor.model_loader import reload
 
     from moe_gemm.integrations.serving.layer_config import LayerConfig
-    from moe_gemm.integrations.vllm.parameters import expert_parameters
+    from moe_gemm.integrations.serving.parameters import expert_parameters
 
     build, resident = LayerConfig.build, []
 
