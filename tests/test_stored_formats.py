@@ -4,16 +4,18 @@ import json
 import pickle
 import platform
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
 from bench_moe import cli as bench
-from moe_gemm import NVFP4Tensor, SwiGLU
+from moe_gemm import Linear, NVFP4Tensor, SwiGLU
 from moe_gemm.backends.cutedsl.kernels.specs import CombineSpec
 from moe_gemm.backends.triton.kernels import specs as triton_specs
 from moe_gemm.cli import main as cli
+from moe_gemm.formats.registry import format_of
 from moe_gemm.jit import cache as kernel_cache
 from moe_gemm.jit.naming import file_name
 from moe_gemm.ops.moe import Problem
@@ -21,7 +23,7 @@ from moe_gemm.settings import read_settings
 from moe_gemm.tuning.expert_counts import ExpertCounts
 from moe_gemm.verify import first_use
 from moe_gemm.verify.subjects import subjects_of
-from tests.support.sample_modules import BUILDERS, output_of
+from tests.support.sample_modules import BUILDERS, QUANTIZERS, output_of
 
 LOOP = Path(__file__).parent / "samples" / "loop"
 RELEASE = Path(__file__).parent / "samples" / "0.1.0"
@@ -70,6 +72,19 @@ def test_a_pickled_tensor_has_its_values(name, load):
     assert type(tensor) is NVFP4Tensor
     assert torch.equal(tensor.dequantize(), values)
     assert torch.equal(tensor[1:].dequantize(), values[1:])
+
+
+@pytest.mark.parametrize("suffix", ["pickle", "pt"])
+@pytest.mark.parametrize("name", QUANTIZERS)
+def test_a_pickled_fp8_or_mxfp4_tensor_has_its_values_and_makes_a_module(name, suffix):
+    load = pickle.load if suffix == "pickle" else partial(torch.load, weights_only=False)
+    with (RELEASE / "tensors" / f"{name}.{suffix}").open("rb") as file:
+        tensor, values = load(file)
+    assert format_of("tensor", tensor).name == name
+    assert torch.equal(tensor.dequantize(), values)
+    assert torch.equal(tensor[1:].dequantize(), values[1:])
+    x = torch.eye(values.shape[-1], dtype=torch.bfloat16)
+    assert (Linear(tensor[1])(x) - values[1].T).norm() <= 0.006 * values[1].norm()
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the objects hold x86-64 code")

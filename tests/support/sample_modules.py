@@ -1,8 +1,18 @@
 """The modules whose states are among the stored samples. Only public names of 0.1.0 are used."""
 
+from functools import partial
+
 import torch
 
-from moe_gemm import FusedMoE, Linear, MoEBlock, Router, quantize_nvfp4
+from moe_gemm import (
+    FusedMoE,
+    Linear,
+    MoEBlock,
+    Router,
+    quantize_fp8,
+    quantize_mxfp4,
+    quantize_nvfp4,
+)
 
 EXPERTS, HIDDEN, INTERMEDIATE, TOP_K, TOKENS = 2, 32, 16, 2, 3
 
@@ -11,8 +21,8 @@ def draw(*shape):
     return (torch.randn(shape) / 4).bfloat16()
 
 
-def fused_moe(convert=quantize_nvfp4, **options):
-    shapes = (INTERMEDIATE, HIDDEN), (INTERMEDIATE, HIDDEN), (HIDDEN, INTERMEDIATE)
+def fused_moe(convert=quantize_nvfp4, width=INTERMEDIATE, **options):
+    shapes = (width, HIDDEN), (width, HIDDEN), (HIDDEN, width)
     matrices = [convert(draw(EXPERTS, *shape)) for shape in shapes]
     return FusedMoE(*matrices, biases=tuple(draw(EXPERTS, rows) for rows, _ in shapes), **options)
 
@@ -27,7 +37,31 @@ def block():
     return MoEBlock(router(), fused_moe(), shared_experts=shared, shared_gate=draw(1, HIDDEN))
 
 
+def quantized_block(convert, width):
+    shared = [
+        convert(draw(*shape)) for shape in ((width, HIDDEN), (width, HIDDEN), (HIDDEN, width))
+    ]
+    return MoEBlock(router(), fused_moe(convert, width), shared_experts=shared)
+
+
+def linear(convert, width):
+    return Linear(convert(draw(width, HIDDEN)), draw(width))
+
+
+QUANTIZERS = {
+    "fp8": (quantize_fp8, 144),  # It has two blocks, of which one is short.
+    "fp8_channel": (lambda tensor: quantize_fp8(tensor, "channel"), 16),
+    "fp8_tensor": (lambda tensor: quantize_fp8(tensor, "tensor"), 144),
+    "mxfp4": (quantize_mxfp4, 32),
+}
+"""By format, its quantiser and an intermediate size."""
+_KINDS = {"fused_moe": fused_moe, "linear": linear, "block": quantized_block}
 BUILDERS = {
+    **{
+        f"{kind}_{name}": partial(build, *arguments)
+        for kind, build in _KINDS.items()
+        for name, arguments in QUANTIZERS.items()
+    },
     "fused_moe_nvfp4": fused_moe,
     "fused_moe_w4a4": lambda: fused_moe(precision="w4a4", input_scales=(0.001, 0.002)),
     "fused_moe_bf16": lambda: fused_moe(torch.clone),
