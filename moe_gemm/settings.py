@@ -78,7 +78,7 @@ class Settings:
     fc1_pin: Pin
     fc2_pin: Pin
     fc2_n256_min_tokens: int
-    """Zero under a pin, which overrides it."""
+    """It is zero under a pin, which overrides it."""
     cache_dir: Path
     cache_table: Path
     tables: tuple[Path, ...]
@@ -86,7 +86,7 @@ class Settings:
     shipped_tables: tuple[Path, ...] = ()
     record_dir: Path | None = None
     policy: TilePolicy = TilePolicy()
-    """As it was given in code."""
+    """This is the policy as it was given in code."""
 
     def __reduce__(self) -> tuple[object, ...]:
         # A pickle keeps only what was given in code: its reader has variables of its own.

@@ -110,7 +110,7 @@ def _cut(
 
 
 def _plan(stored: list[WeightFormat], args: argparse.Namespace) -> Plan:
-    """The precisions to score in each format, less the reference itself."""
+    """Returns the precisions to score in each format, less the reference itself."""
     default = MAIN_FORMATS.values() if stored == [BF16] else [w for w in stored if w != BF16]
     plan = {}
     for weights in [FORMATS[name] for name in args.weights] if args.weights else default:

@@ -39,7 +39,7 @@ from moe_gemm.verify.rounds import Report, verify
 from moe_gemm.verify.subjects import AnyProblem, subjects_of
 
 LEAST_DRIVER = 580
-"""The first that runs code built by CUDA 13."""
+"""This is the first driver that runs code built by CUDA 13."""
 NEEDED = ("nvidia-cutlass-dsl", "apache-tvm-ffi")
 _LIBRARIES = "nvidia-cutlass-dsl-libs-"
 _FILES_SHOWN = 5
@@ -146,7 +146,7 @@ def _save(path: Path, report: Report) -> Iterator[Remark]:
 
 
 def _round_the_layer() -> dict[str, AnyProblem]:
-    """The router and the dense products of a common model, by their titles."""
+    """Returns the router and the dense products of a common model, by their titles."""
     model = MODELS["deepseek_r1"]
     shape, dtypes = (model.intermediate_size, model.hidden_size), ("bfloat16", "bfloat16")
     return {

@@ -14,7 +14,7 @@ PATIENCE_SECONDS = 300.0
 
 
 class Claim(Enum):
-    """Who compiles a kernel."""
+    """Says which process compiles a kernel."""
 
     OURS = auto()
     THEIRS = auto()

@@ -14,7 +14,7 @@ class Toolchain(ABC):
 
     title: ClassVar[str]
     suffix: ClassVar[str]
-    """That of its objects' files."""
+    """The file extension of its objects."""
     worker: ClassVar[str]
     """The `module:function` that a compiler's process runs. It calls `worker.answer_specs`."""
     shared_source: ClassVar[Path]
@@ -22,7 +22,7 @@ class Toolchain(ABC):
 
     @abstractmethod
     def versions(self) -> Mapping[str, str]:
-        """All that shapes the machine code, apart from our source."""
+        """Returns the version of all that shapes the machine code, apart from our source."""
 
     @abstractmethod
     def load(self, spec: "KernelSpec", path: Path, code: bytes) -> Kernel:
@@ -51,4 +51,4 @@ class KernelSpec(Protocol):
 
     @property
     def compile_effort(self) -> float:
-        """Relative to the simplest kernel, for sharing the work out evenly."""
+        """The compile time relative to the simplest kernel's. The slowest are started first."""

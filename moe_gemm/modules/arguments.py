@@ -64,7 +64,7 @@ def check_matrices(
 
 
 def calibrated_precisions(weights: WeightFormat) -> list[str]:
-    """Those of a format that need input scales."""
+    """Returns the precisions of a format that need input scales."""
     return [name for name in weights.precisions if PRECISIONS[name].inputs.is_calibrated]
 
 
@@ -87,7 +87,7 @@ def check_precision(
 
 
 def check_bias(name: str, bias: object, matrix: Matrix, device: torch.device | None) -> None:
-    """One value for each row of each expert's matrix."""
+    """Checks that a bias has one value for each row of each expert's matrix."""
     check_tensor(name, bias, FLOAT_DTYPES, matrix.shape[:2], device)
 
 
@@ -163,7 +163,7 @@ def check_inputs(
 
 
 def new_output(x: Matrix) -> torch.Tensor:
-    """An uninitialised output for x."""
+    """Returns an uninitialised output for x."""
     if isinstance(x, torch.Tensor):
         return torch.empty_like(x, memory_format=torch.contiguous_format)
     return x.codes.new_empty(x.shape, dtype=torch.bfloat16)

@@ -113,7 +113,7 @@ class MoEBlock(LoadsWhole):
         return result
 
     def warmup(self, max_tokens: int, dtype: torch.dtype = torch.bfloat16) -> None:
-        """As `FusedMoE.warmup`, for every part. It joins no collective.
+        """Warms up every part, as `FusedMoE.warmup` does. It joins no collective.
 
         `max_tokens` counts the tokens of all ranks.
         """

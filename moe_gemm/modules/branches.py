@@ -14,12 +14,12 @@ B = TypeVar("B")
 MAX_TOKENS = 256
 """Beyond about this many, a dense GEMM is bound by the tensor cores and fills the card alone."""
 PRIORITY = -1
-"""High, so that a small kernel takes a free SM before the layer's next persistent one does."""
+"""It is high, so that a small kernel takes a free SM before the next persistent one does."""
 _HAS_BINDINGS = sys.platform == "linux" and torch.version.cuda is not None
 
 
 def side_by_side(main: Callable[[], A], side: Callable[[], B], tokens: torch.Tensor) -> tuple[A, B]:
-    """Both results, ready on the current stream. Neither call may write what the other reads."""
+    """Returns both results, ready on the current stream. Neither may write what the other reads."""
     if not _should_fork(tokens):
         return main(), side()
     trunk = torch.cuda.current_stream(tokens.device)
@@ -44,7 +44,7 @@ def _should_fork(tokens: torch.Tensor) -> bool:
 
 @cache
 def _branch_of(trunk: torch.cuda.Stream) -> torch.cuda.Stream:
-    """One for each trunk, since graphs that shared a stream would share its cuBLAS workspace.
+    """Each stream gets its own branch, since graphs that shared one would share cuBLAS's workspace.
 
     `torch.cuda.Stream()` deals out 32 streams in turn, so another thread may be using its result.
     """

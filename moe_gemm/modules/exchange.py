@@ -12,11 +12,11 @@ from torch import distributed
 Group = distributed.ProcessGroup | None
 Inputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 _ROW_ALIGNMENT = 16
-"""In bytes. The kernels read x in place from rows that have it."""
+"""The kernels read x in place if its rows are aligned to this many bytes."""
 
 
 def gather_ints(values: Sequence[int], group: Group, device: torch.device) -> list[list[int]]:
-    """Every rank's values. It waits for the device."""
+    """Returns every rank's values. It waits for the device."""
     own = torch.tensor(values, dtype=torch.int64, device=device)
     table = own.new_empty(distributed.get_world_size(group), len(values))
     distributed.all_gather(list(table), own, group)
@@ -24,7 +24,7 @@ def gather_ints(values: Sequence[int], group: Group, device: torch.device) -> li
 
 
 def gather_tokens(inputs: Inputs, counts: Sequence[int], group: Group) -> Inputs:
-    """All ranks' x, ids and weights in rank order, in one collective."""
+    """Gathers all ranks' x, ids and weights in rank order, in one collective."""
     x, ids, weights = inputs
     # Narrowed as it is, an id of 2^32 would become expert 0.
     narrow = ids.clamp(-1, torch.iinfo(torch.int32).max) if ids.dtype == torch.int64 else ids
@@ -46,7 +46,7 @@ def gather_tokens(inputs: Inputs, counts: Sequence[int], group: Group) -> Inputs
 
 
 def scatter_sums(partial: torch.Tensor, counts: Sequence[int], group: Group) -> torch.Tensor:
-    """The sum of all ranks' results for this rank's tokens, taken in float32."""
+    """Returns the sum of all ranks' results for this rank's tokens, taken in float32."""
     own = counts[distributed.get_rank(group)]
     received = partial.new_empty((len(counts), own, partial.shape[1]))
     distributed.all_to_all_single(
@@ -56,7 +56,7 @@ def scatter_sums(partial: torch.Tensor, counts: Sequence[int], group: Group) -> 
 
 
 def sum_everywhere(partial: torch.Tensor, group: Group) -> torch.Tensor:
-    """The sum of all ranks' results. In 16 bits, each step of a ring would round it."""
+    """Sums all ranks' results in float32, since in 16 bits each step of a ring would round."""
     total = partial.float()
     distributed.all_reduce(total, group=group)
     return total.to(partial.dtype)

@@ -19,7 +19,7 @@ LEAST_LIKE_TOKENS = ROW_GROUP + 1
 
 
 def without_token_count(settings: Settings) -> Settings:
-    """The settings of calls whose rows are mostly padding, and so meet no token threshold."""
+    """Returns the settings of calls that are mostly padding, and so meet no token threshold."""
     return replace(settings, fc2_n256_min_tokens=sys.maxsize)
 
 
@@ -48,7 +48,7 @@ def check_inputs(
 
 
 def as_rows(x: Matrix) -> Matrix:
-    """From `[L, C, H]` to `[L * C, H]`, as a view if the strides allow one."""
+    """Reshapes `[L, C, H]` to `[L * C, H]`, as a view if the strides allow one."""
     if isinstance(x, torch.Tensor):
         return x.flatten(0, -2)
     if len(x.shape) == 2:

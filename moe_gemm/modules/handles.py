@@ -15,7 +15,7 @@ _by_value: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 def new_handle(owner: object, device: torch.device) -> torch.Tensor:
-    """For `owner._handle`. It is random, so that a graph saved by another process finds nothing."""
+    """Returns `owner._handle`. It is random, so that another process's graph finds nothing."""
     value = secrets.randbits(63)
     with torch.inference_mode(False):
         handle = torch.tensor([value], dtype=torch.int64, device=device)
@@ -24,7 +24,7 @@ def new_handle(owner: object, device: torch.device) -> torch.Tensor:
 
 
 def owner_of(handle: torch.Tensor, kind: str) -> Any:
-    """`kind` names it in the error."""
+    """Returns the object that a handle stands for. `kind` names its class in the error."""
     address = handle.data_ptr()
     owner = _by_address.get(address)
     # An owner that has moved leaves its old address to others.

@@ -14,7 +14,7 @@ from moe_gemm.modules.whole_loads import LoadsWhole
 from moe_gemm.ops.presets import PARALLEL_MODES
 
 _REFUSED = -1
-"""In place of a token count, from a rank whose own arguments are wrong."""
+"""A rank whose own arguments are wrong sends this in place of its token count."""
 
 
 def _check_alike(name: str, values: Sequence[object]) -> None:
@@ -148,7 +148,7 @@ class ParallelMoE(LoadsWhole):
         return counts
 
     def warmup(self, max_tokens: int, top_k: int, dtype: torch.dtype = torch.bfloat16) -> None:
-        """`FusedMoE.warmup`, for `max_tokens` over all ranks. It joins no collective."""
+        """Warms the layer up for `max_tokens` over all ranks. It joins no collective."""
         self.layer.warmup(max_tokens, top_k, dtype)
 
     @override

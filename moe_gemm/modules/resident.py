@@ -120,7 +120,7 @@ class ResidentExperts(LoadsWhole):
             self._place(state.Contents(weights.row_major(), weights.biases, None), device)
 
     def _overwrite(self, contents: state.Contents) -> None:
-        """In place, so that captured graphs see the new values."""
+        """Loads in place, so that captured graphs see the new values."""
         if contents.matrices["up"].device.type == "meta" != self.device.type:
             raise ValueError(moves.NO_VALUES)
         self._check_precision(contents.matrices, self._precision)

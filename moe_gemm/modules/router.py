@@ -152,7 +152,7 @@ class Router(LoadsWhole):
         return self._top_k
 
     def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """From `[T, H]` to int32 ids and float32 weights, both `[T, k]` with the best first."""
+        """Returns int32 ids and float32 weights for `[T, H]`, both `[T, k]` with the best first."""
         weight, rule, top_k = self.weight, self._routing, self._top_k
         check_tensor("x", x, DTYPES, device=weight.device)
         if x.ndim != 2 or x.shape[1] != weight.shape[1]:
@@ -167,14 +167,14 @@ class Router(LoadsWhole):
         return routes
 
     def warmup(self, max_tokens: int, dtype: torch.dtype = torch.bfloat16) -> None:
-        """As `Linear.warmup`."""
+        """Compiles and loads all that calls of up to `max_tokens` need, as `Linear.warmup` does."""
         check_choice("dtype", dtype, DTYPES)
         if max_tokens := check_tokens("max_tokens", max_tokens, 0, self._top_k):
             self._logits.warmup(Operands(self.weight, None, None), max_tokens, dtype)
             self(self.weight.new_zeros((1, self.weight.shape[1]), dtype=dtype))
 
     def explain(self, tokens: int, dtype: torch.dtype = torch.bfloat16) -> dict[str, Any]:
-        """What the GEMM of a call would run and why, as `Linear.explain` gives it."""
+        """Returns what the GEMM of a call would run and why, as `Linear.explain` does."""
         check_choice("dtype", dtype, DTYPES)
         operands = Operands(self.weight, None, None)
         return self._logits.explain(operands, check_tokens("tokens", tokens, 1, self._top_k), dtype)

@@ -56,7 +56,7 @@ class DenseExpert(LoadsWhole):
         self.down = linear("down", down, (hidden, width))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        """`[T, H]` to `[T, H]`."""
+        """Returns the expert's output for x. Both are `[T, H]`."""
         gate, up = self.gate, self.up
         sums: tuple[torch.Tensor, ...]
         if gate is None:

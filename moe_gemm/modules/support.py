@@ -21,7 +21,7 @@ def why_not(
     precision: str,
     device: torch.device,
 ) -> str | None:
-    """What the constructor would refuse, or why a GPU would be left with the torch loop."""
+    """Returns what the constructor would refuse, or why a GPU would run the torch loop, or None."""
     if weights not in FORMATS:
         names = alternatives(MAIN_FORMATS)
         return f"weights must be {names}, or a variant of int4, got {weights!r}"

@@ -7,7 +7,7 @@ import torch
 FLOOD_ELEMENTS, FLOOD_KERNELS = 1 << 22, 12
 HOLDER_ROWS, HOLDER_DEPTH = (128, 512, 1024), 16384
 CALLS_PER_REPLAY = 3
-"""So that a call also meets the end of the call before it, and the start of the next."""
+"""With several, a call also overlaps the end of the call before it and the start of the next."""
 
 
 def capture(work: Callable[[], object]) -> torch.cuda.CUDAGraph:

@@ -62,7 +62,7 @@ class FoldedFragments(EightBitPacking[Q]):
     def _unpack_data(
         self, data: torch.Tensor, count: int, rows: int, width: int
     ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        """Each matrix's codes, and its scales' places as int32."""
+        """Returns each matrix's codes, and its scales' places in the table as int32."""
         units = data.flatten(0, 1).unflatten(2, (PANEL_UNITS, -1))
         code_words = units.view(torch.int32)[..., : FOLDED_UNIT_CODE_BYTES // 4]
         words = fragments.restore_rows(code_words.unflatten(3, (2, 8, 4, 2, 2)), _CODE_ORDER)
