@@ -19,7 +19,7 @@ from autotune.support.progress import counted, say
 from moe_gemm import __version__
 from moe_gemm.backends.cutedsl.kernels.specs import SortSpec
 from moe_gemm.backends.cutedsl.kernels.toolchain import compiler_versions
-from moe_gemm.backends.registry import family_on
+from moe_gemm.backends.registry import CHOICES, family_on, rejection
 from moe_gemm.backends.triton.kernels import toolchain
 from moe_gemm.cli.devices import present_devices
 from moe_gemm.cli.flags import add_flag
@@ -159,6 +159,11 @@ def _round_the_layer() -> dict[str, AnyProblem]:
     }
 
 
+def _has_kernels(problem: Problem, card: Device, backend: str) -> bool:
+    is_refused = backend != "auto" and rejection(backend, card, problem) is not None
+    return not is_refused and bool(subjects_of(problem, card.arch, backend))
+
+
 def _verify(args: argparse.Namespace, card: Device, settings: Settings) -> Iterator[Remark]:
     """Its records spare later modules their first-use check."""
     cache = KernelCache(settings.cache_dir, card.arch)
@@ -171,7 +176,7 @@ def _verify(args: argparse.Namespace, card: Device, settings: Settings) -> Itera
         if precision in weights.precisions
         and name in ([args.weights] if args.weights else MAIN_FORMATS)
     )
-    problems = [problem for problem in asked if subjects_of(problem, card.arch)]
+    problems = [problem for problem in asked if _has_kernels(problem, card, args.backend)]
     if not problems:
         wanted = f"{' or '.join(precisions)} kernels" + f" for {args.weights}" * bool(args.weights)
         yield Remark("verify", f"{card.arch} has no {wanted}", True)
@@ -182,7 +187,7 @@ def _verify(args: argparse.Namespace, card: Device, settings: Settings) -> Itera
     if not (args.precision or args.weights):
         titled |= _round_the_layer()
     for title, problem in titled.items():
-        for own in subjects_of(problem, card.arch):
+        for own in subjects_of(problem, card.arch, args.backend):
             subject = own.every_size or own
             yield Remark("verify", f"{title}, on {subject.family.backend}")
             report = verify(subject.rounds(), 0, cache)
@@ -237,5 +242,6 @@ def add_command(subparsers: Any) -> None:
     text = f"for --verify; default: {', '.join(MAIN_FORMATS)}"
     add_flag(command, "weights", choices=FORMATS, metavar="FORMAT", help=text)
     add_flag(command, "precision", choices=PRECISIONS, help="for --verify; default: all")
+    add_flag(command, "backend", choices=CHOICES, default="auto", help="for --verify")
     add_flag(command, "activation", choices=ACTIVATIONS, default="swiglu", help="for --verify")
     add_flag(command, "biases", action="store_true", help="for --verify: the kernels with biases")

@@ -68,7 +68,7 @@ def _linear(problem: LinearProblem, arch: str, wanted: str) -> list[Subject]:
     return [
         Subject(family, name, partial(rounds, family))
         for family in registry.FAMILIES.values()
-        if wanted in ("auto", family.backend) and family.runs_on(arch) and any(rounds(family))
+        if family.answers_to(wanted) and family.runs_on(arch) and any(rounds(family))
     ]
 
 
@@ -76,7 +76,7 @@ def _router(problem: RouteProblem, arch: str, wanted: str) -> list[Subject]:
     """The very kernel that the router runs is checked."""
     rule, family = problem.routing, registry.family_on(arch, "cutedsl")
     tactic, reason = registry.route_verdicts(arch, problem)["cutedsl"]
-    if family is None or reason or wanted not in ("auto", family.backend):
+    if family is None or reason or not family.answers_to(wanted):
         return []
     name = f"route-{rule.scoring}-{problem.top_k}of{problem.experts}"
     name += f"-{rule.top_groups}of{rule.groups}{'-renormalized' * rule.renormalize}"

@@ -102,7 +102,9 @@ def test_every_round_holds_every_tactic_that_its_sizes_allow():
     assert len({round_[0].problem.finalize for round_ in every_round}) == 3
     for index, round_ in enumerate(every_round):
         found = {name for case in round_ for name in case.names}
-        problem = LONG_K if index < len(cases.SUMS) else round_[0].problem
+        problem = round_[0].problem
+        if index < len(cases.SUMS):
+            problem = replace(LONG_K, deterministic=problem.deterministic)
         assert found == {(op, name) for op in GEMMS for name in names(op, problem=problem)}
 
 
@@ -114,7 +116,7 @@ def test_the_split_tactics_meet_so_few_tiles_that_any_routing_is_split(op):
         (n, k), token_tiles = problem.matrix(op), max_tiles(problem, worker.MAX_REPLAYED_TOKENS, 16)
         if 3 * token_tiles * cdiv(n, 128) <= SPLIT_SLOTS and cdiv(k, 64) % 4:
             sums.add(problem.finalize)
-    assert len(sums) == len(cases.SUMS)
+    assert sums == {("atomic", dtype) for dtype, ordered in cases.SUMS if not ordered}
 
 
 def test_the_rounds_hold_every_short_stage_one_stage_tiles_and_slabs():
@@ -421,6 +423,15 @@ def test_doctor_verifies_every_tactic_and_replaces_the_record(plant, capsys, mon
     before = len(started())
     assert (rejected(build(), "fc1"), rejected(build_with_long_k(), "fc1")) == ({}, {})
     assert len(started()) == before
+
+
+def test_doctor_verifies_a_backend_that_runs_only_when_it_is_named(plant, capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(doctor, "_compiler", lambda _: doctor.Remark("compiler", "fine"))
+    started = plant()
+    lines, _ = run_doctor(capsys, "--verify", "--precision", "w4a4", "--backend", "warp_mma")
+    assert "verify nvfp4 as w4a4, swiglu, on warp_mma" in lines
+    assert (build(backend="warp_mma").backend, len(started())) == ("warp_mma", 1)
 
 
 def test_doctor_does_not_clear_a_fault_that_showed_at_a_layers_own_size(plant, capsys, monkeypatch):

@@ -58,6 +58,7 @@ def on_hopper(request, monkeypatch):
         (("4.9.1", "3.7.0"), layer(), "auto", ["sm90", "triton"]),
         (("4.9.1", "3.7.0"), layer(), "cutedsl", ["sm90"]),
         (("4.9.1", "3.7.0"), layer(), "torch", []),
+        (("4.8.0", "3.6.0"), layer(), "warp_mma", ["warp_mma"]),
         (("4.8.0", "3.7.0"), layer(), "triton", ["triton"]),
         (("4.8.0", "3.7.0"), layer("fp8", "w8a8"), "auto", []),
         (("4.8.0", "3.7.0"), layer("fp8", "w8a8"), "triton", ["triton"]),

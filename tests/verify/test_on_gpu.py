@@ -1,7 +1,5 @@
 """`moe-gemm doctor` and the first-use check, on a Hopper that is made out to be untried."""
 
-from functools import partial
-
 import pytest
 import torch
 
@@ -9,12 +7,10 @@ from moe_gemm import SwiGLU, TilePolicy
 from moe_gemm.backends import registry
 from moe_gemm.backends.registry import FAMILIES
 from moe_gemm.backends.sm90.a16_tactics import TILINGS
-from moe_gemm.cli import doctor
 from moe_gemm.cli import main as cli
 from moe_gemm.ops.moe import Problem
 from moe_gemm.verify import cases, first_use, rounds
 from moe_gemm.verify.has_run import HAVE_RUN
-from moe_gemm.verify.subjects import subjects_of
 from tests.support.cases import Random
 from tests.support.planted_worker import plant
 
@@ -100,11 +96,12 @@ def test_doctor_outlives_a_bad_access_and_a_hang(capsys, monkeypatch, tmp_path):
     failures = {f"fc2 {names[128]}": "crash", f"fc2 {names[256]}": "hang"}
     plant(monkeypatch, failures, tmp_path / "log", on_gpu=True)
     monkeypatch.setattr(rounds, "RUN_SECONDS", 3)
-    monkeypatch.setattr(doctor, "subjects_of", partial(subjects_of, wanted="cutedsl"))
     # One FC1 is enough, and each failure costs a process.
     every_pair = cases._every_pair
     monkeypatch.setattr(cases, "_every_pair", lambda *arguments: every_pair(*arguments)[:2])
-    status = cli.main(["doctor", "--verify", "--precision", "w4a16", "--weights", "nvfp4"])
+    status = cli.main(
+        ["doctor", "--verify", "--precision", "w4a16", "--weights", "nvfp4", "--backend", "cutedsl"]
+    )
     report = capsys.readouterr().out
     print(report)
     faults = [line for line in report.splitlines() if line.startswith("FAULT fc2")]
