@@ -55,8 +55,10 @@ def check(specs, arch, kernel_folder):
 
 
 @pytest.mark.every_compiler
-def test_the_tightest_kernel_compiles_for_sm_121(kernel_folder):
-    check([WarpTactic(256, 128, 128).kernel(W4A4, "fc1")], "sm_121", kernel_folder)
+def test_the_tightest_kernels_compile_for_sm_121(kernel_folder):
+    w4a4 = WarpTactic(256, 128, 128).kernel(W4A4, "fc1")
+    w8a8 = WarpTactic(256, 128, 64).kernel(replace(W4A4, weights="fp8", precision="w8a8"), "fc2")
+    check([w4a4, w8a8], "sm_121", kernel_folder)
 
 
 def test_the_checkers_kernels_compile_to_sound_code(kernel_folder):
@@ -78,7 +80,7 @@ def test_every_tactic_compiles_within_an_sm(weights, precision, arch, kernel_fol
         {"activation": GeGLU(), "biased": True, "dtype": "float16"},
         {"activation": ReLU2(), "biased": True, "deterministic": True},
         {"precision": "w4a16", "biased": True, "dtype": "float16"},
-        {"precision": "w8a8", "biased": True, "deterministic": True},
+        {"weights": "fp8", "precision": "w8a8", "biased": True, "deterministic": True},
     ],
     ids=str,
 )

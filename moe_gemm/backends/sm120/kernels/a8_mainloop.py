@@ -64,6 +64,14 @@ def add_product(
     return [ptx.fma(*terms) for terms in zip(part, scales, sums, strict=True)] if scales else part
 
 
+def hold_back_loads(shared: Shared, sums: list[Float32]) -> None:
+    """Makes later loads wait for these sums, by a store of them that never runs.
+
+    Left alone, ptxas starts all of a stage's partial sums before it adds any, and spills.
+    """
+    ptx.store_if(shared.staging < 0, shared.staging, *sums)
+
+
 def multiply_stage(
     spec: WarpA8Spec, shared: Shared, warp: Int32, state: PipelineState, acc: cute.Tensor
 ) -> None:
@@ -91,6 +99,8 @@ def multiply_stage(
                 before = k_loop.sums_of(acc, group, unit)
                 sums = add_product(before, a[unit], b[group], scales[group])
                 k_loop.set_sums(acc, group, unit, sums)
+                if scales[group]:
+                    hold_back_loads(shared, sums)
 
 
 def multiply_tile(
