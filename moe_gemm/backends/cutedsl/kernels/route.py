@@ -15,7 +15,6 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32, cute
 
 from moe_gemm.backends.cutedsl.kernels import ptx
 from moe_gemm.backends.cutedsl.kernels.route_spec import RouteArgs, RouteSpec
-from moe_gemm.backends.cutedsl.kernels.scheduler import divide
 from moe_gemm.backends.cutedsl.kernels.specs import WARP
 
 LOG2_E = math.log2(math.e)
@@ -118,7 +117,7 @@ def load_logit(args: RouteArgs, row: Int64, expert: Int32) -> Float32:
 def own_experts(spec: RouteSpec) -> list[Int32]:
     """This lane's, in rising order. All are of one group."""
     lane = Uint32(cute.arch.lane_idx())
-    group, first = divide(lane, spec.group_lanes)
+    group, first = Int32(lane // spec.group_lanes), Int32(lane % spec.group_lanes)
     places = [first + index * spec.group_lanes for index in range(spec.lane_experts)]
     return [
         pick(
