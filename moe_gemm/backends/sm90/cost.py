@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from moe_gemm.backends.cost import active_experts, soft_max, steady_us
 from moe_gemm.backends.cutedsl.kernels.decoders.specs import HALF_K, STEP_K
-from moe_gemm.backends.cutedsl.kernels.direct.spec import DirectSpec
+from moe_gemm.backends.cutedsl.kernels.direct.spec import MIN_STAGES, DirectSpec
 from moe_gemm.backends.cutedsl.kernels.persistent.spec import PersistentSpec
 from moe_gemm.backends.cutedsl.split_k import most_splits
 from moe_gemm.backends.sm90.kernels.a8_spec import Sm90A8Spec
@@ -49,8 +49,8 @@ DIRECT_STEP_US = {1: 0.031, 2: 0.05}
 """By a warp's units: an SM's time for one warp's step, with its share of adding up and waiting."""
 DIRECT_SLOWDOWN = {16: 1.0, 8: 1.15}
 """By a CTA's warps: with fewer, less of each step's latency is hidden."""
-DIRECT_FOLDING_SLOWDOWN = 1.5
-"""Weights that are packed for W4A8 are decoded twice, to e4m3 and then to 16 bits."""
+DIRECT_SHALLOW_SHARE = 0.93
+"""The share of memory's rate that a direct kernel draws when its ring has only two stages."""
 DIRECT_START_US = 2.0
 BULK_EPILOGUE_SHARE = 0.8
 BULK_LEAST_K = 512
@@ -134,11 +134,11 @@ def direct_us(problem: Problem, op: str, spec: DirectSpec, tokens: int, sm_count
     active = active_experts(problem, tokens)
     strips, steps = cdiv(n, spec.warp_units * UNIT_ROWS), cdiv(k, CHUNK_K)
     step_us = DIRECT_STEP_US[spec.warp_units] * DIRECT_SLOWDOWN[spec.warps]
-    if spec.table_bytes:
-        step_us *= DIRECT_FOLDING_SLOWDOWN
     if spec.is_fc1:
         steps_us = (active * strips / sm_count + 0.5) * steps * step_us
     else:
         steps_us = cdiv(strips, sm_count) * active * steps * step_us
     memory_us = active * n * k * problem.format.bytes_per_weight / MEMORY_BYTES_PER_US
+    if spec.stages == MIN_STAGES:
+        memory_us /= DIRECT_SHALLOW_SHARE
     return soft_max(memory_us, steps_us) + DIRECT_START_US
