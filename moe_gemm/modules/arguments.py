@@ -74,7 +74,8 @@ def check_precision(
     """Returns the precision, or the one that `auto` stands for."""
     check_choice("precision", precision, ("auto", *PRECISIONS))
     if precision not in ("auto", *weights.precisions):
-        titles = dict.fromkeys(w.title for w in FORMATS.values() if precision in w.precisions)
+        able = (each for each in FORMATS.values() if precision in each.precisions)
+        titles = dict.fromkeys(each.title for each in able if not each.is_variant)
         raise ValueError(
             f"precision {precision!r} needs {alternatives(titles)} weights, "
             f"got {weights.title} ones"

@@ -76,7 +76,7 @@ def test_wrong_arguments_are_named():
     plain, quantized = plain_uniform("cpu"), uniform_matrices("cpu")
     with pytest.raises(TypeError, match="gate must be bfloat16 like up"):
         FusedMoE(quantized[0], *plain[1:])
-    with pytest.raises(ValueError, match="precision 'w4a16' needs NVFP4 or MXFP4 weights"):
+    with pytest.raises(ValueError, match="precision 'w4a16' needs NVFP4, MXFP4 or INT4"):
         FusedMoE(*plain, precision="w4a16")
     with pytest.raises(ValueError, match="precision 'bf16' needs bfloat16 weights"):
         FusedMoE(*quantized, precision="bf16")

@@ -121,6 +121,6 @@ def test_the_cache_builds_them_in_a_worker_and_mends_them(tmp_path, monkeypatch)
 
 def test_another_triton_makes_other_files(monkeypatch):
     fingerprint, spec = naming._fingerprint.__wrapped__, sort_spec()
-    before = fingerprint(spec.toolchain, spec.module)
+    before = fingerprint(type(spec))
     monkeypatch.setattr(toolchain, "version", lambda: "99.0")
-    assert fingerprint(spec.toolchain, spec.module) != before
+    assert fingerprint(type(spec)) != before

@@ -154,7 +154,9 @@ def test_the_tuners_check_passes_sound_kernels(weights, precision, monkeypatch):
     def build(*_):
         launch = partial(interpret, case, stored)
         reader = case.launcher(stored, [None] * len(case.specs))
-        return SimpleNamespace(launch=lambda call, _: launch(call), read_hidden=reader.read_hidden)
+        return SimpleNamespace(
+            launch=lambda call, _: launch(call), read_hidden=reader.read_hidden, rounds_inputs=True
+        )
 
     assert (
         trial_inputs.LayerTrialInputs(case.problem, stored, 8, build).trial(*case.tactics).check()
