@@ -4,6 +4,7 @@ from moe_gemm.backends.base import Family
 
 HAVE_RUN: dict[tuple[str, str], set[tuple[str, str]]] = {
     ("sm90", "sm_90"): {("nvidia-cutlass-dsl", "4.8.0")},
+    ("warp_mma", "sm_90"): {("nvidia-cutlass-dsl", "4.8.0")},
     ("triton", "sm_90"): {("triton", "3.6.0")},
 }
 """By family and architecture, each compiler's package and exact version."""
