@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import tempfile
 from collections import deque
 from collections.abc import Callable, Collection
@@ -19,6 +20,8 @@ from moe_gemm.jit.worker import Built
 MAX_WORKERS = 32
 _OUTPUT_SHOWN = 4000
 _POLL_SECONDS = 0.25
+_LLVM_WRITE_FAILURE = re.compile(r"LLVM ERROR: IO failure on output stream: (.+)")
+"""LLVM ends the process when it cannot write a file, so no `OSError` comes back."""
 
 log = logging.getLogger(__name__)
 
@@ -59,13 +62,15 @@ class _Compiler(ExitStack):
         spec = self._spec
         assert spec is not None
         failed = f"the {spec.toolchain.title} compiler failed on {spec.name} for {self._arch}"
+        where = f"its scratch files are in {tempfile.gettempdir()}, which TMPDIR sets"
         try:
             answer = self._worker.receive()
         except WorkerEndedError as ended:
+            if unwritten := _LLVM_WRITE_FAILURE.search(ended.output):
+                raise WorkerError(f"{failed}: {unwritten[1]}; {where}") from None
             output = ended.output[-_OUTPUT_SHOWN:]
             raise WorkerError(f"{failed} (exit status {ended.status}):\n{output}") from None
         if isinstance(answer, OSError):
-            where = f"its scratch files are in {tempfile.gettempdir()}, which TMPDIR sets"
             raise WorkerError(f"{failed}: {describe_error(answer)}; {where}")
         name, built = answer
         return name, built

@@ -83,6 +83,7 @@ def test_a_compiler_with_no_room_for_its_scratch_files_says_so(own_cache, capsys
         assert cli.main(COMPILE) == 2
     message = capsys.readouterr().err
     assert "Traceback" not in message and len(message.splitlines()) == 1, message
+    assert "File too large" in message and "TMPDIR" in message
 
 
 @pytest.mark.parametrize("command", [COMPILE, ["explain"], ["tune", "--model", "qwen3_30b"]])
