@@ -1,6 +1,7 @@
 from importlib.util import find_spec
 
 import pytest
+import torch
 
 from tests.support.vllm.server import Server
 
@@ -16,5 +17,9 @@ def shared_server(tmp_path_factory):
 
 @pytest.fixture
 def server(shared_server):
+    # The server has one thread, and a CPU's products sum in another order with more.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     yield shared_server
+    torch.set_num_threads(threads)
     print(shared_server.take_log())
