@@ -30,6 +30,15 @@ class Rows(Enum):
         first, second = fused.chunk(2, dim=1)
         return (first, second) if self is Rows.GATE_THEN_UP else (second, first)
 
+    def shares(self, loaded: torch.Tensor, shard_id: str) -> dict[str, torch.Tensor]:
+        """Returns, by our names, the matrices that an engine's loader has just written."""
+        if shard_id == "w2":
+            return {"down": loaded}
+        gate, up = self.split(loaded)
+        if gate is None or shard_id == "w3":
+            return {"up": up}
+        return {"gate": gate} if shard_id == "w1" else {"gate": gate, "up": up}
+
 
 def expert_parameters(module: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
     """The parameters that the engine loads a checkpoint's experts into."""

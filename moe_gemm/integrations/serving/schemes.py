@@ -154,9 +154,11 @@ def _gptq(qweight: torch.Tensor, scales: torch.Tensor) -> INT4Tensor:
     return int4.from_gptq(qweight.mT, scales.mT, None, is_v2=False)
 
 
-def int4_gptq(group_size: int) -> Scheme | None:
+def int4_gptq(config: Any) -> Scheme | None:
     """The scheme of symmetric GPTQ without act-order, which is all that the engines load."""
-    return _int4(group_size, ("qweight", "scales"), _gptq, torch.float16, is_transposed=True)
+    if config.weight_bits != 4 or not config.is_sym or config.desc_act:
+        return None
+    return _int4(config.group_size, ("qweight", "scales"), _gptq, torch.float16, is_transposed=True)
 
 
 def _awq(*parts: torch.Tensor) -> INT4Tensor:

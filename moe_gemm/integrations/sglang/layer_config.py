@@ -90,12 +90,6 @@ def _int4_compressed(scheme: Any) -> Scheme | None:
     return dataclasses.replace(found, is_transposed=True)
 
 
-def _gptq(scheme: Any) -> Scheme | None:
-    config = scheme.quant_config
-    is_plain = config.weight_bits == 4 and config.is_sym and not config.desc_act
-    return schemes.int4_gptq(config.group_size) if is_plain else None
-
-
 _SCHEMES: dict[str, Callable[[Any], Scheme | None]] = {
     "UnquantizedFusedMoEMethod": lambda _: schemes.BF16,
     "ModelOptNvFp4FusedMoEMethod": _modelopt_nvfp4,
@@ -110,7 +104,7 @@ _SCHEMES: dict[str, Callable[[Any], Scheme | None]] = {
     "CompressedTensorsW4A16Mxfp4MoE": lambda _: schemes.MXFP4_COMPRESSED,
     "CompressedTensorsWNA16MoE": _int4_compressed,
     "CompressedTensorsWNA16TritonMoE": _int4_compressed,
-    "GPTQMarlinMoEScheme": _gptq,
+    "GPTQMarlinMoEScheme": lambda scheme: schemes.int4_gptq(scheme.quant_config),
     "AWQMoEScheme": lambda scheme: schemes.int4_awq(
         scheme.quant_config.group_size, scheme.quant_config.zero_point
     ),

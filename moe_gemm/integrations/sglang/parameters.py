@@ -96,19 +96,9 @@ class ExpertParameters(ABC):
             # SGLang cuts this rank's shard into one expert's room, which stands for every expert's.
             room = param.new_zeros(shape[0] if is_fused else 1, *shape[1:]).expand(shape)
             loader(room, loaded_weight, weight_name, shard_id, *[expert_id] * (not is_fused))
-            for matrix, values in _shares(config.rows, room, shard_id).items():
+            for matrix, values in config.rows.shares(room, shard_id).items():
                 for slot in slots:
                     self._store(matrix, slot, values[slot])
 
     def _store(self, matrix: str, slot: int, values: torch.Tensor) -> None:
         self._layer_config.overwrite(self._experts, matrix, slot, values)
-
-
-def _shares(rows: Rows, loaded: torch.Tensor, shard_id: str) -> dict[str, torch.Tensor]:
-    """The matrices that SGLang has written for one of its shards, by our names."""
-    if shard_id == "w2":
-        return {"down": loaded}
-    gate, up = rows.split(loaded)
-    if gate is None or shard_id == "w3":
-        return {"up": up}
-    return {"gate": gate} if shard_id == "w1" else {"gate": gate, "up": up}

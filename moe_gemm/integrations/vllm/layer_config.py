@@ -27,12 +27,6 @@ def _online(method: Any) -> Scheme | None:
     return schemes.BF16 if method.requantization_source is None else None
 
 
-def _gptq(method: Any) -> Scheme | None:
-    config = method.quant_config
-    is_plain = config.weight_bits == 4 and config.is_sym and not config.desc_act
-    return schemes.int4_gptq(config.group_size) if is_plain else None
-
-
 # By exact class, since a model's own subclass may store or compute anything.
 _SCHEMES: dict[str, Callable[[Any], Scheme | None]] = {
     "UnquantizedFusedMoEMethod": lambda _: schemes.BF16,
@@ -52,7 +46,7 @@ _SCHEMES: dict[str, Callable[[Any], Scheme | None]] = {
     "CompressedTensorsWNA16MoEMethod": lambda method: schemes.int4_compressed(
         method.weight_quant, method.moe.in_dtype
     ),
-    "AutoGPTQMoEMethod": _gptq,
+    "AutoGPTQMoEMethod": lambda method: schemes.int4_gptq(method.quant_config),
     "AutoAWQMoEMethod": lambda method: schemes.int4_awq(
         method.quant_config.group_size, method.quant_config.zero_point
     ),

@@ -78,13 +78,8 @@ class HandedOver:
         staged = param.new_empty(1, *self._forms[name].shape[1:])
         room = staged.expand(self._forms[name].shape)
         module.weight_loader(room, loaded_weight, weight_name, shard_id, expert_id)
-        gate, up = config.rows.split(staged)
-        if shard_id == "w2":
-            config.overwrite(self._layer, "down", slot, staged[0])
-        elif shard_id == "w1" and gate is not None:
-            config.overwrite(self._layer, "gate", slot, gate[0])
-        else:
-            config.overwrite(self._layer, "up", slot, up[0])
+        for matrix, values in config.rows.shares(staged, shard_id).items():
+            config.overwrite(self._layer, matrix, slot, values[0])
         return return_success or None
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
