@@ -17,6 +17,7 @@ def emit_tile(
     shared: Shared,
     work: Work,
     queue_state: PipelineState,
+    slot: Int32,
     acc: cute.Tensor,
     alphas: list[Float32],
     warp: Int32,
@@ -26,5 +27,4 @@ def emit_tile(
         bulk_epilogue.stage_rows(spec, args, shared, work, queue_state, acc, alphas, warp)
     else:
         staging = shared.staging + warp * (spec.output_staging_bytes // spec.math_warps)
-        slot = shared.queue.slot(queue_state)
         epilogues.add_to_output(spec, args, fc2, work, acc, alphas, slot, staging, warp)

@@ -53,6 +53,7 @@ def compute_tile(
         acc, state = spec.mainloop.multiply_tile(spec, shared.stages, state, warp, chunks, width)
         work = epilogues.whole_tile(spec, args, shared, work, queue_state, acc)
         shared.epilogue.wait(queue_state)
+        slot = shared.queue.slot(queue_state)
         alphas = [fc2_alpha(args, op_args, work)] if const_expr(spec.biased) else []
-        emit_tile(spec, args, op_args, shared, work, queue_state, acc, alphas, warp)
+        emit_tile(spec, args, op_args, shared, work, queue_state, slot, acc, alphas, warp)
     return state

@@ -143,5 +143,5 @@ def compute_tile(
         shared.epilogue.wait(queue_state)
         slot = shared.queue.slot(queue_state)
         factors = own_factors(spec, fc2_factors(spec, slot), warp)
-        emit_tile(spec, args, op_args, shared, work, queue_state, acc, factors, warp)
+        emit_tile(spec, args, op_args, shared, work, queue_state, slot, acc, factors, warp)
     return state
