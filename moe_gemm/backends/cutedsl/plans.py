@@ -48,9 +48,14 @@ class Plan:
             (op, kernel, [itemgetter(*(next(sources) for _ in group)) for group in groups], ctas)
             for op, kernel, groups, ctas in launches
         ]
+        self._last: tuple[tuple[int, ...], list[Step]] = (), []
 
     def steps(self, addresses: tuple[int, ...]) -> list[Step]:
         """Fills in the addresses, which are in the order of `Slot`."""
+        last_addresses, steps = self._last
+        # Step after step, torch's allocator gives a layer the same addresses.
+        if addresses == last_addresses:
+            return steps
         values, steps = self._values + addresses, []
         # Plain loops, since each comprehension would cost a function call under Python 3.11.
         for op, kernel, pickers, ctas in self._launches:
@@ -58,6 +63,7 @@ class Plan:
             for pick in pickers:
                 arguments.append(pick(values))
             steps.append((op, kernel, (*arguments, ctas)))
+        self._last = addresses, steps
         return steps
 
 
