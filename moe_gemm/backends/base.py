@@ -49,7 +49,7 @@ class GemmTactic(Tactic, Protocol):
     def rejection(self, problem: Problem, op: str) -> str | None:
         """Why the hardware or the shape rules it out, or None."""
 
-    def estimate(self, problem: Problem, op: str, tokens: int, sm_count: int) -> float:
+    def estimate(self, problem: Problem, op: str, tokens: int, device: Device) -> float:
         """Microseconds by the cost model."""
 
 

@@ -30,6 +30,13 @@ def _row_distribution(mean: float) -> list[tuple[int, float]]:
     return [(rows, step * probability(rows)) for rows in range(1, int(4 * mean) + 16, step)]
 
 
+def _busiest_mean_rows(problem: Problem, tokens: int) -> float:
+    """Rows for each expert of the rank that sets the pace, whose experts are the most popular."""
+    deviations = math.sqrt(math.log(problem.num_experts / problem.local_experts))
+    excess = deviations * TUNING_SKEW / math.sqrt(problem.local_experts)
+    return (1 + excess) * tokens * problem.top_k / problem.num_experts
+
+
 def active_experts(problem: Problem, tokens: int) -> float:
     """How many local experts a few tokens reach. The rank that sets the pace has one at least."""
     unused = (1 - problem.top_k / problem.num_experts) ** tokens
@@ -50,15 +57,17 @@ def steady_us(
     tile_time: Callable[[K, int, int], float],
     memory_bytes_per_us: float,
     most_splits: int = 1,
+    reread_share: float = 0.0,
 ) -> float:
     """The time of `fc1` or `fc2` once it has started.
 
     `tile_time` takes a tile's rows and K. With idle SMs, K is split into `most_splits` at most.
+    An expert's further tiles read `reread_share` of its weights from memory again.
     """
     n, k = problem.matrix(op)
     blocks = cdiv(n, spec.n_tile)
     active = tiles = busy_us = 0.0
-    for rows, probability in _row_distribution(tokens * problem.top_k / problem.num_experts):
+    for rows, probability in _row_distribution(_busiest_mean_rows(problem, tokens)):
         experts = probability * problem.local_experts
         expert_tiles = cdiv(rows, spec.token_tile)
         active += experts
@@ -66,7 +75,8 @@ def steady_us(
         busy_us += experts * expert_tiles * blocks * tile_time(spec, cdiv(rows, expert_tiles), k)
     # The rank that sets the pace has an active expert, even if the average rank has none.
     crowding = max(1 / active, 1.0)
-    memory_us = crowding * active * n * k * problem.format.bytes_per_weight / memory_bytes_per_us
+    reads = active + reread_share * (tiles / blocks - active)
+    memory_us = crowding * reads * n * k * problem.format.bytes_per_weight / memory_bytes_per_us
     tile_us = busy_us / tiles / max(min(sm_count // (crowding * tiles), most_splits), 1)
     # FC2 fills the SMs that FC1's last wave leaves idle; nothing fills FC2's.
     tail_us = tile_us * (0.15 if op == "fc1" else 0.5)

@@ -150,7 +150,7 @@ class GemmRunner(KernelRunner[GemmTactic]):
 
     def estimate(self, tactic: GemmTactic) -> float:
         """The cost model's time, in microseconds."""
-        return tactic.estimate(self.context.problem, self.op, self.tokens, self.device.sm_count)
+        return tactic.estimate(self.context.problem, self.op, self.tokens, self.device)
 
     def partner(self) -> "GemmRunner":
         """The other GEMM, unpinned. Its default completes the layer while this one is tried."""

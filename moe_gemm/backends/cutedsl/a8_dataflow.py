@@ -10,11 +10,13 @@ from moe_gemm.backends.cutedsl.kernels.decoders.specs import HALF_K
 from moe_gemm.backends.cutedsl.kernels.persistent.a8.spec import (
     HIDDEN_ROW_PITCH,
     SCALE_SET_BYTES,
+    TOKEN_SCALES_AT,
     A8QuantizeArgs,
     A8QuantizeSpec,
     A8Spec,
+    RescaleSpec,
 )
-from moe_gemm.backends.cutedsl.kernels.specs import GROUP_BYTES, WARP, SortArgs
+from moe_gemm.backends.cutedsl.kernels.specs import GROUP_BYTES, WARP, CuteGemm, SortArgs
 from moe_gemm.backends.cutedsl.placement import HiddenLayout, RowPlaces
 from moe_gemm.backends.cutedsl.plans import PlannedLaunch, Slot
 from moe_gemm.backends.cutedsl.prologue import Fc1Input, Prologue, Sizes
@@ -91,7 +93,12 @@ class A8Prologue(Prologue):
 
 
 class ScaledChunks(HiddenLayout):
-    """FC1's output in e4m3: chunks that each hold their scales, and then core matrices."""
+    """FC1's output in e4m3: chunks of core matrices and scales."""
+
+    @override
+    def pass_after(self, fc1: CuteGemm) -> RescaleSpec | None:
+        assert isinstance(fc1, A8Spec)
+        return RescaleSpec(fc1.token_tile) if fc1.is_rescaled else None
 
     @override
     def size(self, problem: Problem, tokens: int) -> int:
@@ -110,6 +117,10 @@ class ScaledChunks(HiddenLayout):
         matrix = k // HALF_K * 4 + k // 4 % 4
         in_group = (matrix * ROW_GROUP + row) * 16 + k // 16 % 4 * 4 + k % 4
         codes = buffer[start + fc1.hidden_chunk[1] + group * GROUP_BYTES + in_group]
-        in_set = row // 2 * (SCALE_SET_BYTES // 4) + 2 * group + row % 2
-        top_bytes = buffer[start + k // fc1.scale_k * SCALE_SET_BYTES + in_set]
+        if fc1.is_rescaled:
+            floats = start[:, 0] + places.padded_rows * TOKEN_SCALES_AT + 4 * places.row
+            top_bytes = buffer[floats + 3, None]
+        else:
+            in_set = row // 2 * (SCALE_SET_BYTES // 4) + 2 * group + row % 2
+            top_bytes = buffer[start + k // fc1.scale_k * SCALE_SET_BYTES + in_set]
         return codes.view(e4m3.DTYPE).float() * (top_bytes.int() << 24).view(torch.float32)

@@ -55,6 +55,8 @@ class Dataflow(NamedTuple):
         """The kernels that a call may launch, by name."""
         problem = self.prologue.problem
         specs: dict[str, KernelSpec] = {"sort": SortSpec(), "fc1": fc1, "fc2": fc2}
+        if between := self.hidden.pass_after(fc1):
+            specs["between"] = between
         if problem.ordered:
             specs["combine"] = CombineSpec(problem.dtype)
         return specs | self.prologue.specs()
@@ -91,12 +93,11 @@ class CutePipeline(PlanningLauncher):
     def _sizes(self, tokens: int, sms: int) -> Sizes:
         problem, fc2 = self.problem, self.fc2
         routes = tokens * problem.top_k
-        cluster_columns = fc2.n_tile * fc2.cluster_ctas // fc2.tile_ctas
         return Sizes(
             scratch=self.flow.scratch(tokens),
             max_tiles=max_tiles(problem, tokens, fc2.token_tile),
             sort_ctas=min(cdiv(routes, ROUTES_PER_SORT_CTA), MAX_SORT_CTAS, sms),
-            slab_blocks=_slab_blocks(problem, cluster_columns, tokens),
+            slab_blocks=_slab_blocks(problem, fc2.n_tile * fc2.cluster_n, tokens),
             sm_count=sms,
         )
 
@@ -189,12 +190,13 @@ class CutePipeline(PlanningLauncher):
             self._fc1_arguments(call, sort, x),
             cdiv(self.weights.fc1.panels, self.fc1.panels),
         )
+        between = self.flow.hidden.pass_after(self.fc1)
         fc2 = Fc2Args(
             out=base + sizes.scratch.rows if problem.ordered else Slot.OUT,
             row_routes=sort.row_routes,
             route_weights=base + UNIT_WEIGHT if call.weights is None else Slot.ROUTE_WEIGHTS,
             out_width=width,
-            fc1_blocks=fc1_blocks * self.fc1.tile_ctas,
+            fc1_blocks=fc1_blocks * self.fc1.tile_ctas + (between.blocks if between else 0),
             fc1_ctas=fc1_ctas,
             weight_scale=self.fc2.weight_scale,
             input_scales=fc1.input_scales,
@@ -202,6 +204,9 @@ class CutePipeline(PlanningLauncher):
         first = self._gemm_arguments(self.fc1, self.weights.fc1, sort, sizes, fc1_blocks)
         second = self._gemm_arguments(self.fc2, self.weights.fc2, sort, sizes, sizes.slab_blocks)
         launches.append(PlannedLaunch("fc1", kernels["fc1"], [first, fc1], fc1_ctas))
+        if between:
+            ctas = sizes.max_tiles * between.blocks
+            launches.append(PlannedLaunch("fc1", kernels["between"], [first], ctas))
         launches.append(PlannedLaunch("fc2", kernels["fc2"], [second, fc2], fc2_ctas))
         if problem.ordered:
             combine = CombineArgs(

@@ -6,6 +6,7 @@ import torch
 
 from moe_gemm.backends.cutedsl.kernels.specs import CuteGemm
 from moe_gemm.formats.geometry import ROW_GROUP, cdiv
+from moe_gemm.jit.spec import KernelSpec
 from moe_gemm.ops.moe import Problem
 
 
@@ -44,8 +45,20 @@ def place_rows(rows: torch.Tensor, expert_rows: list[int], kernel: CuteGemm) -> 
     return RowPlaces(rows - first_row, part, first_row, sizes[part], kernel)
 
 
+class HiddenPass(KernelSpec, Protocol):
+    """A kernel that works on FC1's output before FC2 does. It takes FC1's `GemmArgs`."""
+
+    @property
+    def blocks(self) -> int:
+        """How many CTAs share a token tile. Each announces its part as FC1 does a block."""
+
+
 class HiddenLayout(Protocol):
     """How FC1's output lies in the scratch."""
+
+    def pass_after(self, fc1: CuteGemm) -> HiddenPass | None:
+        """The kernel that must run between this FC1 and its FC2, if any."""
+        return None
 
     def size(self, problem: Problem, tokens: int) -> int:
         """The size in bytes, for the worst routing and tiling."""

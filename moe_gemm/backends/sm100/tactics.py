@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from typing_extensions import override
 
+from autotune import Device
 from moe_gemm.backends.base import Tiling
 from moe_gemm.backends.cutedsl.family import CuteTactic
 from moe_gemm.backends.cutedsl.split_k import split_tactics
@@ -47,8 +48,8 @@ class Sm100Tactic(CuteTactic):
         return None
 
     @override
-    def estimate(self, problem: Problem, op: str, tokens: int, sm_count: int) -> float:
-        return gemm_us(problem, op, self.kernel(problem, op), tokens, sm_count)
+    def estimate(self, problem: Problem, op: str, tokens: int, device: Device) -> float:
+        return gemm_us(problem, op, self.kernel(problem, op), tokens, device.sm_count)
 
 
 @dataclass(frozen=True)

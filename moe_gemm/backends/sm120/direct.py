@@ -4,6 +4,7 @@ from typing import ClassVar
 
 from typing_extensions import override
 
+from autotune import Device
 from moe_gemm.backends.cutedsl.direct import DirectTactic, DirectTiling
 from moe_gemm.backends.cutedsl.kernels.arch import SM120, Arch
 from moe_gemm.backends.sm120.cost import RTX_5090, Rates, direct_us
@@ -21,8 +22,8 @@ class WarpDirectTactic(DirectTactic):
         return f"{super().__str__()}_warp"
 
     @override
-    def estimate(self, problem: Problem, op: str, tokens: int, sm_count: int) -> float:
-        return direct_us(self.rates, problem, op, self.kernel(problem, op), tokens, sm_count)
+    def estimate(self, problem: Problem, op: str, tokens: int, device: Device) -> float:
+        return direct_us(self.rates, problem, op, self.kernel(problem, op), tokens, device.sm_count)
 
 
 class WarpDirectTiling(DirectTiling):

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from typing_extensions import override
 
+from autotune import Device
 from moe_gemm.backends.base import Tiling
 from moe_gemm.backends.cutedsl.decodings import decoder_of
 from moe_gemm.backends.cutedsl.family import CuteTactic
@@ -86,8 +87,8 @@ class WarpTactic(CuteTactic):
         return None
 
     @override
-    def estimate(self, problem: Problem, op: str, tokens: int, sm_count: int) -> float:
-        return gemm_us(self.rates, problem, op, self.kernel(problem, op), tokens, sm_count)
+    def estimate(self, problem: Problem, op: str, tokens: int, device: Device) -> float:
+        return gemm_us(self.rates, problem, op, self.kernel(problem, op), tokens, device.sm_count)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from typing_extensions import override
 
+from autotune import Device
 from moe_gemm.backends.base import Tiling
 from moe_gemm.backends.cutedsl.decodings import decoder_of
 from moe_gemm.backends.cutedsl.family import CuteTactic
@@ -23,21 +24,26 @@ MAX_ROUNDING_ACCUMULATORS = 128
 MAX_SHARING_ACCUMULATORS = 16
 """The same when two CTAs share an SM's registers."""
 LEAST_BULK_TILE = 64
+PAIR_TILES = range(128, MAX_ACCUMULATORS + 1)
+"""The widest token tiles of N256. With narrower ones, few experts have two tiles."""
 
 
 def with_variants(plain: list[Any], problem: Problem, op: str) -> list[Any]:
     """Adds to one tiling's tactics, which go from the narrowest N tile to the widest.
 
     Only the smallest batches have too few tiles, so only they split K. Only a large tile of FC2
-    has an epilogue that is worth handing to bulk copies, and its ring must stay deep enough.
+    has an epilogue that is worth handing to bulk copies, and its ring must stay deep enough. Only
+    weights of a byte or more load L2 enough for a pair to gain by sharing them.
     """
     widest = plain[-1]
     if widest.token_tile == ROW_GROUP:
         return plain + split_tactics(plain, problem, op)
-    if op == "fc1" or widest.token_tile < LEAST_BULK_TILE:
-        return plain
-    bulk = replace(widest, sends_rows=True)
-    return [*plain, bulk] if bulk.kernel(problem, op).stages >= MIN_STAGES else plain
+    variants = []
+    if op == "fc2" and widest.token_tile >= LEAST_BULK_TILE:
+        variants.append(replace(widest, sends_rows=True))
+    if widest.token_tile in PAIR_TILES and problem.format.bytes_per_weight >= 1:
+        variants.append(replace(widest, multicasts=True))
+    return plain + [each for each in variants if each.kernel(problem, op).stages >= MIN_STAGES]
 
 
 @dataclass(frozen=True)
@@ -50,13 +56,15 @@ class Sm90Tactic(CuteTactic):
     ctas_per_sm: int
     splits_k: bool = False
     sends_rows: bool = False
+    multicasts: bool = False
 
     backend: ClassVar[str] = "cutedsl"
     family: ClassVar[str] = "sm90"
 
     def __str__(self) -> str:
         tile = f"n{self.n_tile}_k{self.stage_k}_t{self.token_tile}_c{self.ctas_per_sm}"
-        return tile + "_split" * self.splits_k + "_bulk" * self.sends_rows
+        variant = "_split" * self.splits_k + "_bulk" * self.sends_rows + "_pair" * self.multicasts
+        return tile + variant
 
     def kernel(self, problem: Problem, op: str) -> Sm90Spec:
         """W4A4's tokens reach FC1 in bfloat16, and FC2 is the same for both precisions."""
@@ -76,6 +84,7 @@ class Sm90Tactic(CuteTactic):
             biased=problem.biased,
             splits_k=self.splits_k,
             sends_rows=self.sends_rows,
+            multicasts=self.multicasts,
             w4a4=rounds,
         )
 
@@ -90,8 +99,8 @@ class Sm90Tactic(CuteTactic):
         return None
 
     @override
-    def estimate(self, problem: Problem, op: str, tokens: int, sm_count: int) -> float:
-        return gemm_us(problem, op, self.kernel(problem, op), tokens, sm_count)
+    def estimate(self, problem: Problem, op: str, tokens: int, device: Device) -> float:
+        return gemm_us(problem, op, self.kernel(problem, op), tokens, device)
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
-"""A tile's time on Hopper. The constants are an H100's, and only their ratios matter."""
+"""A tile's time on Hopper. The constants are an H100's unless named, and only ratios matter."""
 
 import math
 from collections.abc import Callable
 from functools import lru_cache
 from typing import TypeVar
 
+from autotune import Device
 from moe_gemm.backends.cost import active_experts, soft_max, steady_us
 from moe_gemm.backends.cutedsl.kernels.decoders.specs import HALF_K, STEP_K
 from moe_gemm.backends.cutedsl.kernels.direct.spec import MIN_STAGES, DirectSpec
@@ -19,6 +20,7 @@ S = TypeVar("S", bound=PersistentSpec)
 
 CYCLES_PER_US = 1550.0
 MEMORY_BYTES_PER_US = 3.05e6
+H200_MEMORY_BYTES_PER_US = 4.4e6
 L2_BYTES_PER_CYCLE = 40.0
 """Per SM."""
 DECODE_CYCLES = 28.0
@@ -41,6 +43,9 @@ ADD_CYCLES = 4.9
 CHUNK_CYCLES = 180.0
 JOIN_US = 2.5
 """What a kernel that can split K spends on finding its splits and adding them up."""
+SORT_US = 2.0
+REREAD_SHARE = 0.1
+"""Of an expert's weights, what its further tiles no longer find in L2."""
 START_US = {1: 3.5, 2: 2.3}
 """By CTAs per SM: a kernel that shares its SMs starts up while the one before still runs."""
 SLOWDOWN = {1: 1.0, 2: 1.05}
@@ -55,6 +60,21 @@ DIRECT_START_US = 2.0
 BULK_EPILOGUE_SHARE = 0.8
 BULK_LEAST_K = 512
 """With a shorter K, L2 sets the pace, and bulk copies only take room from the loads."""
+PAIR_SHARES = {True: 0.97, False: 1.01}
+"""By whether most experts have tiles enough for a pair to share their weights."""
+RESCALE_US = 10.0
+"""The pass's launch, and the overlap of FC2 with FC1 that it prevents."""
+RESCALE_TRAFFIC = 2.5
+"""The pass reads and writes FC1's output, at a little less than memory's rate."""
+SCALE_SET_ADDS = 0.2
+"""What a chunk's own scales add to a promotion for each token, in units of `ADD_CYCLES`."""
+LONG_SUM_SHARE = 0.9
+"""Of a chunk's time, with sums of four chunks: the warpgroups then seldom wait for each other."""
+
+
+def memory_rate(device: Device) -> float:
+    """Bytes a microsecond. An H200 has an H100's SMs, so they set the pace sooner."""
+    return H200_MEMORY_BYTES_PER_US if "H200" in device.name.split() else MEMORY_BYTES_PER_US
 
 
 def _epilogue_cycles(spec: PersistentSpec, width: int, k: int) -> float:
@@ -80,18 +100,21 @@ def _running_us(
     op: str,
     spec: S,
     tokens: int,
-    sm_count: int,
+    device: Device,
     tile_us: Callable[[S, int, int], float],
 ) -> float:
     splits = most_splits(problem, op) if spec.splits_k else 1
-    steady = steady_us(problem, op, spec, tokens, sm_count, tile_us, MEMORY_BYTES_PER_US, splits)
-    return steady * SLOWDOWN[spec.ctas_per_sm] + JOIN_US * spec.splits_k
+    sms, rate = device.sm_count, memory_rate(device)
+    steady = steady_us(problem, op, spec, tokens, sms, tile_us, rate, splits, REREAD_SHARE)
+    if spec.multicasts:
+        steady *= PAIR_SHARES[tokens * problem.top_k / problem.num_experts >= spec.token_tile]
+    return steady * SLOWDOWN[spec.ctas_per_sm] + JOIN_US * spec.splits_k + SORT_US * spec.is_fc1
 
 
 @lru_cache(maxsize=4096)
-def gemm_us(problem: Problem, op: str, spec: Sm90Spec, tokens: int, sm_count: int) -> float:
+def gemm_us(problem: Problem, op: str, spec: Sm90Spec, tokens: int, device: Device) -> float:
     """The expected time of `fc1` or `fc2`."""
-    return _running_us(problem, op, spec, tokens, sm_count, _tile_us) + START_US[spec.ctas_per_sm]
+    return _running_us(problem, op, spec, tokens, device, _tile_us) + START_US[spec.ctas_per_sm]
 
 
 def _a8_tile_us(spec: Sm90A8Spec, rows: int, k: int) -> float:
@@ -100,18 +123,23 @@ def _a8_tile_us(spec: Sm90A8Spec, rows: int, k: int) -> float:
     halves = spec.sum_k // HALF_K
     multiplying = halves * width
     decoding = halves * FOLD_CYCLES if spec.decoder.folding else multiplying
-    adds = width / 2 if spec.is_fc1 else width * (1 if spec.decoder.has_block_scales else 0.75)
+    adds = width * (0.5 + SCALE_SET_ADDS * spec.has_scale_sets)
     run = soft_max(2 * multiplying, decoding + PROMOTION_CYCLES + adds * ADD_CYCLES)
     tensor = spec.warp_units * spec.chunk_k / spec.sum_k * run + CHUNK_CYCLES
     loads = (spec.stage_bytes + width * CHUNK_ROW_BYTES) / L2_BYTES_PER_CYCLE
     epilogue = _epilogue_cycles(spec, width, k)
-    return (cdiv(k, spec.chunk_k) * soft_max(tensor, loads) + epilogue) / CYCLES_PER_US
+    chunk = soft_max(tensor, loads) * (LONG_SUM_SHARE if spec.pass_chunks >= 4 else 1)
+    return (cdiv(k, spec.chunk_k) * chunk + epilogue) / CYCLES_PER_US
 
 
 @lru_cache(maxsize=4096)
-def a8_gemm_us(problem: Problem, op: str, spec: Sm90A8Spec, tokens: int, sm_count: int) -> float:
+def a8_gemm_us(problem: Problem, op: str, spec: Sm90A8Spec, tokens: int, device: Device) -> float:
     """The same with 8-bit activations, where sharing an SM makes no start faster."""
-    return _running_us(problem, op, spec, tokens, sm_count, _a8_tile_us) + START_US[1]
+    running = _running_us(problem, op, spec, tokens, device, _a8_tile_us)
+    if spec.is_fc1 and spec.is_rescaled:
+        rows = tokens * problem.top_k * problem.local_experts / problem.num_experts
+        running += RESCALE_US + RESCALE_TRAFFIC * rows * problem.intermediate / memory_rate(device)
+    return running + START_US[1]
 
 
 def linear_us(n: int, k: int, spec: Sm90Spec, splits: int, tokens: int, sm_count: int) -> float:
@@ -128,17 +156,17 @@ def linear_us(n: int, k: int, spec: Sm90Spec, splits: int, tokens: int, sm_count
     return START_US[1] + soft_max(memory_us + CTA_START_US, waves * cta_us)
 
 
-def direct_us(problem: Problem, op: str, spec: DirectSpec, tokens: int, sm_count: int) -> float:
+def direct_us(problem: Problem, op: str, spec: DirectSpec, tokens: int, device: Device) -> float:
     """The expected time of a direct kernel. Its busiest SM may decode slower than memory reads."""
     n, k = problem.matrix(op)
     active = active_experts(problem, tokens)
     strips, steps = cdiv(n, spec.warp_units * UNIT_ROWS), cdiv(k, CHUNK_K)
     step_us = DIRECT_STEP_US[spec.warp_units] * DIRECT_SLOWDOWN[spec.warps]
     if spec.is_fc1:
-        steps_us = (active * strips / sm_count + 0.5) * steps * step_us
+        steps_us = (active * strips / device.sm_count + 0.5) * steps * step_us
     else:
-        steps_us = cdiv(strips, sm_count) * active * steps * step_us
-    memory_us = active * n * k * problem.format.bytes_per_weight / MEMORY_BYTES_PER_US
+        steps_us = cdiv(strips, device.sm_count) * active * steps * step_us
+    memory_us = active * n * k * problem.format.bytes_per_weight / memory_rate(device)
     if spec.stages == MIN_STAGES:
         memory_us /= DIRECT_SHALLOW_SHARE
     return soft_max(memory_us, steps_us) + DIRECT_START_US

@@ -4,6 +4,7 @@ from typing import ClassVar
 
 from typing_extensions import override
 
+from autotune import Device
 from moe_gemm.backends.cutedsl.direct import DirectTactic, DirectTiling
 from moe_gemm.backends.cutedsl.kernels.arch import SM90, Arch
 from moe_gemm.backends.sm90.cost import direct_us
@@ -17,8 +18,8 @@ class Sm90DirectTactic(DirectTactic):
     arch: ClassVar[Arch] = SM90
 
     @override
-    def estimate(self, problem: Problem, op: str, tokens: int, sm_count: int) -> float:
-        return direct_us(problem, op, self.kernel(problem, op), tokens, sm_count)
+    def estimate(self, problem: Problem, op: str, tokens: int, device: Device) -> float:
+        return direct_us(problem, op, self.kernel(problem, op), tokens, device)
 
 
 class Sm90DirectTiling(DirectTiling):

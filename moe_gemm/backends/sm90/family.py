@@ -13,7 +13,7 @@ from moe_gemm.backends.cutedsl.family import CuteFamily
 from moe_gemm.backends.cutedsl.pipeline import Dataflow
 from moe_gemm.backends.cutedsl.prologue import Prologue
 from moe_gemm.backends.cutedsl.split_k import partials_bytes
-from moe_gemm.backends.sm90.a8_tactics import A8_TILINGS
+from moe_gemm.backends.sm90.a8_tactics import a8_tilings
 from moe_gemm.backends.sm90.a16_tactics import TILINGS
 from moe_gemm.backends.sm90.direct import Sm90DirectTiling
 from moe_gemm.backends.sm90.linear import sm90_linears
@@ -41,7 +41,7 @@ class Sm90Family(CuteFamily):
 
     @override
     def all_tilings(self, problem: Problem) -> Sequence[Tiling]:
-        return A8_TILINGS if isinstance(problem.inputs, FP8Inputs) else TILINGS
+        return a8_tilings(problem) if isinstance(problem.inputs, FP8Inputs) else TILINGS
 
     @override
     def tilings(self, device: Device, problem: Problem) -> Sequence[Tiling]:

@@ -6,6 +6,7 @@ from typing import ClassVar
 import torch
 from typing_extensions import override
 
+from autotune import Device
 from autotune.tables.recorder import is_capturing
 from moe_gemm.backends.base import GemmTactic, Launcher, Tiling
 from moe_gemm.backends.launch import Call
@@ -49,7 +50,7 @@ class TorchTactic(GemmTactic, Tiling):
             return f"grouped_mm takes at most {MAX_GROUPS} experts"
         return None
 
-    def estimate(self, problem: Problem, op: str, tokens: int, sm_count: int) -> float:
+    def estimate(self, problem: Problem, op: str, tokens: int, device: Device) -> float:
         """Every route is gathered and summed, local or not: the host does not know which are."""
         if self == LOOP:
             return 0.0

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from typing_extensions import override
 
+from autotune import Device
 from moe_gemm.backends.base import GemmTactic, Tiling
 from moe_gemm.backends.triton.cost import gemm_us
 from moe_gemm.backends.triton.kernels.decoders import DECODERS
@@ -46,10 +47,10 @@ class TritonTactic(GemmTactic):
         return self.loop(problem).rejection() if is_served else None
 
     @override
-    def estimate(self, problem: Problem, op: str, tokens: int, sm_count: int) -> float:
+    def estimate(self, problem: Problem, op: str, tokens: int, device: Device) -> float:
         if (problem.weights, problem.precision) not in DECODERS:
             return math.inf
-        return gemm_us(problem, op, self.loop(problem), tokens, sm_count, self.arch)
+        return gemm_us(problem, op, self.loop(problem), tokens, device.sm_count, self.arch)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from moe_gemm.backends.cutedsl.family import gemm_specs
 from moe_gemm.backends.cutedsl.kernels.specs import CombineSpec
 from moe_gemm.backends.sm90.direct import Sm90DirectTiling
 from moe_gemm.ops.moe import GEMMS, Problem
-from tests.checker import test_direct, test_formats, test_hopper
+from tests.checker import test_direct, test_formats, test_hopper, test_wide_tiles
 from tests.ptxsim.ptx_cache import compile_files
 from tests.support import sass
 from tests.support.every_value import INT4_KERNELS
@@ -27,7 +27,8 @@ def specs_of(problem):
 
 def scarce_specs(problem):
     specs = {s for s in specs_of(problem) if (s.n_tile, s.token_tile, s.ctas_per_sm) in SCARCE}
-    assert len(specs) == 2 * len(SCARCE) - problem.w4a4 + any(s.sends_rows for s in specs)
+    plain = [spec for spec in specs if not spec.sends_rows and not spec.multicasts]
+    assert len(plain) == 2 * len(SCARCE) - problem.w4a4
     direct = [
         (t, op)
         for d in Sm90DirectTiling.offered(problem)
@@ -48,7 +49,7 @@ def compile_and_read(specs, kernel_folder):
 @pytest.mark.every_compiler
 def test_the_checkers_kernels_and_the_tightest_compile_to_sound_code(kernel_folder):
     specs = [CombineSpec("float16"), *test_hopper.kernels(), *scarce_specs(PLAIN)]
-    specs += test_formats.kernels() + test_direct.kernels()
+    specs += test_formats.kernels() + test_direct.kernels() + test_wide_tiles.kernels()
     assert compile_and_read(specs, kernel_folder) == {}
 
 

@@ -68,7 +68,7 @@ def test_the_token_tile_grows_with_the_batch():
         def estimate(layout):
             return sum(
                 min(
-                    tactic.estimate(PROBLEM, op, tokens, 128)
+                    tactic.estimate(PROBLEM, op, tokens, ADA)
                     for tactic in layout.tactics(PROBLEM, op)
                 )
                 for op in ("fc1", "fc2")

@@ -123,6 +123,19 @@ def pack_pair(decoder: Decoder, kind: str) -> Action:
     return elementwise(decoder, ["f32"] * 2, function, rule)
 
 
+@form(r"cvt\.rn\.satfinite\.e4m3x2\.f16x2")
+def narrow_pair(decoder: Decoder) -> Action:
+    def function(pair: np.ndarray) -> np.ndarray:
+        halves = to_float(np.ascontiguousarray(pair).view(np.uint16), "f16")
+        return from_float(halves, "e4m3").view(np.uint16)
+
+    def rule(_: list[np.ndarray], taints: list[int]) -> int:
+        low, high = (_half_taint(taints[0], half, 2) for half in (0, 1))
+        return low | high << WARP
+
+    return elementwise(decoder, ["f16x2"], function, rule)
+
+
 @form(r"cvt\.rn\.f16x2\.(e4m3|e2m1)x2")
 def widen_pair(decoder: Decoder, kind: str) -> Action:
     size = size_of(kind + "x2")

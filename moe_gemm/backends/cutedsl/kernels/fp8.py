@@ -31,6 +31,15 @@ def widen(codes: Uint32) -> list[Uint32]:
     return ptx.asm(text, [codes], [Uint32] * 2)
 
 
+def narrow(pairs: Sequence[Uint32]) -> Uint32:
+    """Rounds two pairs of float16 to four codes."""
+    text = (
+        "{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f16x2 low, $1;\n"
+        "cvt.rn.satfinite.e4m3x2.f16x2 high, $2; mov.b32 $0, {low, high}; }"
+    )
+    return ptx.asm(text, pairs, [Uint32])[0]
+
+
 def place_in_bfloat16(codes: Uint32) -> list[Uint32]:
     """Four codes as two pairs of bfloat16, each too small by 2^`BFLOAT16_DEFICIT`."""
     # Each selector picks a code and then fills a byte with its sign.

@@ -1,6 +1,7 @@
 """FC1's token loader: gathers rows of x into K-major tiles with the 128-byte swizzle."""
 
 from functools import partial
+from itertools import product
 
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, cute
@@ -29,16 +30,24 @@ CHUNKS_PER_PASS = 4
 """Addresses move on once in this many chunks, which leaves issue slots to the math warps."""
 
 
-def row_and_piece() -> tuple[Int32, Int32]:
-    """A thread copies one 16-byte piece of the same row of every row group."""
+def row_and_piece(spec: TileShape) -> tuple[Int32, Int32]:
+    """A thread copies one 16-byte piece of the same row of every row group.
+
+    With two `gather_pieces`, it copies one from each half of a row, in every other group. Rows that
+    are four apart then go together, since the swizzle puts their halves into different banks.
+    """
     thread = cute.arch.thread_idx()[0]
+    if spec.gather_pieces == 2:
+        return (thread >> 3 & 3) + (thread & 4) + (thread >> 2 & ROW_GROUP), thread & 3
     return (thread & (GATHER_THREADS - 1)) >> 3, thread & (PIECES - 1)
 
 
-def first_sources(args: GemmArgs, fc1: Fc1Args, work: Work, width: int) -> list[Int64]:
+def first_sources(
+    spec: TileShape, args: GemmArgs, fc1: Fc1Args, work: Work, width: int
+) -> list[Int64]:
     """Where this thread's first piece of each group lies. Padding repeats the last token."""
-    row, piece = row_and_piece()
-    rows = [cutlass.min(first + row, work.rows - 1) for first in range(0, width, ROW_GROUP)]
+    (row, piece), step = row_and_piece(spec), spec.gather_pieces * ROW_GROUP
+    rows = [cutlass.min(first + row, work.rows - 1) for first in range(0, width, step)]
     tokens = [ptx.load(args.row_tokens + Int64(work.first_row + r) * 4)[0] for r in rows]
     column = fc1.x + Int64(piece * PIECE_BYTES)
     return [ptx.row_address(column, token, fc1.x_stride_bytes) for token in tokens]
@@ -48,15 +57,19 @@ def copy_stage(
     spec: TileShape, sources: list[Int64], first_chunk: int, bytes_left: Int32, stage: Int32
 ) -> None:
     """Starts one stage's copies. Pieces beyond the end of a row are zeros."""
-    row, piece = row_and_piece()
-    target = stage + row * CHUNK_ROW_BYTES + (piece ^ row) * PIECE_BYTES
-    for group, source in enumerate(sources):
-        for chunk in range(spec.stage_chunks):
-            offset = (first_chunk + chunk) * CHUNK_ROW_BYTES
+    (row, piece), pieces = row_and_piece(spec), spec.gather_pieces
+    targets = {
+        at * PIECE_BYTES: stage + row * CHUNK_ROW_BYTES + ((piece + at) ^ (row & 7)) * PIECE_BYTES
+        for at in range(0, PIECES, PIECES // pieces)
+    }
+    for index, source in enumerate(sources):
+        for chunk, (start, target) in product(range(spec.stage_chunks), targets.items()):
+            offset = (first_chunk + chunk) * CHUNK_ROW_BYTES + start
             ptx.copy_piece(
-                target + (chunk * spec.cta_rows * CHUNK_ROW_BYTES + group * GROUP_BYTES),
+                target + (chunk * spec.cta_rows * CHUNK_ROW_BYTES + index * pieces * GROUP_BYTES),
                 source + offset,
                 zeros=Boolean(spec.has_ragged_x and offset >= bytes_left - piece * PIECE_BYTES),
+                prefetch_bytes=spec.gather_prefetch_bytes,
             )
 
 
@@ -100,7 +113,8 @@ def gather_tile(
     if spec.splits_k:
         begin, end = (chunk * chunk_bytes for chunk in chunk_range(spec, args, work))
         fc1, row_bytes = fc1._replace(x=fc1.x + Int64(begin)), cutlass.min(row_bytes, end) - begin
-    return gather_rows(spec, first_sources(args, fc1, work, width), row_bytes, stages, state)
+    sources = first_sources(spec, args, fc1, work, width)
+    return gather_rows(spec, sources, row_bytes, stages, state)
 
 
 @cute.jit

@@ -68,10 +68,13 @@ def load(address: Int32 | Int64, count: int = 1, kind: Any = Int32) -> list[Any]
     return asm(text, [address], [kind] * count)
 
 
-def load_if(wanted: Boolean, address: Int64, otherwise: Sequence[Any]) -> list[Any]:
-    """Loads words of a finished kernel's output with no branch, so that many loads overlap."""
+def load_if(
+    wanted: Boolean, address: Int64, otherwise: Sequence[Any], *, is_finished: bool = True
+) -> list[Any]:
+    """Loads words with no branch, so that many loads overlap. L1 is for a finished kernel's."""
     count = len(otherwise)
-    text = f"@${2 * count} ld.global{_vector(count)}.b32 {operands(0, count)}, [${2 * count + 1}];"
+    opcode = f"ld.global{'' if is_finished else '.cg'}{_vector(count)}.b32"
+    text = f"@${2 * count} {opcode} {operands(0, count)}, [${2 * count + 1}];"
     return asm(text, [*otherwise, wanted, address], [type(v) for v in otherwise], tied=count)
 
 
@@ -136,6 +139,11 @@ def l2_policy(streaming: Boolean) -> Int64:
     return asm(text, [streaming], [Int64])[0]
 
 
+def multicast_to(ranks: int) -> tuple[str, str]:
+    """A bulk copy's modifier and operand for a mask of the cluster's CTAs. Zero gives neither."""
+    return (".multicast::cluster", f", {ranks}") if ranks else ("", "")
+
+
 def bulk_copy(
     arch: Arch,
     target: Int32,
@@ -143,13 +151,15 @@ def bulk_copy(
     size: Int32,
     barrier: Int32,
     policy: Int64 | None = None,
+    ranks: int = 0,
 ) -> None:
-    """Copies global to shared memory, and counts the bytes on `barrier`."""
-    opcode = f"cp.async.bulk.{arch.bulk_copy_space}.global.mbarrier::complete_tx::bytes"
+    """Copies global to shared memory, and counts the bytes on `barrier`, here or in `ranks`."""
+    modifier, mask = multicast_to(ranks)
+    opcode = f"cp.async.bulk.{arch.bulk_copy_space}.global.mbarrier::complete_tx::bytes{modifier}"
     if policy is None:
-        asm(f"{opcode} [$0], [$1], $2, [$3];", [target, source, size, barrier])
+        asm(f"{opcode} [$0], [$1], $2, [$3]{mask};", [target, source, size, barrier])
     else:
-        text = f"{opcode}.L2::cache_hint [$0], [$1], $2, [$3], $4;"
+        text = f"{opcode}.L2::cache_hint [$0], [$1], $2, [$3]{mask}, $4;"
         asm(text, [target, source, size, barrier, policy])
 
 
@@ -163,13 +173,16 @@ def advance(address: Int64, step: int) -> Int64:
     return asm(f"add.s64 $0, $1, {step};", [address], [Int64], tied=1)[0]
 
 
-def copy_piece(target: Int32, source: Int64, *, zeros: Boolean, streaming: bool = False) -> None:
+def copy_piece(target: Int32, source: Int64, *, zeros: Boolean, prefetch_bytes: int = 256) -> None:
     """Starts a copy of 16 bytes to shared memory, or of zeros without reading the source."""
-    if streaming:
-        text = "cp.async.cg.shared.global.L2::cache_hint.L2::128B [$0], [$1], 16, $2, $3;"
-        asm(text, [target, source, zeros, l2_policy(Boolean(True))])
-    else:
-        asm("cp.async.cg.shared.global.L2::256B [$0], [$1], 16, $2;", [target, source, zeros])
+    text = f"cp.async.cg.shared.global.L2::{prefetch_bytes}B [$0], [$1], 16, $2;"
+    asm(text, [target, source, zeros])
+
+
+def stream_piece(target: Int32, source: Int64, *, zeros: Boolean) -> None:
+    """The same for data that is read once, which L2 evicts first."""
+    text = "cp.async.cg.shared.global.L2::cache_hint.L2::128B [$0], [$1], 16, $2, $3;"
+    asm(text, [target, source, zeros, l2_policy(Boolean(True))])
 
 
 def copy_word(target: Int32, source: Int64, *, zeros: Boolean) -> None:

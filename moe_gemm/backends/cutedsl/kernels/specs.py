@@ -204,6 +204,14 @@ class TileShape(Protocol):
         """The row counts that tiles are rounded up to."""
 
     @property
+    def gather_pieces(self) -> int:
+        """How many pieces of a row's chunk a gathering thread copies. Two halve its addresses."""
+
+    @property
+    def gather_prefetch_bytes(self) -> int:
+        """How much of a row L2 fetches when the gather misses."""
+
+    @property
     def has_ragged_x(self) -> bool:
         """Whether a row of x may end inside a stage."""
 
@@ -234,6 +242,10 @@ class CuteGemm(KernelSpec, Protocol):
     @property
     def tile_ctas(self) -> int:
         """CTAs that share a tile's rows."""
+
+    @property
+    def cluster_n(self) -> int:
+        """How many N tiles a ticket stands for."""
 
     @property
     def cluster_ctas(self) -> int:

@@ -63,6 +63,8 @@ class Sm100Spec(CuteSpec):
     module: ClassVar[str] = "moe_gemm.backends.sm100.kernels.gemm"
     arch: ClassVar[Arch] = SM100
     has_ragged_x: ClassVar[bool] = True
+    gather_pieces: ClassVar[int] = 1
+    gather_prefetch_bytes: ClassVar[int] = 256
     chunk_k: ClassVar[int] = CHUNK_K
     weight_scale: ClassVar[float] = 1.0
     stage_chunks: ClassVar[int] = 1

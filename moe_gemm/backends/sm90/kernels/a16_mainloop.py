@@ -80,7 +80,7 @@ def multiply_tile(
         if const_expr(spec.is_fc1):
             # The gather wrote the tokens through the generic proxy.
             cute.arch.fence_view_async_shared()
-        descriptor = wgmma.descriptor_base(stage)
+        descriptor = wgmma.descriptor_base(spec, stage)
         for step in cutlass.range_constexpr(0, steps, spec.batch_steps):
             if const_expr(len(chunks) * CHUNK_STEPS == step + spec.batch_steps < steps):
                 chunks.append(load_chunk(spec, stage, offsets, len(chunks)))

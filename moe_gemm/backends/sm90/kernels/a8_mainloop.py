@@ -100,7 +100,8 @@ def start_batch(
     If ptxas knew that an interval drops the old sums, it would start it in other registers before
     the last had been added, and spill. So they are kept on a condition that `never` holds.
     """
-    descriptor, header = wgmma.descriptor_base(tokens), 0 if spec.is_fc1 else spec.hidden_chunk[1]
+    descriptor = wgmma.descriptor_base(spec, tokens)
+    header = 0 if spec.is_fc1 else spec.hidden_chunk[1]
     warpgroup.fence()
     for step, fragment in enumerate(fragments):
         operand = descriptor + wgmma.descriptor_offset(header, 2 * batch.half + step, spec.is_fc1)
@@ -111,7 +112,7 @@ def start_batch(
 
 
 class IntervalScales(NamedTuple):
-    """The weights' block scales, if any, and in FC2 a byte for each of this thread's tokens."""
+    """The weights' block scales, if any, and a set's byte for each of this thread's tokens."""
 
     rows: list[Float32]
     token_words: list[Uint32]
@@ -125,7 +126,7 @@ def load_scales(
     if spec.decoder.has_block_scales:
         # Only gate and up, which alternate in FC1, have different ones.
         rows = ptx.load(shared.stages.slot(at) + offsets.block_scales, 1 + spec.is_fc1, Float32)
-    if spec.is_fc1:
+    if not spec.has_scale_sets:
         return IntervalScales(rows, [])
     first = shared.tokens.slot(at) + batch.half * HALF_K // spec.scale_k * SCALE_SET_BYTES
     first += (cute.arch.lane_idx() & 3) * (SCALE_SET_BYTES // 4)
@@ -147,7 +148,7 @@ def promote(acc: list[Float32], scales: IntervalScales, totals: cute.Tensor, uni
     if not words:
         for index, value in enumerate(acc):
             # A plain addition would be moved to the end of the pass.
-            scale = rows[index // 2 % 2] if rows else Float32(1.0)
+            scale = rows[index // 2 % len(rows)] if rows else Float32(1.0)
             totals[index, unit] = ptx.fma(value, scale, totals[index, unit])
         return
     for token in range(len(acc) // 2):

@@ -8,7 +8,7 @@ from typing_extensions import override
 from moe_gemm.backends.cutedsl.kernels.arch import SM90, Arch
 from moe_gemm.backends.cutedsl.kernels.decoders.specs import HALF_K
 from moe_gemm.backends.cutedsl.kernels.persistent.a8.spec import A8Spec
-from moe_gemm.formats.geometry import FP8_CHUNK_K
+from moe_gemm.formats.geometry import CHUNK_ROW_BYTES, FP8_CHUNK_K
 
 
 class Batch(NamedTuple):
@@ -43,6 +43,11 @@ class Sm90A8Spec(A8Spec):
     @override
     def pass_chunks(self) -> int:
         return max(self.sum_k // FP8_CHUNK_K, 1)
+
+    @property
+    def held_stages(self) -> int:
+        """A warp with several units goes over an interval's stages once for each."""
+        return self.pass_chunks if self.warp_units > 1 else 1
 
     @property
     def batch_halves(self) -> int:
@@ -80,6 +85,18 @@ class Sm90A8Spec(A8Spec):
     def accumulators(self) -> int:
         """A math thread holds the totals, and one unit's wgmma accumulators."""
         return (self.warp_units + 1) * self.token_tile // 2
+
+    @property
+    @override
+    def gather_pieces(self) -> int:
+        """Beside so many accumulators, the gather has no room for an address in every row group."""
+        return 1 if self.token_tile <= 128 else 2
+
+    @property
+    @override
+    def gather_prefetch_bytes(self) -> int:
+        """Under wide tiles L2 is too busy to gain by fetching ahead."""
+        return super().gather_prefetch_bytes if self.token_tile < 128 else CHUNK_ROW_BYTES
 
     @property
     @override

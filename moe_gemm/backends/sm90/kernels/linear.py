@@ -45,7 +45,7 @@ def load_tokens(
     spec: Sm90LinearSpec, args: LinearArgs, work: Work, stages: Ring, begin: Int32, end: Int32
 ) -> None:
     """The role of `GATHER_THREADS` threads. Padding repeats the last token."""
-    row, piece = row_and_piece()
+    row, piece = row_and_piece(spec)
     first_byte = begin * CHUNK_ROW_BYTES
     column = args.x + Int64(first_byte + piece * PIECE_BYTES)
     rows = [cutlass.min(at + row, work.rows - 1) for at in range(0, spec.token_tile, ROW_GROUP)]

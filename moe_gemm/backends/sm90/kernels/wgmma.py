@@ -4,13 +4,18 @@ from cutlass import Boolean, Float32, Int32, Uint32, cute
 
 from moe_gemm.backends.cutedsl.kernels import ptx
 from moe_gemm.backends.cutedsl.kernels.decoders.specs import STEP_K
+from moe_gemm.backends.cutedsl.kernels.persistent.spec import PersistentSpec
 from moe_gemm.backends.cutedsl.kernels.specs import CORE_MATRIX_BYTES, GROUP_BYTES
 
 SWIZZLE_128_BYTES = 1 << 30
+SHARED_OFFSET_MASK = 0x3FFFF
 
 
-def descriptor_base(address: Int32) -> Int32:
+def descriptor_base(spec: PersistentSpec, address: Int32) -> Int32:
     """The low word of a descriptor for tokens at `address`."""
+    if spec.multicasts:
+        # In a cluster an address holds the CTA's rank, which would spill into the next field.
+        address &= SHARED_OFFSET_MASK
     return (address >> 4) + ((CORE_MATRIX_BYTES >> 4) << 16)
 
 

@@ -34,4 +34,4 @@ def copy_weights(spec: DirectSpec, args: DirectArgs, piece: Piece, stage: Int32)
             row = own_row + more
             target = (unit * UNIT_ROWS + row) * CHUNK_ROW_BYTES + (part ^ row & 7) * PIECE_BYTES
             source = ptx.row_address(args.weights + Int64(offset), first + row, args.row_bytes)
-            ptx.copy_piece(stage + target, source, zeros=is_beyond, streaming=True)
+            ptx.stream_piece(stage + target, source, zeros=is_beyond)

@@ -12,6 +12,12 @@ from cutlass import Constexpr, Int32, const_expr, cute
 
 from moe_gemm.backends.cutedsl.kernels import ptx, specs
 from moe_gemm.backends.cutedsl.kernels.persistent.bulk_epilogue import send_rows
+from moe_gemm.backends.cutedsl.kernels.persistent.pair import (
+    Pair,
+    Partner,
+    draw_tickets,
+    own_ticket,
+)
 from moe_gemm.backends.cutedsl.kernels.persistent.shared import Shared, carve_shared
 from moe_gemm.backends.cutedsl.kernels.persistent.spec import PersistentSpec
 from moe_gemm.backends.cutedsl.kernels.persistent.weights import (
@@ -45,6 +51,18 @@ def work_of(spec: PersistentSpec, args: GemmArgs, ticket: Int32, blocks: Int32) 
     return find_work(args, ticket, blocks, spec.token_tile)
 
 
+def partner_of(
+    spec: PersistentSpec,
+    args: GemmArgs,
+    pair: Pair | None,
+    work: Work,
+    ticket: Int32,
+    blocks: Int32,
+) -> Any:
+    """The `Partner` for some work, or None for a CTA on its own."""
+    return pair and Partner.of(pair, work, work_of(spec, args, ticket ^ 1, blocks))
+
+
 @cute.jit
 def schedule_and_load_weights(
     spec: Constexpr[PersistentSpec], args: GemmArgs, shared: Shared
@@ -53,26 +71,32 @@ def schedule_and_load_weights(
     blocks = (args.panels + spec.panels - 1) // spec.panels
     early = spec.stages // 2 * spec.stage_chunks
     draw_at = cutlass.max(args.k_chunks - early, 0)
+    pair, mail_state = shared.pair, initial_state()
     if const_expr(spec.is_fc1):
         # FC1's CTAs all start together, so their first tickets need no counter.
         counter, dealt = args.counters + specs.FC1_TICKET, cute.arch.grid_dim()[0]
         ticket = cute.arch.block_idx()[0]
     else:
         counter, dealt = args.counters + specs.FC2_TICKET, 0
-        ticket = ptx.fetch_increment(counter)
+        ticket, mail_state = own_ticket(pair, mail_state, draw_tickets(pair, counter))
     queue_state, state = initial_state(), initial_state()
     work = work_of(spec, args, ticket, blocks)
     send_work(shared.queue, queue_state, work)
     while work.rows > 0:
+        partner = partner_of(spec, args, pair, work, ticket, blocks)
         begin, end = chunk_range(spec, args, work)
         if const_expr(spec.splits_k):
             draw_at = cutlass.max(end - early, begin)
-        state = load_weight_chunks(spec, args, work, shared.stages, state, begin, draw_at)
-        ticket = ptx.fetch_increment(counter)
-        state = load_weight_chunks(spec, args, work, shared.stages, state, draw_at, end)
-        work = work_of(spec, args, ticket + dealt, blocks)
+        state = load_weight_chunks(spec, args, work, shared.stages, state, begin, draw_at, partner)
+        drawn = draw_tickets(pair, counter)
+        state = load_weight_chunks(spec, args, work, shared.stages, state, draw_at, end, partner)
+        ticket, mail_state = own_ticket(pair, mail_state, drawn)
+        ticket += dealt
+        work = work_of(spec, args, ticket, blocks)
         queue_state = shared.queue.after(queue_state)
         send_work(shared.queue, queue_state, work)
+    if const_expr(spec.multicasts):
+        partner_of(spec, args, pair, work, ticket, blocks).finish(mail_state)
 
 
 @cute.jit
@@ -189,8 +213,9 @@ def launch(
 ) -> None:
     """For plain weights, `values` are `PlainGemmArgs`."""
     args, op_args = GemmArgs(*values[: len(GemmArgs._fields)]), spec.arguments[1](*op_values)
+    options = {"cluster": (spec.cluster_ctas, 1, 1)} if const_expr(spec.multicasts) else {}
     if const_expr(spec.decoder.is_plain):
         weights = plain_map(args.weights, *values[len(args) :])
-        start(plain_gemm, spec, (args, op_args, weights), grid, stream)
+        start(plain_gemm, spec, (args, op_args, weights), grid, stream, **options)
     else:
-        start(gemm, spec, (args, op_args), grid, stream)
+        start(gemm, spec, (args, op_args), grid, stream, **options)

@@ -1,11 +1,16 @@
 """A CTA's shared memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cutlass import Constexpr, Int32, const_expr, cute
 
-from moe_gemm.backends.cutedsl.kernels import ptx
-from moe_gemm.backends.cutedsl.kernels.persistent.spec import QUEUE_DEPTH, PersistentSpec
+from moe_gemm.backends.cutedsl.kernels import cluster, ptx
+from moe_gemm.backends.cutedsl.kernels.persistent.pair import Pair, PairBarriers
+from moe_gemm.backends.cutedsl.kernels.persistent.spec import (
+    PAIR_BYTES,
+    QUEUE_DEPTH,
+    PersistentSpec,
+)
 from moe_gemm.backends.cutedsl.kernels.ring import BARRIER_BYTES, Barriers, Ring
 from moe_gemm.backends.cutedsl.kernels.specs import GATHER_THREADS, WARP
 
@@ -17,7 +22,7 @@ class Shared:
     `epilogue` has a barrier per queue slot: in FC1 "the tile is stored", in FC2 "its rows are
     routed". `prepared` is for an FC1 whose epilogue also waits for the helper warp, and for an FC2
     whose rows wait to be sent. Where K is split, `is_last_split` has a word per queue slot, for
-    `split_k.reduce_splits`.
+    `split_k.reduce_splits`. `pair` is for a kernel that multicasts.
     """
 
     stages: Ring
@@ -27,6 +32,7 @@ class Shared:
     prepared: Barriers
     staging: Int32
     is_last_split: Int32 | None
+    pair: Pair | None
 
 
 def carve_shared(spec: PersistentSpec) -> Shared:
@@ -37,14 +43,16 @@ def carve_shared(spec: PersistentSpec) -> Shared:
     queue = staging + spec.staging_bytes
     stage_barriers = queue + QUEUE_DEPTH * spec.queue_slot_bytes
     queue_barriers = stage_barriers + 2 * spec.stages * BARRIER_BYTES
+    ring = Ring.at(stages, stage_barriers, spec.stages, spec.stage_bytes)
     return Shared(
-        Ring.at(stages, stage_barriers, spec.stages, spec.stage_bytes),
+        replace(ring, full=PairBarriers(stage_barriers)) if spec.multicasts else ring,
         Ring.at(tokens, stage_barriers, spec.stages, spec.tokens_apart_bytes or spec.stage_bytes),
         Ring.at(queue, queue_barriers, QUEUE_DEPTH, spec.queue_slot_bytes),
         Barriers(queue_barriers + 2 * QUEUE_DEPTH * BARRIER_BYTES),
         Barriers(queue_barriers + 3 * QUEUE_DEPTH * BARRIER_BYTES),
         staging,
         queue_barriers + 4 * QUEUE_DEPTH * BARRIER_BYTES if spec.splits_k else None,
+        Pair.at(tokens + (spec.shared_bytes - PAIR_BYTES)) if spec.multicasts else None,
     )
 
 
@@ -63,5 +71,10 @@ def init_barriers(spec: Constexpr[PersistentSpec], shared: Shared) -> None:
         shared.epilogue.init(slot, arrivals)
         if const_expr(spec.sends_rows):
             shared.prepared.init(slot, spec.math_warps)
+    if const_expr(spec.multicasts):
+        assert shared.pair is not None
+        shared.pair.init(slot, spec.stages)
     cute.arch.mbarrier_init_fence()
     cute.arch.sync_threads()
+    if const_expr(spec.multicasts):
+        cluster.meet()

@@ -23,6 +23,7 @@ WARPGROUP_WARPS = 4
 QUEUE_DEPTH = 4
 MAX_STAGES = 24
 BARRIER_AREA_BYTES = 512
+PAIR_BYTES = 256
 STAGED_GROUPS = 2
 """How many row groups a warp of FC2 transposes at a time."""
 
@@ -49,6 +50,7 @@ class PersistentSpec(CuteSpec, ABC):
         biased: Whether each weight row has a bias.
         splits_k: Whether the tiles of the last wave are split along K.
         sends_rows: Whether FC2 ends as `bulk_epilogue` describes.
+        multicasts: Whether two CTAs share their loads of weights, as `pair` describes.
     """
 
     epilogue: str
@@ -61,6 +63,7 @@ class PersistentSpec(CuteSpec, ABC):
     biased: bool = False
     splits_k: bool = False
     sends_rows: bool = False
+    multicasts: bool = False
 
     arch: ClassVar[Arch]
     roles_module: ClassVar[str]
@@ -71,7 +74,7 @@ class PersistentSpec(CuteSpec, ABC):
     chunk_row_bytes: ClassVar[int] = CHUNK_ROW_BYTES
     """The size of one chunk of one token in a stage."""
     tile_ctas: ClassVar[int] = 1
-    cluster_ctas: ClassVar[int] = 1
+    cluster_n: ClassVar[int] = 1
     math_warps: ClassVar[int] = 2 * WARPGROUP_WARPS
     """These warps decode and multiply, and one more warpgroup feeds them."""
     threads: ClassVar[int] = (math_warps + WARPGROUP_WARPS) * WARP
@@ -113,8 +116,13 @@ class PersistentSpec(CuteSpec, ABC):
             f"{'fc1' if self.is_fc1 else 'fc2'}_{self.epilogue}_{self.dtype}"
             f"_n{self.n_tile}_k{self.stage_k}_t{self.token_tile}_c{self.ctas_per_sm}"
             f"{'_bias' * self.biased}{self.decoder.suffix}"
-            f"{'_split' * self.splits_k}{'_bulk' * self.sends_rows}"
+            f"{'_split' * self.splits_k}{'_bulk' * self.sends_rows}{'_pair' * self.multicasts}"
         )
+
+    @property
+    def cluster_ctas(self) -> int:
+        """The grid is a multiple of this."""
+        return 2 if self.multicasts else 1
 
     @property
     def roles(self) -> Any:
@@ -165,6 +173,16 @@ class PersistentSpec(CuteSpec, ABC):
     def pass_chunks(self) -> int:
         """How many chunks one iteration of the main loop takes."""
         return self.stage_chunks
+
+    @property
+    def gather_pieces(self) -> int:
+        """How many pieces of a row's chunk a gathering thread copies."""
+        return 1
+
+    @property
+    def gather_prefetch_bytes(self) -> int:
+        """L2 fetches a row's next chunk too."""
+        return 2 * CHUNK_ROW_BYTES
 
     @property
     def cta_rows(self) -> int:
@@ -241,7 +259,8 @@ class PersistentSpec(CuteSpec, ABC):
     def fixed_shared_bytes(self) -> int:
         """The shared memory that is not the stages'."""
         slot_bytes = self.queue_slot_bytes + SPLIT_FLAG_BYTES * self.splits_k
-        return self.staging_bytes + QUEUE_DEPTH * slot_bytes + BARRIER_AREA_BYTES
+        barrier_bytes = BARRIER_AREA_BYTES + PAIR_BYTES * self.multicasts
+        return self.staging_bytes + QUEUE_DEPTH * slot_bytes + barrier_bytes
 
     @property
     def stages(self) -> int:

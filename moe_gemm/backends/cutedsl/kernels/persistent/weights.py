@@ -1,12 +1,14 @@
 """The weight loader: packed weights by bulk copies, or row-major bfloat16 through a tensor map."""
 
-from typing import Protocol
+from functools import partial
+from typing import NamedTuple, Protocol
 
 import cutlass
-from cutlass import Constexpr, Int32, Int64, const_expr, cute
+from cutlass import Constexpr, Int32, Int64, cute
 from cutlass.experimental import cuda
 
 from moe_gemm.backends.cutedsl.kernels import ptx
+from moe_gemm.backends.cutedsl.kernels.persistent.pair import Partner
 from moe_gemm.backends.cutedsl.kernels.persistent.spec import PersistentSpec
 from moe_gemm.backends.cutedsl.kernels.ring import PipelineState, Ring
 from moe_gemm.backends.cutedsl.kernels.scheduler import Work
@@ -66,11 +68,82 @@ def _copy_box(
     at: list[Int32],
     barrier: Int32,
     policy: Int64,
+    ranks: int,
 ) -> None:
-    space = spec.arch.bulk_copy_space
-    opcode = f"cp.async.bulk.tensor.3d.{space}.global.tile.mbarrier::complete_tx::bytes"
-    text = f"{opcode}.L2::cache_hint [$0], [$1, {{$2, $3, $4}}], [$5], $6;"
+    space, (modifier, mask) = spec.arch.bulk_copy_space, ptx.multicast_to(ranks)
+    opcode = f"cp.async.bulk.tensor.3d.{space}.global.tile.mbarrier::complete_tx::bytes{modifier}"
+    text = f"{opcode}.L2::cache_hint [$0], [$1, {{$2, $3, $4}}], [$5]{mask}, $6;"
     ptx.asm(text, [target, address, *at, barrier, policy])
+
+
+class _Panel(NamedTuple):
+    """One of a tile's panels: its expert, its number, and where it starts if it is packed."""
+
+    expert: Int32
+    number: Int32
+    source: Int64
+
+
+def _panels(spec: PersistentSpec, args: WeightArgs, work: Work) -> list[_Panel]:
+    """A tile that overhangs the matrix repeats the last panel."""
+    first = work.block * spec.panels
+    numbers = [cutlass.min(first + index, args.panels - 1) for index in range(spec.panels)]
+    chunks = [Int64(work.expert * args.panels + number) * args.k_chunks for number in numbers]
+    return [
+        _Panel(work.expert, number, args.weights + before * spec.panel_chunk_bytes)
+        for number, before in zip(numbers, chunks, strict=True)
+    ]
+
+
+def _policy(work: Work, partner: Partner | None) -> Int64:
+    """Weights that no later tile will read are streamed."""
+    readers = 1 if partner is None else 1 + Int32(partner.shares_weights)
+    return ptx.l2_policy(work.expert_tiles == readers)
+
+
+def _copy_panel(
+    spec: PersistentSpec,
+    args: WeightArgs,
+    panel: _Panel,
+    chunk: Int32,
+    target: Int32,
+    barrier: Int32,
+    policy: Int64,
+    ranks: int = 0,
+) -> None:
+    if not spec.decoder.is_plain:
+        source, size = panel.source + chunk * spec.panel_chunk_bytes, Int32(spec.stage_panel_bytes)
+        ptx.bulk_copy(spec.arch, target, source, size, barrier, policy, ranks)
+        return
+    for step in range(spec.stage_chunks):
+        at = [(chunk + step) * CHUNK_K, panel.number * PANEL_ROWS, panel.expert]
+        box = target + step * spec.panel_chunk_bytes
+        _copy_box(spec, box, args.weights, at, barrier, policy, ranks)
+
+
+def _load_stage(
+    spec: PersistentSpec,
+    args: WeightArgs,
+    panels: list[_Panel],
+    chunk: Int32,
+    stages: Ring,
+    state: PipelineState,
+    policy: Int64,
+    partner: Partner | None,
+) -> None:
+    if partner is None:
+        stages.acquire_for_bulk_copy(state)
+    else:
+        partner.acquire(stages, state)
+    stages.full.arrive_expecting(state, Int32(spec.panels * spec.stage_panel_bytes))
+    for index, panel in enumerate(panels):
+        target = stages.slot(state) + (spec.stage_token_bytes + index * spec.stage_panel_bytes)
+        barrier = stages.full.address(state)
+        copy = partial(_copy_panel, spec, args, panel, chunk, target, barrier, policy)
+        if partner is None:
+            copy()
+        else:
+            partner.load(index, copy)
 
 
 @cute.jit
@@ -82,36 +155,11 @@ def load_weight_chunks(
     state: PipelineState,
     begin: Int32,
     end: Int32,
+    partner: Partner | None = None,
 ) -> PipelineState:
-    """Stages a range of K. A tile that overhangs the matrix repeats the last panel."""
-    first_panel = work.block * spec.panels
-    panels = [cutlass.min(first_panel + index, args.panels - 1) for index in range(spec.panels)]
-    sources = [
-        args.weights + Int64(work.expert * args.panels + p) * args.k_chunks * spec.panel_chunk_bytes
-        for p in panels
-    ]
-    policy = ptx.l2_policy(work.expert_tiles == 1)
+    """Stages a range of K."""
+    panels, policy = _panels(spec, args, work), _policy(work, partner)
     for chunk in cutlass.range(begin, end, spec.stage_chunks, unroll=1):
-        stages.acquire_for_bulk_copy(state)
-        stages.full.arrive_expecting(state, Int32(spec.panels * spec.stage_panel_bytes))
-        for index in cutlass.range_constexpr(spec.panels):
-            target = stages.slot(state) + (spec.stage_token_bytes + index * spec.stage_panel_bytes)
-            barrier = stages.full.address(state)
-            if const_expr(spec.decoder.is_plain):
-                for step in cutlass.range_constexpr(spec.stage_chunks):
-                    at = [(chunk + step) * CHUNK_K, panels[index] * PANEL_ROWS, work.expert]
-                    _copy_box(
-                        spec,
-                        target + step * spec.panel_chunk_bytes,
-                        args.weights,
-                        at,
-                        barrier,
-                        policy,
-                    )
-            else:
-                source = sources[index] + chunk * spec.panel_chunk_bytes
-                ptx.bulk_copy(
-                    spec.arch, target, source, Int32(spec.stage_panel_bytes), barrier, policy
-                )
+        _load_stage(spec, args, panels, chunk, stages, state, policy, partner)
         state = stages.after(state)
     return state

@@ -10,6 +10,7 @@ from cutlass import Constexpr, Float32, Int32, Int64, Uint32, cute
 from moe_gemm.backends.cutedsl.kernels import activations, fp8, ptx
 from moe_gemm.backends.cutedsl.kernels.decoders.specs import HALF_K
 from moe_gemm.backends.cutedsl.kernels.persistent.a8.spec import (
+    HALF_SCALES_AT,
     HIDDEN_ROW_PITCH,
     SCALE_SET_BYTES,
     A8Spec,
@@ -60,7 +61,9 @@ def quantize_group(spec: A8Spec, staged: Int32, codes: Int64, scale_byte: Int64)
         largest = cute.arch.fmax(largest, cute.arch.shuffle_sync_bfly(largest, distance))
     least = cutlass.min(fp8.scale_for(largest).bitcast(Int32), TOP_BYTE_SCALES)
     scale = (least + 0xFFFFFF) & TOP_BYTE_SCALES
-    ptx.store_bytes_if(cute.arch.lane_idx() & 17 == 0, scale_byte, Uint32(scale >> 24), 1)
+    copies = spec.scale_k // HALF_K if spec.is_rescaled else 1
+    top_bytes = Uint32(scale >> 24) * 0x101 if copies == 2 else Uint32(scale >> 24)
+    ptx.store_bytes_if(cute.arch.lane_idx() & 17 == 0, scale_byte, top_bytes, copies)
     factor = (TOP_BYTE_SCALES - scale).bitcast(Float32)
     for half in range(spec.scale_k // HALF_K):
         encoded = [
@@ -70,16 +73,23 @@ def quantize_group(spec: A8Spec, staged: Int32, codes: Int64, scale_byte: Int64)
         ptx.store(codes + half * GROUP_BYTES // 2, *encoded)
 
 
+def scale_offset(spec: A8Spec, work: Work, half: Int32, first_row: Int32, token: Int32) -> Int32:
+    """Where a chunk has a scale. A set keeps together the tokens of each of FC2's threads."""
+    if spec.is_rescaled:
+        return work.padded_rows * HALF_SCALES_AT + 2 * (first_row + token) + half
+    in_set = (token >> 1) * (SCALE_SET_BYTES // 4) + (token & 1)
+    return half * SCALE_SET_BYTES + in_set + (first_row >> 2)
+
+
 @cute.jit
 def quantize_tile(spec: Constexpr[A8Spec], args: GemmArgs, work: Work, staging: Int32) -> None:
-    """A chunk is its scales and then K-major core matrices, in the weights' order of K."""
+    """A chunk holds scales and K-major core matrices, in the weights' order of K."""
     lane, halves = cute.arch.lane_idx(), spec.tile_channels // HALF_K
     token, matrix = lane >> 1 & 7, (lane >> 4) * 2 + (lane & 1)
     for first in cutlass.range_constexpr(0, halves, spec.scale_k // HALF_K):
         chunk, half = (work.block * halves + first) >> 1, (work.block * halves + first) & 1
         start = hidden_tile(args, work, HIDDEN_ROW_PITCH)
         start += Int64(chunk * work.padded_rows * HIDDEN_ROW_PITCH)
-        scales = half * SCALE_SET_BYTES + (token >> 1) * (SCALE_SET_BYTES // 4) + (token & 1)
         codes = spec.hidden_chunk[1] + (4 * half + matrix) * CORE_MATRIX_BYTES + token * 16
         rows = Int32(cutlass.select_(chunk < args.hidden_chunks, work.rows, Int32(0)))
         for row in cutlass.range(0, rows, ROW_GROUP, unroll=1):
@@ -87,5 +97,5 @@ def quantize_tile(spec: Constexpr[A8Spec], args: GemmArgs, work: Work, staging: 
                 spec,
                 staging + row * (2 * spec.tile_channels) + first * STAGED_HALF_BYTES + lane * 8,
                 start + Int64(codes + row * (GROUP_BYTES // ROW_GROUP)),
-                start + Int64(scales + (row >> 2)),
+                start + Int64(scale_offset(spec, work, half, row, token)),
             )

@@ -5,7 +5,7 @@ from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from moe_gemm.backends.cutedsl.kernels import finalize, ptx
 from moe_gemm.backends.cutedsl.kernels.persistent import epilogues
-from moe_gemm.backends.cutedsl.kernels.persistent.a8 import hidden
+from moe_gemm.backends.cutedsl.kernels.persistent.a8 import hidden, rescale
 from moe_gemm.backends.cutedsl.kernels.persistent.a8.spec import A8Spec
 from moe_gemm.backends.cutedsl.kernels.persistent.fc2_epilogue import emit_tile
 from moe_gemm.backends.cutedsl.kernels.persistent.shared import Shared, init_barriers
@@ -14,7 +14,7 @@ from moe_gemm.backends.cutedsl.kernels.ring import PipelineState, initial_state
 from moe_gemm.backends.cutedsl.kernels.scheduler import Work, next_work, receive_work
 from moe_gemm.backends.cutedsl.kernels.specs import WARP, Fc1Args, Fc2Args, GemmArgs
 from moe_gemm.backends.cutedsl.kernels.split_k import chunk_count, is_last_split_at
-from moe_gemm.backends.cutedsl.kernels.tile_sync import announce_tile
+from moe_gemm.backends.cutedsl.kernels.tile_sync import announce_tile, progress_counter
 from moe_gemm.formats.geometry import MATRIX_SCALE_SLOTS, PANEL_ROWS, UNIT_ROWS
 
 CLEARS_PER_CHUNK = 8
@@ -75,11 +75,25 @@ def fc2_factors(spec: A8Spec, slot: Int32) -> Int32:
     return slot + (spec.queue_slot_bytes - spec.factor_bytes)
 
 
+def scale_routes(spec: A8Spec, args: GemmArgs, fc2: Fc2Args, work: Work, slot: Int32) -> None:
+    """Multiplies the factor of each row, which this same lane has stored, by its token's scale."""
+    ptx.await_count(progress_counter(args, work), fc2.fc1_blocks)
+    indices = [cute.arch.lane_idx() + at for at in range(0, spec.token_tile, WARP)]
+    first = rescale.token_scales(args, work)
+    addresses = [first + Int64(4 * cutlass.min(index, work.rows - 1)) for index in indices]
+    scales = [ptx.load(address, kind=Float32)[0] for address in addresses]
+    for index, scale in zip(indices, scales, strict=True):
+        factor = finalize.row_factors(slot) + 4 * index
+        ptx.store_if(index < work.rows, factor, ptx.load(factor, kind=Float32)[0] * scale)
+
+
 def prepare_fc2(spec: A8Spec, args: GemmArgs, fc2: Fc2Args, work: Work, slot: Int32) -> None:
     """Routes the rows, and leaves the factors."""
     factors = fetch_factors(spec, args, work)
     finalize.route_tile(spec, args, fc2, work, slot, False)
     leave_factors(factors, fc2_factors(spec, slot))
+    if spec.is_rescaled:
+        scale_routes(spec, args, fc2, work, slot)
 
 
 def stored_work(shared: Shared, work: Work, queue_state: PipelineState) -> Work:

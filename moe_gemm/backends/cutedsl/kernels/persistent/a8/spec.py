@@ -13,16 +13,20 @@ from moe_gemm.backends.cutedsl.kernels.specs import (
     ACTIVATION_INPUTS,
     WARP,
     Address,
+    GemmArgs,
     SortArgs,
     SortSpec,
 )
 from moe_gemm.backends.cutedsl.kernels.toolchain import CuteSpec
-from moe_gemm.formats.geometry import CHUNK_ROW_BYTES, FP8_CHUNK_K
+from moe_gemm.formats.geometry import CHUNK_ROW_BYTES, FP8_CHUNK_K, ROW_GROUP, cdiv
 
 SCALE_SET_BYTES = 128
 """A set of scales has a byte for each row of a tile, which limits the token tile."""
 HIDDEN_ROW_PITCH = CHUNK_ROW_BYTES + 32
 """This pitch leaves room for two sets of scales even in a tile of 8 rows."""
+HALF_SCALES_AT, TOKEN_SCALES_AT = CHUNK_ROW_BYTES, CHUNK_ROW_BYTES + 2
+"""Times a tile's rows. A chunk that is to be rescaled has its codes first, then a byte for each
+half of each row, and in the first chunk then the float that the pass gives each row."""
 
 
 @dataclass(frozen=True)
@@ -31,10 +35,12 @@ class A8Spec(PersistentSpec):
 
     Attributes:
         scale_k: How many channels of FC1's output share a scale.
+        is_rescaled: Whether the `rescale` pass runs between the GEMMs.
     """
 
     decoder: A8Decoder
     scale_k: int = FP8_CHUNK_K
+    is_rescaled: bool = False
 
     roles_module: ClassVar[str] = f"{__package__}.roles"
     has_ragged_x: ClassVar[bool] = False
@@ -42,7 +48,12 @@ class A8Spec(PersistentSpec):
     @property
     @override
     def name(self) -> str:
-        return f"{super().name}_a8_g{self.scale_k}"
+        return f"{super().name}_a8_g{self.scale_k}{'_rescaled' * self.is_rescaled}"
+
+    @property
+    def has_scale_sets(self) -> bool:
+        """Whether each chunk of its tokens brings scales of its own."""
+        return not self.is_fc1 and not self.is_rescaled
 
     @property
     def tile_channels(self) -> int:
@@ -52,7 +63,8 @@ class A8Spec(PersistentSpec):
     @property
     @override
     def hidden_chunk(self) -> tuple[int, int]:
-        return HIDDEN_ROW_PITCH, FP8_CHUNK_K // self.scale_k * SCALE_SET_BYTES
+        sets = 0 if self.is_rescaled else FP8_CHUNK_K // self.scale_k
+        return HIDDEN_ROW_PITCH, sets * SCALE_SET_BYTES
 
     @property
     @override
@@ -96,6 +108,30 @@ class A8Spec(PersistentSpec):
     @override
     def staging_bytes(self) -> int:
         return self.table_offset + self.decoder.table_bytes
+
+
+@dataclass(frozen=True)
+class RescaleSpec(CuteSpec):
+    """The pass that gives FC2's input one scale per token."""
+
+    token_tile: int
+
+    module: ClassVar[str] = f"{__package__}.rescale"
+    warps: ClassVar[int] = 4
+    threads: ClassVar[int] = warps * WARP
+    shared_bytes: ClassVar[int] = 0
+    arguments: ClassVar[tuple[type, ...]] = (GemmArgs,)
+    compile_effort: ClassVar[float] = 1
+
+    @property
+    def name(self) -> str:
+        """The kernel's name, in files and in profiles."""
+        return f"rescale_t{self.token_tile}"
+
+    @property
+    def blocks(self) -> int:
+        """How many CTAs share a token tile."""
+        return cdiv(self.token_tile, self.warps * ROW_GROUP)
 
 
 class A8QuantizeArgs(NamedTuple):
