@@ -8,6 +8,7 @@ from moe_gemm.backends.registry import FAMILIES
 from moe_gemm.ops.moe import MAX_ROW_ERROR
 from moe_gemm.verify.neighbours import Neighbour, Replayed, memory_flood, sm_holder
 from tests.support.cases import InFormat, layer_in
+from tests.support.every_value import INT4_KERNELS
 from tests.support.tactics import call_of, launchers_of, main_pairs, result_of
 
 pytestmark = pytest.mark.hopper
@@ -18,7 +19,7 @@ TOP_K = 2
 SUBJECTS = [
     (family.backend, *pair)
     for family in (FAMILIES["sm90"], FAMILIES["warp_mma"])
-    for pair in main_pairs(family, *["int4_g128_zp_f16"] * (family.name == "sm90"))
+    for pair in main_pairs(family, *INT4_KERNELS * (family.name == "sm90"))
 ]
 
 

@@ -11,6 +11,7 @@ from moe_gemm.backends.cutedsl.family import gemm_specs
 from moe_gemm.backends.launch import Call
 from tests.support import a8, reference
 from tests.support.cases import InFormat, Plain, Random, poison
+from tests.support.every_value import INT4_KERNELS
 from tests.support.tactics import hidden_by_slot, tactic_pairs
 
 pytestmark = pytest.mark.hopper
@@ -102,7 +103,7 @@ def test_every_tactic_matches_on_mxfp4_weights(sizes, biased):
 @pytest.mark.parametrize(
     ("weights", "sizes", "biased"),
     [
-        ("int4", (2304, 1536), False),
+        *((weights, (2304, 1536), False) for weights in INT4_KERNELS),
         ("int4", (1696, 288), True),
         ("int4_g128_zp_f16", (2304, 1536), False),
         ("fp12", (2304, 1536), False),
