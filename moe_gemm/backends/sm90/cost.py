@@ -41,9 +41,10 @@ FOLD_CYCLES = 120.0
 ADD_CYCLES = 4.9
 """One instruction of those that add an interval to the totals."""
 CHUNK_CYCLES = 180.0
-JOIN_US = 2.5
+JOIN_US = 4.0
 """What a kernel that can split K spends on finding its splits and adding them up."""
-SORT_US = 2.0
+SORT_US = {True: 1.7, False: 2.3}
+"""By whether FC1 prefetches weights while the sort runs."""
 REREAD_SHARE = 0.1
 """Of an expert's weights, what its further tiles no longer find in L2."""
 START_US = {1: 3.5, 2: 2.3}
@@ -54,8 +55,8 @@ DIRECT_STEP_US = {1: 0.031, 2: 0.05}
 """By a warp's units: an SM's time for one warp's step, with its share of adding up and waiting."""
 DIRECT_SLOWDOWN = {16: 1.0, 8: 1.15}
 """By a CTA's warps: with fewer, less of each step's latency is hidden."""
-DIRECT_SHALLOW_SHARE = 0.93
-"""The share of memory's rate that a direct kernel draws when its ring has only two stages."""
+DIRECT_SHARES = {False: 0.92, True: 0.88}
+"""The share of memory's rate that a direct kernel draws, by whether it has only two stages."""
 DIRECT_START_US = 2.0
 BULK_EPILOGUE_SHARE = 0.8
 BULK_LEAST_K = 512
@@ -108,7 +109,8 @@ def _running_us(
     steady = steady_us(problem, op, spec, tokens, sms, tile_us, rate, splits, REREAD_SHARE)
     if spec.multicasts:
         steady *= PAIR_SHARES[tokens * problem.top_k / problem.num_experts >= spec.token_tile]
-    return steady * SLOWDOWN[spec.ctas_per_sm] + JOIN_US * spec.splits_k + SORT_US * spec.is_fc1
+    sort_us = SORT_US[spec.prefetches] * spec.is_fc1
+    return steady * SLOWDOWN[spec.ctas_per_sm] + JOIN_US * spec.splits_k + sort_us
 
 
 @lru_cache(maxsize=4096)
@@ -167,6 +169,5 @@ def direct_us(problem: Problem, op: str, spec: DirectSpec, tokens: int, device: 
     else:
         steps_us = cdiv(strips, device.sm_count) * active * steps * step_us
     memory_us = active * n * k * problem.format.bytes_per_weight / memory_rate(device)
-    if spec.stages == MIN_STAGES:
-        memory_us /= DIRECT_SHALLOW_SHARE
+    memory_us /= DIRECT_SHARES[spec.stages == MIN_STAGES]
     return soft_max(memory_us, steps_us) + DIRECT_START_US
