@@ -60,7 +60,7 @@ def test_an_edited_kernel_is_compiled_again(script, tmp_path):
 
 def test_the_compile_command_fills_the_cache(capsys, monkeypatch, tmp_path):
     monkeypatch.setenv("MOE_GEMM_CACHE_DIR", str(tmp_path / "own"))
-    flags = ["compile", "--arch", "sm_90", "--model", "qwen3_30b", "--num_tokens", "1"]
+    flags = ["compile", "--arch", "sm_90", "--model", "qwen3_30b", "--num_tokens", "2"]
     assert cli.main([*flags, "--keep-ptx", str(tmp_path / "ptx")]) == 0
     assert len(list(tmp_path.glob("ptx/*.ptx"))) == len(list(tmp_path.glob("own/kernels/*"))) >= 5
     assert "CuTeDSL kernels that spill: none of" in capsys.readouterr().out

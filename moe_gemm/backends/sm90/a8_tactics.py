@@ -155,6 +155,6 @@ _TILINGS = (
 
 
 def a8_tilings(problem: Problem) -> tuple[A8Tiling, ...]:
-    """The wide tile halves the decoding. FP8 needs none, and would only load L2 more with it."""
+    """The wide tile saves decoding. FP8 needs none, and would only load L2 more with it."""
     wide = A8Tiling(WIDE_TOKEN_TILE, 1, HALF_K, is_rescaled=True)
     return (*_TILINGS, wide) if decoder_of(problem).folding else _TILINGS
