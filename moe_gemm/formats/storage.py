@@ -97,8 +97,16 @@ class Weights(ABC):
         """Overwrites one matrix of one expert, in place."""
 
     @abstractmethod
+    def fc1_matrices(self, index: int) -> Matrices:
+        """Returns one expert's `up` and any `gate`, row-major."""
+
+    @abstractmethod
+    def fc2_matrix(self, index: int) -> Matrix:
+        """Returns one expert's `down`, row-major."""
+
     def expert(self, index: int) -> Matrices:
         """Returns one expert's matrices, row-major."""
+        return {**self.fc1_matrices(index), "down": self.fc2_matrix(index)}
 
     def row_major(self) -> Matrices:
         """Returns all experts' matrices, row-major."""
@@ -130,8 +138,12 @@ class RowMajorWeights(Weights):
         copy_matrix(matrix, self._matrices[name][index])
 
     @override
-    def expert(self, index: int) -> Matrices:
-        return {name: matrix[index] for name, matrix in self._matrices.items()}
+    def fc1_matrices(self, index: int) -> Matrices:
+        return {name: matrix[index] for name, matrix in self._matrices.items() if name != "down"}
+
+    @override
+    def fc2_matrix(self, index: int) -> Matrix:
+        return self._matrices["down"][index]
 
     @override
     def row_major(self) -> Matrices:
@@ -223,5 +235,9 @@ class PackedWeights(Weights):
         self._pack(gemm, slice(index, index + 1), [matrices[each][None] for each in gemm.names])
 
     @override
-    def expert(self, index: int) -> Matrices:
-        return {**self._unpack(self.fc1, index), **self._unpack(self.fc2, index)}
+    def fc1_matrices(self, index: int) -> Matrices:
+        return self._unpack(self.fc1, index)
+
+    @override
+    def fc2_matrix(self, index: int) -> Matrix:
+        return self._unpack(self.fc2, index)["down"]

@@ -1,6 +1,9 @@
 """The layer in plain torch. It runs anywhere, and is what the tuner checks against."""
 
+from functools import cached_property
+
 import torch
+from torch.nn.functional import linear
 
 from moe_gemm.formats.base import Matrix
 from moe_gemm.formats.precisions import InputFormat
@@ -18,27 +21,32 @@ def count_local(local_ids: torch.Tensor, experts: int) -> tuple[int, int]:
 
 
 class Expert:
-    """One expert's two steps, in `dtype`."""
+    """One expert's two steps, in `dtype`. Decoding is their main cost, so each does its own."""
 
     def __init__(self, problem: Problem, weights: Weights, index: int, dtype: torch.dtype) -> None:
-        self._activation, self._dtype = problem.activation, dtype
-        self._matrices = {
-            name: problem.format.multiplied(matrix, problem.precision).to(dtype)
-            for name, matrix in weights.expert(index).items()
-        }
+        self._problem, self._weights, self._index, self._dtype = problem, weights, index, dtype
         self._biases = {name: bias[index].to(dtype) for name, bias in weights.biases.items()}
 
-    def _linear(self, name: str, rows: torch.Tensor) -> torch.Tensor:
-        return torch.nn.functional.linear(rows, self._matrices[name], self._biases.get(name))
+    def _decode(self, matrix: Matrix) -> torch.Tensor:
+        return self._problem.format.multiplied(matrix, self._problem.precision).to(self._dtype)
+
+    @cached_property
+    def _inward(self) -> dict[str, torch.Tensor]:
+        matrices = self._weights.fc1_matrices(self._index)
+        return {name: self._decode(matrices[name]) for name in ("gate", "up") if name in matrices}
+
+    @cached_property
+    def _down(self) -> torch.Tensor:
+        return self._decode(self._weights.fc2_matrix(self._index))
 
     def fc1(self, rows: torch.Tensor) -> torch.Tensor:
         """Applies gate, up and the activation."""
-        names = [name for name in ("gate", "up") if name in self._matrices]
-        return self._activation(*(self._linear(name, rows) for name in names))
+        products = (linear(rows, m, self._biases.get(name)) for name, m in self._inward.items())
+        return self._problem.activation(*products)
 
     def fc2(self, hidden: torch.Tensor) -> torch.Tensor:
         """Applies down, but not the routing weight."""
-        return self._linear("down", hidden)
+        return linear(hidden, self._down, self._biases.get("down"))
 
 
 def run_experts(

@@ -90,6 +90,7 @@ class TwoStepReference(ABC):
             for index, tokens in zip(self._experts, self._tokens.split(self._counts), strict=True)
         ]
         self._last: tuple[torch.Tensor, torch.Tensor] | None = None
+        self._unrounded: torch.Tensor | None = None
 
     def _expert(self, index: int) -> Expert:
         return Expert(self._problem, self._weights, index, torch.float64)
@@ -117,8 +118,10 @@ class TwoStepReference(ABC):
         if not self._experts:
             return torch.zeros_like(call.out, dtype=torch.float32)
         if not launcher.rounds_inputs:
-            inputs = self._x, call.local_ids(), call.factors()
-            return run_experts(self._problem, self._weights, *inputs, rounds_inputs=False)
+            if self._unrounded is None:
+                inputs = self._problem, self._weights, self._x, call.local_ids(), call.factors()
+                self._unrounded = run_experts(*inputs, rounds_inputs=False)
+            return self._unrounded
         hidden = launcher.read_hidden(call, self._routes)
         assert hidden is not None
         # Most tactics give the same bits, which then need no second reference.
