@@ -34,7 +34,7 @@ def _busiest_mean_rows(problem: Problem, tokens: int) -> float:
     """Rows for each expert of the rank that sets the pace, whose experts are the most popular."""
     deviations = math.sqrt(math.log(problem.num_experts / problem.local_experts))
     excess = deviations * TUNING_SKEW / math.sqrt(problem.local_experts)
-    return (1 + excess) * tokens * problem.top_k / problem.num_experts
+    return (1 + excess) * problem.expert_rows(tokens)
 
 
 def active_experts(problem: Problem, tokens: int) -> float:

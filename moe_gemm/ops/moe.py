@@ -108,6 +108,10 @@ class Problem:
         """The weights of both GEMMs."""
         return self.hidden * (self.fc1_rows + self.intermediate)
 
+    def expert_rows(self, tokens: int) -> float:
+        """The rows that the average expert gets."""
+        return tokens * self.top_k / self.num_experts
+
     def work(self, rows: int, active_experts: int) -> tuple[float, float]:
         """The FLOPs, and the bytes of weights that must be read."""
         weights = self.weights_per_expert

@@ -75,7 +75,7 @@ def busiest_rank_ids(tokens: int, experts: int, local: int, top_k: int, seed: in
 
 def draw_count(problem: Problem, tokens: int) -> int:
     """Returns how many draws of the routing it takes to judge a tactic at this size."""
-    rows = tokens * problem.top_k / problem.num_experts
+    rows = problem.expert_rows(tokens)
     return next((draws for limit, draws in _DRAWS_BELOW_ROWS.items() if rows < limit), 1)
 
 

@@ -108,7 +108,7 @@ def _running_us(
     sms, rate = device.sm_count, memory_rate(device)
     steady = steady_us(problem, op, spec, tokens, sms, tile_us, rate, splits, REREAD_SHARE)
     if spec.multicasts:
-        steady *= PAIR_SHARES[tokens * problem.top_k / problem.num_experts >= spec.token_tile]
+        steady *= PAIR_SHARES[problem.expert_rows(tokens) >= spec.token_tile]
     sort_us = SORT_US[spec.prefetches] * spec.is_fc1
     return steady * SLOWDOWN[spec.ctas_per_sm] + JOIN_US * spec.splits_k + sort_us
 
@@ -139,7 +139,7 @@ def a8_gemm_us(problem: Problem, op: str, spec: Sm90A8Spec, tokens: int, device:
     """The same with 8-bit activations, where sharing an SM makes no start faster."""
     running = _running_us(problem, op, spec, tokens, device, _a8_tile_us)
     if spec.is_fc1 and spec.is_rescaled:
-        rows = tokens * problem.top_k * problem.local_experts / problem.num_experts
+        rows = problem.expert_rows(tokens) * problem.local_experts
         running += RESCALE_US + RESCALE_TRAFFIC * rows * problem.intermediate / memory_rate(device)
     return running + START_US[1]
 
