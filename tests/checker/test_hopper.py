@@ -17,7 +17,7 @@ from tests.ptxsim.ptx_cache import compile_ptx
 pytest.importorskip("cutlass")
 SMALL = LayerCase(seed=0, tokens=24, hidden=432, intermediate=80, experts=3, top_k=2)
 SORT, FC1, FC2 = range(3)
-NARROW = (128, 16, 2)
+NARROW = (128, 8, 2)
 W4A4 = replace(SMALL, precision="w4a4", tokens=12, hidden=176)
 RUNS = {
     "plain": (SMALL, NARROW),

@@ -135,6 +135,6 @@ class Sm90Tiling(Tiling):
 
 
 TILINGS = (
-    *(Sm90Tiling(token_tile, 2) for token_tile in (8, 16, 32)),
+    *(Sm90Tiling(token_tile, 2) for token_tile in (8, 32)),
     *(Sm90Tiling(token_tile) for token_tile in (8, 16, 32, 64, 96, 160, 256)),
 )

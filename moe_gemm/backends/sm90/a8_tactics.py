@@ -148,8 +148,8 @@ def _tilings(scale_k: int, shared: tuple[int, ...], alone: tuple[int, ...]) -> l
 
 
 _TILINGS = (
-    *_tilings(HALF_K, (8, 16, 32), (8, 16, 32, 64, 128)),
-    *_tilings(FP8_CHUNK_K, (8, 16), (16, 32, 64, 96, 128)),
+    *_tilings(HALF_K, (8, 32), (8, 32, 64, 128)),
+    *_tilings(FP8_CHUNK_K, (8,), (16, 32, 64, 96, 128)),
     A8Tiling(128, 1, FP8_CHUNK_K, is_rescaled=True),
 )
 

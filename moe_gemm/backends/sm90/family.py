@@ -25,7 +25,7 @@ class Sm90Family(CuteFamily):
     """Weights are decoded in registers, and multiplied by wgmma."""
 
     name, title, archs = "sm90", "Hopper", ("sm_90",)
-    build, linear_search = "sm90-r2", 5
+    build, linear_search = "sm90-r3", 5
     packings = PACKINGS
 
     @override

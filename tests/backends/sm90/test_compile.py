@@ -17,7 +17,7 @@ from tests.support.tactics import tactic_pairs
 
 pytest.importorskip("cutlass")
 PLAIN = Problem(256, 256, 8, 8, 2, "bfloat16", SwiGLU())
-SCARCE = {(256, 160, 1), (256, 16, 2), (128, 32, 2)}
+SCARCE = {(256, 160, 1), (256, 8, 2), (128, 32, 2)}
 """N tile, token tile and CTAs per SM of the tactics that have the fewest registers to spare."""
 
 

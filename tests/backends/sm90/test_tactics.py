@@ -15,7 +15,7 @@ from tests.support.every_value import INT4_KERNELS
 from tests.support.tactics import hidden_by_slot, tactic_pairs
 
 pytestmark = pytest.mark.hopper
-EDGES = [1, 127, 0, 128, 129, 255, 256, 257, 700, 1500]
+EDGES = [1, 127, 0, 128, 129, 255, 256, 257, 700, 2700]
 # One row count for every wgmma width, so that each of a kernel's main loops runs.
 ROWS_PER_EXPERT = EDGES + [rows - index % 8 for index, rows in enumerate(range(8, 257, 8))]
 

@@ -12,7 +12,7 @@ from moe_gemm.backends.cutedsl.kernels.specs import GemmArgs
 from moe_gemm.formats.geometry import ROW_GROUP, TILE_ENTRY_BYTES
 
 TILES_PER_BAND = 4
-"""Consecutive tickets take this many token tiles of an expert, so they share weights in L2."""
+"""Consecutive tickets take a band of an expert's token tiles, so they share weights in L2."""
 
 
 class Work(NamedTuple):
@@ -44,7 +44,13 @@ def divide(numerator: Int32, denominator: Int32 | int) -> tuple[Int32, Int32]:
 
 
 @cute.jit
-def find_in_slab(args: GemmArgs, ticket: Int32, blocks: Int32, token_tile: Constexpr[int]) -> Work:
+def find_in_slab(
+    args: GemmArgs,
+    ticket: Int32,
+    blocks: Int32,
+    token_tile: Constexpr[int],
+    band_tiles: Constexpr[int] = TILES_PER_BAND,
+) -> Work:
     """Counts from the start of a slab. An expert's rows are shared evenly among its tiles."""
     tile, block = divide(ticket, blocks)
     # Both loads go out together; an entry beyond the count is garbage, and is not used.
@@ -55,9 +61,9 @@ def find_in_slab(args: GemmArgs, ticket: Int32, blocks: Int32, token_tile: Const
         rows = Int32(0)
     if rows > token_tile:
         tiles = divide(rows + token_tile - 1, token_tile)[0]
-        band = (tile - first_tile) & -TILES_PER_BAND
+        band = (tile - first_tile) & -band_tiles
         block, index = divide(
-            ticket - (first_tile + band) * blocks, cutlass.min(tiles - band, TILES_PER_BAND)
+            ticket - (first_tile + band) * blocks, cutlass.min(tiles - band, band_tiles)
         )
         index += band
         groups, larger_tiles = divide(divide(rows + ROW_GROUP - 1, ROW_GROUP)[0], tiles)
@@ -69,8 +75,14 @@ def find_in_slab(args: GemmArgs, ticket: Int32, blocks: Int32, token_tile: Const
 
 
 @cute.jit
-def find_work(args: GemmArgs, ticket: Int32, blocks: Int32, token_tile: Constexpr[int]) -> Work:
-    """The work that a ticket stands for."""
+def find_work(
+    args: GemmArgs,
+    ticket: Int32,
+    blocks: Int32,
+    token_tile: Constexpr[int],
+    band_tiles: Constexpr[int] = TILES_PER_BAND,
+) -> Work:
+    """The work that a ticket stands for. `band_tiles` is a power of two."""
     first_block = Int32(0)
     if args.slab_blocks < blocks:
         slab_tickets = ptx.load(args.counters + specs.TILE_COUNT)[0] * args.slab_blocks
@@ -79,7 +91,7 @@ def find_work(args: GemmArgs, ticket: Int32, blocks: Int32, token_tile: Constexp
         ticket -= slab * slab_tickets
         first_block = slab * args.slab_blocks
         blocks = cutlass.min(blocks - first_block, args.slab_blocks)
-    work = find_in_slab(args, ticket, blocks, token_tile)
+    work = find_in_slab(args, ticket, blocks, token_tile, band_tiles)
     return work._replace(block=first_block + work.block)
 
 

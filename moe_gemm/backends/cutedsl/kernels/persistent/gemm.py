@@ -13,6 +13,7 @@ from cutlass import Constexpr, Int32, const_expr, cute
 from moe_gemm.backends.cutedsl.kernels import ptx, specs
 from moe_gemm.backends.cutedsl.kernels.persistent.bulk_epilogue import send_rows
 from moe_gemm.backends.cutedsl.kernels.persistent.pair import (
+    PAIR_BAND_TILES,
     Pair,
     Partner,
     draw_tickets,
@@ -48,6 +49,8 @@ def work_of(spec: PersistentSpec, args: GemmArgs, ticket: Int32, blocks: Int32) 
     """What a ticket stands for."""
     if spec.splits_k:
         return find_split(spec, args, ticket, blocks, spec.pass_chunks)
+    if spec.multicasts:
+        return find_work(args, ticket, blocks, spec.token_tile, PAIR_BAND_TILES)
     return find_work(args, ticket, blocks, spec.token_tile)
 
 

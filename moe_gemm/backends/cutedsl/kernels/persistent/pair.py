@@ -16,6 +16,8 @@ from moe_gemm.backends.cutedsl.kernels.ring import BARRIER_BYTES, PipelineState,
 from moe_gemm.backends.cutedsl.kernels.scheduler import Work
 
 BOTH_RANKS = 0b11
+PAIR_BAND_TILES = 16
+"""A block of such weights outweighs a token tile, so a wave reads least in a wider band."""
 
 
 @dataclass(frozen=True)

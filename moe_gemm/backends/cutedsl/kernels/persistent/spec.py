@@ -230,7 +230,7 @@ class PersistentSpec(CuteSpec, ABC):
         # Most tiles are over half full, so the steps are finer there.
         half = self.token_tile // 2
         coarse = 16 if self.token_tile <= 160 else 32
-        fine = ROW_GROUP if 32 < self.token_tile <= 96 else 16
+        fine = coarse // 2 if self.token_tile > 32 else coarse
         return (*range(coarse, half + 1, coarse), *reversed(range(self.token_tile, half, -fine)))
 
     @property
