@@ -6,6 +6,7 @@ Fresh rows are kept, so an interrupted run resumes. Delete the table to tune eve
 import re
 import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from autotune.offline.commands import tune_table
 from autotune.support.progress import counted, say, showing_progress
 from autotune.tables.table import locked
 from moe_gemm.backends.registry import auto_precision
-from moe_gemm.cli.deployment import block_runners
+from moe_gemm.cli.deployment import block_runners, layer_runners
 from moe_gemm.formats.registry import FORMATS
 from moe_gemm.ops.presets import MODELS, Workload
 from moe_gemm.settings import SHIPPED_TABLES, read_settings
@@ -24,15 +25,21 @@ from moe_gemm.tuning.catalog import MoECatalog
 from moe_gemm.tuning.planner import Planner
 
 MAX_TOKENS = 16384
+MAX_DISPATCHED_TOKENS = 256
+"""For each rank, with a low-latency dispatcher. Every expert has room for those of all ranks."""
 
 
 class Deployment(NamedTuple):
-    """A preset, as it is served. DEP's rows also serve TEP, and TTP's also serve DTP."""
+    """A preset, as it is served. DEP's rows also serve TEP, and TTP's also serve DTP.
+
+    With `expert_major`, it also has the rows for a dispatcher that sends tokens sorted by expert.
+    """
 
     model: str
     weights: str
     parallel_mode: str
     ranks: int
+    expert_major: bool = False
 
     def runners(self, device: Device) -> Iterator[Runner[Any]]:
         """All that its block looks up, in the precision that a user gets by default."""
@@ -49,12 +56,17 @@ class Deployment(NamedTuple):
             weights=self.weights,
         )
         # With no variables, so that a pin in the environment cannot get into the keys.
-        return block_runners(workload, Planner(read_settings(environ={}), device))
+        planner = Planner(read_settings(environ={}), device)
+        yield from block_runners(workload, planner)
+        if self.expert_major:
+            model = replace(workload.model, top_k=1)
+            rows = model.num_experts * MAX_DISPATCHED_TOKENS
+            yield from layer_runners(replace(workload, model=model, token_counts=(rows,)), planner)
 
 
 DEPLOYMENTS = (
-    Deployment("deepseek_r1", "nvfp4", "DEP", 4),
-    Deployment("deepseek_r1", "nvfp4", "DEP", 8),
+    Deployment("deepseek_r1", "nvfp4", "DEP", 4, expert_major=True),
+    Deployment("deepseek_r1", "nvfp4", "DEP", 8, expert_major=True),
     Deployment("qwen3_235b", "nvfp4", "DEP", 4),
     Deployment("qwen3_235b", "nvfp4", "DEP", 8),
     Deployment("kimi_k2", "nvfp4", "DEP", 4),
@@ -63,7 +75,7 @@ DEPLOYMENTS = (
     Deployment("deepseek_r1", "nvfp4", "TTP", 8),
     Deployment("qwen3_235b", "nvfp4", "TTP", 4),
     Deployment("deepseek_r1", "fp8", "TTP", 8),
-    Deployment("deepseek_r1", "fp8", "DEP", 8),
+    Deployment("deepseek_r1", "fp8", "DEP", 8, expert_major=True),
     Deployment("gpt_oss_120b", "mxfp4", "DEP", 1),
 )
 
