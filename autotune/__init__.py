@@ -1,6 +1,6 @@
 """A cached autotuner for any op: describe the op as a `Runner`, and ask a `Tuner` to choose."""
 
-from autotune.catalog import Catalog
+from autotune.catalog import Catalog, ObsoleteKeyError
 from autotune.keys import Device, Key, bucket
 from autotune.offline.commands import main
 from autotune.runner import MismatchError, Runner, Tactic, Trial, check_close
@@ -13,6 +13,7 @@ __all__ = [
     "Device",
     "Key",
     "MismatchError",
+    "ObsoleteKeyError",
     "Runner",
     "Tactic",
     "Trial",

@@ -7,9 +7,14 @@ from typing import Any
 
 from autotune.keys import Key, field_text
 from autotune.runner import Runner
+from autotune.support.progress import counted, say
 from autotune.tables.shapes import read_shapes, recorded_files
 from autotune.timing import Timer
 from autotune.tuner import Choice, Tuner
+
+
+class ObsoleteKeyError(ValueError):
+    """An earlier version's calls had this key, so a sound file may hold it, but no call has now."""
 
 
 class Catalog(ABC):
@@ -62,15 +67,20 @@ def recorded_runners(
 ) -> dict[Key, Runner[Any]]:
     """Returns a runner for each shape in some files and folders. A bad shape raises."""
     files = [path for path in recorded_files(paths) if not catalog.replay(path)]
-    runners = {}
+    runners, obsolete = {}, set()
     for path in files:
         for key, line in read_shapes(path).items():
             if key not in runners:
                 try:
                     runner = rebuild_exactly(catalog, key, tuner, as_shape=True)
+                except ObsoleteKeyError:
+                    obsolete.add(key)
                 except ValueError as error:
                     raise ValueError(f"{path}, line {line}: {error}") from error
-                runners[runner.key] = runner
+                else:
+                    runners[runner.key] = runner
+    if obsolete:
+        say(f"Left out: {counted(len(obsolete), 'shape')} that only an earlier version looks up")
     return runners
 
 

@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from autotune import Tuner
+from autotune.catalog import recorded_runners
 from bench_moe import cli as bench
 from moe_gemm import Linear, NVFP4Tensor, SwiGLU
 from moe_gemm.backends.cutedsl.kernels.specs import CombineSpec
@@ -20,10 +22,12 @@ from moe_gemm.jit import cache as kernel_cache
 from moe_gemm.jit.naming import file_name
 from moe_gemm.ops.moe import Problem
 from moe_gemm.settings import read_settings
+from moe_gemm.tuning.catalog import MoECatalog
 from moe_gemm.tuning.expert_counts import ExpertCounts
 from moe_gemm.verify import first_use
 from moe_gemm.verify.subjects import subjects_of
 from tests.support.sample_modules import BUILDERS, QUANTIZERS, output_of
+from tests.support.scripted import read_csv
 
 LOOP = Path(__file__).parent / "samples" / "loop"
 RELEASE = Path(__file__).parent / "samples" / "0.1.0"
@@ -43,6 +47,18 @@ def test_a_table_for_a_gpu_is_served(monkeypatch, capsys, tmp_path):
     reports = json.loads(capsys.readouterr().out)
     assert [r[op]["source"] for r in reports for op in ("layer", "fc1", "fc2")] == ["table"] * 6
     assert cli.main(["audit", str(RELEASE / "h100.csv"), "--no-timing"]) == 0
+
+
+def test_rows_for_removed_layouts_fail_no_command_and_a_fix_drops_only_them(capsys, tmp_path):
+    table = Path(shutil.copy(RELEASE / "removed_layouts.csv", tmp_path))
+    kept = [row for row in read_csv(table) if not row["layout"].startswith("t16_")]
+    assert len(recorded_runners(MoECatalog(), [table], Tuner(table))) == len(kept) == 12
+    assert "Left out: 4 shapes" in capsys.readouterr().out
+
+    assert cli.main(["audit", str(table), "--no-timing"]) == 0
+    assert capsys.readouterr().out.count("warning: obsolete") == 4
+    assert cli.main(["audit", str(table), "--no-timing", "--fix"]) == 0
+    assert sorted(row["us"] for row in read_csv(table)) == sorted(row["us"] for row in kept)
 
 
 def test_stored_expert_counts_are_read():

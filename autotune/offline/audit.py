@@ -8,7 +8,7 @@ from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
-from autotune.catalog import Catalog, lookups, rebuild_exactly
+from autotune.catalog import Catalog, ObsoleteKeyError, lookups, rebuild_exactly
 from autotune.decision import LEAST_GAIN
 from autotune.keys import DEVICE_FIELDS, Device, Key
 from autotune.offline.findings import Finding
@@ -77,6 +77,9 @@ class Audit:
         results, name = row.results, " ".join(row.tactic)
         try:
             runner = rebuild_exactly(self.catalog, row.key, self.tuner, as_shape=False)
+        except ObsoleteKeyError as error:
+            yield "obsolete", f"only an earlier version looks it up: {error}"
+            return
         except ValueError as error:
             yield "bad key", f"no call can hit it: {error}"
             return

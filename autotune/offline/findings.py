@@ -3,8 +3,16 @@
 from dataclasses import dataclass
 
 ERRORS = ("damaged", "duplicate", "bad key", "bad tactic", "slower", "wrong", "miss", "not timed")
-WARNINGS = ("stale", "other device", "later format", "unused", "beatable", "other routing")
-FIXABLE = ("damaged", "duplicate", "bad tactic", "slower", "wrong", "beatable")
+WARNINGS = (
+    "stale",
+    "obsolete",
+    "other device",
+    "later format",
+    "unused",
+    "beatable",
+    "other routing",
+)
+FIXABLE = ("damaged", "duplicate", "obsolete", "bad tactic", "slower", "wrong", "beatable")
 """A fix drops the lines of these kinds. The other lines may be of use to someone."""
 
 

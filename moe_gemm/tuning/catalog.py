@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from typing_extensions import override
 
-from autotune import Catalog, Device, Key, Runner, Trial, Tuner, bucket
+from autotune import Catalog, Device, Key, ObsoleteKeyError, Runner, Trial, Tuner, bucket
 from moe_gemm import __version__
 from moe_gemm.backends import registry
 from moe_gemm.backends.base import GemmTactic
@@ -35,6 +35,8 @@ from moe_gemm.tuning.trial_inputs import SEED, LayerTrialInputs
 
 _DTYPES = ("bfloat16", "float16")
 _PACKAGES = ("nvidia-cutlass-dsl", "triton")
+_REMOVED_LAYOUTS = ("t16_c2", "t16_c1_g64", "t16_c2_g64", "t16_c2_g128")
+"""Tables that a release tuned have rows for these."""
 
 
 def _size(key: Key, name: str, multiple_of: int = 1) -> int:
@@ -177,6 +179,8 @@ class MoECatalog(Catalog):
         if op == "layer":
             context = self._context(_problem(key), device, tuner, tokens, backend)
             return LayerRunner(context, {gemm: _rule(key, gemm) for gemm in GEMMS}, tokens)
+        if key.fields.get("layout") in _REMOVED_LAYOUTS:
+            raise ObsoleteKeyError(f"the layout {key.fields['layout']} has been removed")
         problem = _problem(key)
         verdicts = registry.verdicts(device, problem, "auto")
         every = (t for name in registry.BACKENDS for t in registry.verdicts(device, problem, name))
