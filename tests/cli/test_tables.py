@@ -20,7 +20,7 @@ def rows():
         for row in read_csv(SHIPPED_TABLES / "h100_80gb_hbm3.csv")
         if row["tokens"] == "4"
         and (
-            (row["num_experts"], row["local_experts"]) == ("256", "64")
+            (row["num_experts"], row["local_experts"], row["top_k"]) == ("256", "64", "8")
             or (row["n"], row["k"]) == ("256", "7168")
         )
     ]
